@@ -1,0 +1,20 @@
+// The GPU kernels' entry points. The caller has checked the problem and selected the device.
+#pragma once
+
+#include "core/problem.hpp"
+#include "core/status.hpp"
+#include "plan/plan.hpp"
+
+namespace deltarule::detail::gpu {
+
+struct Queue {
+  void* stream = nullptr;     // cudaStream_t
+  void* workspace = nullptr;  // aligned to kWorkspaceAlignment; arbitrary contents
+  Chip chip;
+};
+
+Status launch_step(const Problem& problem, const Queue& queue);
+Status launch_sm80(const Problem& problem, const Sm80Plan& plan, const Queue& queue);
+Status launch_sm90(const Problem& problem, const Sm90Plan& plan, const Queue& queue);
+
+}  // namespace deltarule::detail::gpu

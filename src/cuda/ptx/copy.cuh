@@ -1,0 +1,30 @@
+// Per-thread asynchronous copies from global to shared memory.
+#pragma once
+
+#include <cstdint>
+
+namespace deltarule::detail::ptx {
+
+// Copies 16 aligned bytes, of which those from `source_bytes` on are zeros and are not read.
+__device__ __forceinline__ void copy_async_16(uint32_t destination, const void* source,
+                                              uint32_t source_bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(destination), "l"(source), "r"(source_bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kPendingGroups>
+__device__ __forceinline__ void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace deltarule::detail::ptx

@@ -1,0 +1,31 @@
+// A block's place in its launch: its shared memory, and its order among grids.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace deltarule::detail::ptx {
+
+// Kernels that ask for over 48 KB keep no static shared memory beside this.
+__device__ __forceinline__ std::byte* dynamic_shared() {
+  extern __shared__ __align__(1024) std::byte block_memory[];
+  return block_memory;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ void wait_for_prior_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void allow_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace deltarule::detail::ptx

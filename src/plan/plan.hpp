@@ -1,0 +1,37 @@
+// Chooses the kernel, the split of the work and the workspace, from sizes alone.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.hpp"
+#include "core/status.hpp"
+#include "plan/sm80.hpp"
+#include "plan/sm90.hpp"
+
+namespace deltarule::detail {
+
+// What the planner may know about a GPU.
+struct Chip {
+  int32_t capability = 0;  // 90 for an H100
+  int32_t multiprocessors = 0;
+  int32_t shared_bytes = 0;  // the most that one block can opt in to
+};
+
+enum class CudaKernel : uint8_t { kStep, kSm80Chunked, kSm90Chunked };
+
+inline constexpr size_t kWorkspaceAlignment = 256;
+
+struct CudaPlan {
+  CudaKernel kernel = CudaKernel::kStep;
+  size_t workspace_bytes = 0;  // from a pointer aligned to kWorkspaceAlignment
+  Sm80Plan sm80;
+  Sm90Plan sm90;
+};
+
+Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
+                 deltarule_isa isa, CudaPlan& plan);
+
+const char* kernel_name(const CudaPlan& plan);
+
+}  // namespace deltarule::detail
