@@ -1,0 +1,85 @@
+"""What differs between PyTorch and NumPy. The binding calls these off its fast path."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING or importlib.util.find_spec("torch"):
+    import torch
+
+    TORCH_TENSOR: tuple[type[torch.Tensor], ...] = (torch.Tensor,)
+else:
+    TORCH_TENSOR = ()
+
+_ARRAY = (*TORCH_TENSOR, np.ndarray)
+
+
+def require_array(array: object, name: str) -> None:
+    if not isinstance(array, _ARRAY):
+        raise TypeError(
+            f"{name}: expected a torch.Tensor or a numpy.ndarray, got {type(array).__name__}"
+        )
+
+
+def empty(like: Any, shape: Sequence[int], dtype: str) -> Any:
+    """An uninitialised array of `like`'s library, on its device."""
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, dtype)
+    return like.new_empty(shape, dtype=getattr(torch, dtype))
+
+
+def empty_like(array: Any) -> Any:
+    """An uninitialised, contiguous array of the same shape, type and device."""
+    if isinstance(array, np.ndarray):
+        return np.empty(array.shape, array.dtype)
+    return torch.empty_like(array, memory_format=torch.contiguous_format)
+
+
+def contiguous(array: Any) -> Any:
+    return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()
+
+
+def indices(values: Sequence[Any], name: str, like: Any) -> Any:
+    """A list of integers as an array on `like`'s device."""
+    try:
+        array = np.array(values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name}: expected equally long lists of integers ({error})") from None
+    if array.size and array.dtype.kind not in "biu":
+        raise TypeError(f"{name}: expected a list of integers, got one of {array.dtype}")
+    array = array.astype(np.int64)
+    return array if isinstance(like, np.ndarray) else torch.from_numpy(array).to(like.device)
+
+
+def export(array: Any, name: str, written: bool) -> object:
+    """What the binding imports in place of an array without DLPack's C exchange table."""
+    require_array(array, name)
+    if not isinstance(array, np.ndarray):
+        return torch.utils.dlpack.to_dlpack(array.detach())
+    if written and not array.flags.writeable:
+        raise ValueError(f"{name}: expected a writable array, got a read-only one")
+    return array
+
+
+def current_stream(tensor: torch.Tensor) -> int:
+    return int(torch.cuda.current_stream(tensor.device).cuda_stream)
+
+
+def needs_gradient(*arrays: object) -> bool:
+    """Whether autograd must record a call on these arrays. Anything but a tensor is ignored."""
+    if TORCH_TENSOR and torch.is_grad_enabled():
+        for array in arrays:
+            if array is not None and getattr(array, "requires_grad", False):
+                return True
+    return False
+
+
+def mark_written(*arrays: object) -> None:
+    """Tells autograd of writes that it cannot see, so that a stale saved tensor is an error."""
+    tensors = [array for array in arrays if array is not None and isinstance(array, TORCH_TENSOR)]
+    if tensors:
+        torch.autograd.graph.increment_version(tensors)

@@ -1,0 +1,56 @@
+"""One forward call without autograd: allocate what the caller did not give, then run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from deltarule import _arrays, _native
+
+Inputs = tuple[Any, Any, Any, Any, Any, Any]  # q, k, v, g, beta, w
+
+
+def state_shape(q: Any, v: Any, options: dict[str, Any]) -> tuple[int, int, int, int]:
+    """The shape of one state for each sequence of the call."""
+    _arrays.require_array(q, "q")
+    query_shape, value_shape = q.shape, v.shape
+    if len(query_shape) != 4:
+        raise ValueError(f"q: expected shape [B, T, H, K], got {list(query_shape)}")
+    if len(value_shape) != 4:
+        raise ValueError(f"v: expected shape [B, T, HV, V], got {list(value_shape)}")
+    sequences, _, heads, value_dim = value_shape
+    cu_seqlens = options.get("cu_seqlens")
+    if cu_seqlens is not None:
+        try:
+            sequences = max(len(cu_seqlens) - 1, 0)
+        except TypeError:
+            raise TypeError(f"cu_seqlens: expected N + 1 offsets, got {cu_seqlens!r}") from None
+    if options.get("state_layout") == "vk":
+        return sequences, heads, value_dim, query_shape[3]
+    return sequences, heads, query_shape[3], value_dim
+
+
+def allocate_results(inputs: Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Returns (out, final_state). Stores new ones in `options` and pops `output_final_state`."""
+    q, _, v, _, _, _ = inputs
+    _arrays.require_array(v, "v")
+    out, final_state = options.get("out"), options.get("final_state")
+    if out is None:
+        out = options["out"] = _arrays.empty_like(v)
+    if options.pop("output_final_state", False) and final_state is None:
+        if options.get("read_slots") is not None or options.get("write_slots") is not None:
+            raise ValueError(
+                "output_final_state: with read_slots or write_slots, pass the pool as final_state"
+            )
+        dtype = "float64" if v.itemsize == 8 else "float32"
+        final_state = options["final_state"] = _arrays.empty(v, state_shape(q, v, options), dtype)
+    return out, final_state
+
+
+def forward(inputs: Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Runs the call and returns (out, final_state). Consumes `options`."""
+    option = options.get
+    callers = option("out"), option("final_state"), option("token_states"), option("checkpoints")
+    results = allocate_results(inputs, options)
+    _native.forward(inputs, options)
+    _arrays.mark_written(*callers)
+    return results

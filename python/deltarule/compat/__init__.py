@@ -1,0 +1,1 @@
+"""Drop-in replacements for other libraries' functions. Import the module that you need."""
