@@ -55,6 +55,7 @@ struct Problem {
 
   int32_t* faults = nullptr;
 
+  bool has_serving = false;  // the call has drafts or a layer
   Serving serving;
 };
 

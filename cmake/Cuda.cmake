@@ -1,0 +1,75 @@
+# Finds nvcc, sets DELTARULE_WITH_CUDA, and says how the GPU sources are compiled.
+
+set(DELTARULE_WITH_CUDA OFF)
+if(DELTARULE_CUDA)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+    find_program(DELTARULE_NVCC nvcc PATHS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin)
+    if(DELTARULE_NVCC)
+      set(CMAKE_CUDA_COMPILER ${DELTARULE_NVCC})
+    endif()
+  endif()
+  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
+    set(DELTARULE_WITH_CUDA ON)
+  elseif(NOT DELTARULE_CUDA STREQUAL "AUTO")
+    message(FATAL_ERROR "DELTARULE_CUDA is on, but nvcc was not found: set CUDACXX to it")
+  endif()
+endif()
+message(STATUS "deltarule: GPU kernels ${DELTARULE_WITH_CUDA}")
+target_compile_definitions(deltarule_settings INTERFACE
+                           DELTARULE_WITH_CUDA=$<BOOL:${DELTARULE_WITH_CUDA}>
+                           DELTARULE_HOPPER_ONLY=$<BOOL:${DELTARULE_HOPPER_ONLY}>)
+if(NOT DELTARULE_WITH_CUDA)
+  return()
+endif()
+
+enable_language(CUDA)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
+  message(FATAL_ERROR "deltarule needs CUDA 12.4 or later, found ${CMAKE_CUDA_COMPILER_VERSION}. "
+                      "For the CPU alone, configure with -DDELTARULE_CUDA=OFF")
+endif()
+# The static runtime opens the driver on first use, so the library loads where there is none.
+find_library(DELTARULE_CUDART cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+list(APPEND DELTARULE_RUNTIME_LIBRARIES ${DELTARULE_CUDART} ${CMAKE_DL_LIBS} rt)
+target_include_directories(deltarule_settings SYSTEM INTERFACE
+                           ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+# CMake 3.25 knows neither nvcc's C++20 nor sm_90a, so both are spelled out.
+function(deltarule_compile_cuda target)
+  set(options -std=c++20 --expt-relaxed-constexpr -Xfatbin=-compress-all ${ARGN})
+  if(DELTARULE_WERROR)
+    list(APPEND options --Werror=all-warnings)
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
+  target_link_libraries(${target} PRIVATE deltarule_settings)
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+endfunction()
+
+# Appends the GPU object libraries to the list named `libraries`. Sources under a directory named
+# sm90 are Hopper's own.
+function(deltarule_add_cuda_objects libraries)
+  file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
+       src/cuda/*.cu src/cuda/*.cpp)
+  set(hopper_sources ${portable_sources})
+  list(FILTER hopper_sources INCLUDE REGEX "/sm90/")
+  list(FILTER portable_sources EXCLUDE REGEX "/sm90/")
+
+  set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
+  set(portable_code ${hopper_code})
+  if(NOT DELTARULE_HOPPER_ONLY)
+    list(APPEND portable_code -gencode=arch=compute_80,code=sm_80
+                              -gencode=arch=compute_80,code=compute_80)
+  endif()
+
+  add_library(deltarule_cuda OBJECT ${portable_sources})
+  deltarule_compile_cuda(deltarule_cuda ${portable_code})
+
+  add_library(deltarule_sm90 OBJECT ${hopper_sources})
+  deltarule_compile_cuda(deltarule_sm90 ${hopper_code} -Xptxas=--warn-on-spills)
+  if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+    set_target_properties(deltarule_sm90 PROPERTIES CUDA_COMPILER_LAUNCHER
+      "sh;${PROJECT_SOURCE_DIR}/cmake/require_tuned.sh;${CMAKE_CUDA_COMPILER_LAUNCHER}")
+  endif()
+
+  set(${libraries} ${${libraries}} deltarule_cuda deltarule_sm90 PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,2 @@
+add_library(deltarule_cpu OBJECT backend.cpp)
+target_link_libraries(deltarule_cpu PRIVATE deltarule_settings)

@@ -1,0 +1,81 @@
+#include "plan/plan.hpp"
+
+namespace deltarule::detail {
+namespace {
+
+// Up to this mean length, stepping through the tokens beats filling a 64-token chunk.
+constexpr int64_t kLongestSteppedSequence = 8;
+
+// The argument that only the step kernel can honour, or null.
+const char* needs_steps(const Problem& problem) {
+  if (problem.token_states.present()) {
+    return "token_states";
+  }
+  return problem.has_serving ? "drafts or layer" : nullptr;
+}
+
+// Lengths depend on the rest of the batch, so invariant mode does not look at them.
+bool prefers_steps(const Problem& problem) {
+  return !problem.invariant &&
+         problem.batch * problem.tokens <= kLongestSteppedSequence * problem.sequences;
+}
+
+bool has_no_tokens(const Problem& problem) {
+  return problem.tokens == 0 || problem.sequences == 0 || problem.value_heads == 0;
+}
+
+bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, CudaPlan& plan) {
+  if (isa != DELTARULE_ISA_SM80 && chip.capability == 90 && sm90_accepts(problem, chip)) {
+    plan.kernel = CudaKernel::kSm90Chunked;
+    plan.sm90 = plan_sm90(problem, chip);
+    plan.workspace_bytes = plan.sm90.workspace_bytes;
+    return true;
+  }
+  if (sm80_accepts(problem, chip)) {
+    plan.kernel = CudaKernel::kSm80Chunked;
+    plan.sm80 = plan_sm80(problem, chip);
+    plan.workspace_bytes = plan.sm80.workspace_bytes;
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
+                 deltarule_isa isa, CudaPlan& plan) {
+  plan = {};
+  if (algorithm == DELTARULE_ALGORITHM_REFERENCE) {
+    return {DELTARULE_UNSUPPORTED,
+            "algorithm: expected auto, recurrent or chunked on a GPU, got reference"};
+  }
+  if (algorithm == DELTARULE_ALGORITHM_RECURRENT || has_no_tokens(problem)) {
+    return {};
+  }
+  const char* stepped_argument = needs_steps(problem);
+  if (algorithm == DELTARULE_ALGORITHM_AUTO) {
+    if (stepped_argument == nullptr && !prefers_steps(problem)) {
+      plan_chunked(problem, chip, isa, plan);
+    }
+    return {};
+  }
+  if (stepped_argument != nullptr) {
+    return {DELTARULE_UNSUPPORTED, std::string("algorithm: expected auto or recurrent with ") +
+                                       stepped_argument + ", got chunked"};
+  }
+  if (!plan_chunked(problem, chip, isa, plan)) {
+    return {DELTARULE_UNSUPPORTED,
+            "algorithm: expected auto or recurrent, since no chunked kernel takes these arguments "
+            "on this GPU, got chunked"};
+  }
+  return {};
+}
+
+const char* kernel_name(const CudaPlan& plan) {
+  if (plan.kernel == CudaKernel::kStep) {
+    return "cuda_step";
+  }
+  return plan.kernel == CudaKernel::kSm90Chunked ? "sm90_chunked" : "sm80_chunked";
+}
+
+}  // namespace deltarule::detail
