@@ -1,6 +1,8 @@
 // The GPU kernels' entry points. The caller has checked the problem and selected the device.
 #pragma once
 
+#include <cstdint>
+
 #include "core/problem.hpp"
 #include "core/status.hpp"
 #include "plan/plan.hpp"
@@ -13,7 +15,8 @@ struct Queue {
   Chip chip;
 };
 
-Status launch_step(const Problem& problem, const Queue& queue);
+// Leaves alone the sequences of more than `longest` tokens.
+Status launch_step(const Problem& problem, const Queue& queue, int64_t longest = INT64_MAX);
 Status launch_sm80(const Problem& problem, const Sm80Plan& plan, const Queue& queue);
 Status launch_sm90(const Problem& problem, const Sm90Plan& plan, const Queue& queue);
 
