@@ -1,8 +1,6 @@
 // The CPU kernels' entry points.
 #pragma once
 
-#include <cstddef>
-
 #include "core/problem.hpp"
 #include "core/status.hpp"
 
@@ -18,5 +16,8 @@ bool supports(deltarule_isa isa);
 Status choose(const Problem& problem, deltarule_algorithm algorithm, deltarule_isa isa,
               Choice& choice);
 Status forward(const Problem& problem, const Choice& choice, const deltarule_context& context);
+
+// Zeroes the output rows of skipped sequences and of no sequence, and reports faults.
+void settle_skipped_rows(const Problem& problem);
 
 }  // namespace deltarule::detail::cpu

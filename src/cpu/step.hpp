@@ -1,0 +1,23 @@
+// One token of the recurrence, on a block of the state in either layout.
+#pragma once
+
+#include "cpu/state.hpp"
+#include "cpu/tokens.hpp"
+
+namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
+
+struct Step {
+  const Token* token = nullptr;
+  const float* value = nullptr;  // the token's, from the block's first column on
+  float* output = nullptr;
+  int keys = 0;  // keys and columns are multiples of kPadding
+  int columns = 0;
+  float state_limit = 0;
+  StateBlock source;  // source and target have one type and layout, and may be the same
+  StateBlock target;
+  const void* upcoming = nullptr;  // a block like `source` to fetch meanwhile, or null
+};
+
+void take_step(const Step& step);
+
+}  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

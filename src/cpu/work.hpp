@@ -1,0 +1,37 @@
+// The unit of work, and the kernels that each instruction set provides for it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/sequence.hpp"
+#include "cpu/isa.hpp"
+
+namespace deltarule::detail::cpu {
+
+// A short chunk adds the least arithmetic, and a CPU needs no more rows to fill its multipliers.
+inline constexpr int kChunkTokens = 8;
+
+// Heads are split at multiples of this many value columns, which every tile width divides.
+inline constexpr int kColumnUnit = 32;
+
+// Some value columns of one head of one sequence. Columns never mix, so a column's bits do not
+// depend on how its head is split.
+struct Work {
+  int64_t sequence_index = 0;
+  Sequence sequence;
+  int32_t head = 0;
+  int32_t first_column = 0;
+  int32_t columns = 0;
+};
+
+// Token by token, on the stack. `upcoming` is the work that this thread does next, or null.
+DELTARULE_CPU_DECLARE(void run_recurrent(const Problem& problem, const Work& work,
+                                         const Work* upcoming))
+
+// Whole chunks, then the remaining tokens as run_recurrent does them. `scratch` holds
+// chunked_scratch_bytes and starts on a cache line.
+DELTARULE_CPU_DECLARE(void run_chunked(const Problem& problem, const Work& work, void* scratch))
+DELTARULE_CPU_DECLARE(size_t chunked_scratch_bytes(int32_t key_dim, int32_t columns))
+
+}  // namespace deltarule::detail::cpu
