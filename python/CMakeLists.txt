@@ -9,7 +9,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cpp)
 nanobind_add_module(_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE ${binding_sources})
 target_compile_features(_native PRIVATE cxx_std_20)
 target_compile_options(_native PRIVATE -Wall -Wextra)
-target_link_libraries(_native PRIVATE deltarule::deltarule)
+target_link_libraries(_native PRIVATE deltarule::static)
 if(NOT APPLE)
   # Keeps this copy of the library and of the CUDA runtime apart from any other in the process.
   target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

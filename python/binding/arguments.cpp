@@ -165,6 +165,9 @@ deltarule_args read_arguments(Call& call, const nb::tuple& inputs, const nb::dic
       throw nb::type_error(("unexpected keyword argument '" + std::string(key) + "'").c_str());
     }
   }
+  if (args.gate_lower_bound != 0 && args.gate_activation != DELTARULE_GATE_BOUNDED) {
+    raise_value("gate_lower_bound", "None unless gate_activation is 'bounded'", "a number");
+  }
   return args;
 }
 

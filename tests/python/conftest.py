@@ -1,0 +1,47 @@
+"""A test that takes `backend`, `device`, `variant` or `dtype` runs once for each of them."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("harness")
+
+from harness import CPU, CPU_BACKENDS, CUDA, CUDA_BACKENDS, DTYPES, VARIANTS  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_make_parametrize_id(val):
+    if isinstance(val, torch.dtype):
+        return str(val).removeprefix("torch.")
+    if isinstance(val, tuple | list) and all(isinstance(item, int) for item in val):
+        return "x".join(map(str, val))
+    return None
+
+
+@pytest.hookimpl(trylast=True)  # back ends vary fastest, so they can share a cached reference
+def pytest_generate_tests(metafunc):
+    marks = metafunc.definition.iter_markers("parametrize")
+    chosen = {name.strip() for mark in marks for name in mark.args[0].split(",")}
+    defaults = {
+        "variant": VARIANTS,
+        "dtype": DTYPES,
+        "device": [CPU.as_param("cpu"), CUDA.as_param("cuda")],
+        "backend": [backend.as_param() for backend in CPU_BACKENDS + CUDA_BACKENDS],
+    }
+    for name, values in defaults.items():
+        if name in metafunc.fixturenames and name not in chosen:
+            metafunc.parametrize(name, values)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.default_generator.manual_seed(0)
