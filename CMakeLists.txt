@@ -30,7 +30,7 @@ include(cmake/Cuda.cmake)
 
 # Each source is compiled once, into object libraries that both the shared and the static library use.
 file(GLOB host_sources CONFIGURE_DEPENDS src/api/*.cpp src/plan/*.cpp src/reference/*.cpp
-     adapters/common/*.cpp adapters/burn/*.cpp adapters/ik/*.cpp adapters/makepad/*.cpp)
+     adapters/common/*.cpp adapters/burn/*.cpp adapters/ik/*.cpp)
 add_library(deltarule_host OBJECT ${host_sources})
 target_link_libraries(deltarule_host PRIVATE deltarule_settings)
 add_subdirectory(src/cpu)
@@ -58,6 +58,20 @@ set_target_properties(deltarule PROPERTIES VERSION ${PROJECT_VERSION}
                       LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 target_link_options(deltarule PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 
+# Apart from the library, because its symbol is makepad's.
+if(DELTARULE_WITH_CUDA)
+  add_library(deltarule_makepad STATIC adapters/makepad/gated_delta_net.cpp)
+  add_library(deltarule::makepad ALIAS deltarule_makepad)
+  target_link_libraries(deltarule_makepad PUBLIC deltarule_static
+                                          PRIVATE $<BUILD_INTERFACE:deltarule_settings>)
+  target_include_directories(deltarule_makepad SYSTEM INTERFACE
+                             "$<BUILD_INTERFACE:${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}>")
+  set_target_properties(deltarule_makepad PROPERTIES EXPORT_NAME makepad)
+endif()
+
+if(DELTARULE_INSTALL)
+  include(cmake/Install.cmake)
+endif()
 if(DELTARULE_BUILD_PYTHON)
   add_subdirectory(python)
 endif()

@@ -30,7 +30,8 @@ endif()
 # The static runtime opens the driver on first use, so the library loads where there is none.
 find_library(DELTARULE_CUDART cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-list(APPEND DELTARULE_RUNTIME_LIBRARIES ${DELTARULE_CUDART} ${CMAKE_DL_LIBS} rt)
+list(APPEND DELTARULE_RUNTIME_LIBRARIES $<BUILD_INTERFACE:${DELTARULE_CUDART}>
+     $<INSTALL_INTERFACE:deltarule::cudart> ${CMAKE_DL_LIBS} rt)
 target_include_directories(deltarule_settings SYSTEM INTERFACE
                            ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 

@@ -25,7 +25,8 @@ endif()
 if(DELTARULE_OPENMP AND OpenMP_CXX_FOUND)
   target_compile_options(deltarule_settings INTERFACE
                          "$<$<COMPILE_LANGUAGE:CXX>:SHELL:${OpenMP_CXX_FLAGS}>")
-  list(APPEND DELTARULE_RUNTIME_LIBRARIES ${OpenMP_CXX_LIBRARIES})
+  list(APPEND DELTARULE_RUNTIME_LIBRARIES "$<BUILD_INTERFACE:${OpenMP_CXX_LIBRARIES}>"
+                                          "$<INSTALL_INTERFACE:${OpenMP_CXX_LIB_NAMES}>")
 else()
   target_compile_options(deltarule_settings INTERFACE
                          $<$<COMPILE_LANGUAGE:CXX>:-Wno-unknown-pragmas>)

@@ -46,6 +46,7 @@ Status read_args(const deltarule_args* given, deltarule_args& args) {
 Status read_context(const deltarule_context* given, deltarule_context& context) {
   if (given == nullptr) {
     context = {};
+    context.struct_size = sizeof(context);
     return {};
   }
   DELTARULE_TRY(read_struct("context", given, offsetof(deltarule_context, stream), context));

@@ -38,6 +38,7 @@ Status read_struct(const char* name, const Struct* given, size_t least_bytes, St
   const size_t bytes = given->struct_size;
   std::memcpy(&copy, given, bytes);
   std::memset(reinterpret_cast<std::byte*>(&copy) + bytes, 0, sizeof(Struct) - bytes);
+  copy.struct_size = sizeof(Struct);
   return {};
 }
 

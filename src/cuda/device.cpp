@@ -36,13 +36,13 @@ Machine survey() {
   return machine;
 }
 
+}  // namespace
+
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   return cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &capture) == cudaSuccess &&
          capture == cudaStreamCaptureStatusActive;
 }
-
-}  // namespace
 
 Status find_chip(int32_t device, Chip& chip) {
   static const Machine machine = survey();

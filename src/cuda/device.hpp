@@ -14,6 +14,8 @@ inline constexpr bool kHasCuda = DELTARULE_WITH_CUDA != 0;
 // Refuses a device that does not exist, or that this build has no code for.
 Status find_chip(int32_t device, Chip& chip);
 
+bool is_capturing(void* stream);
+
 // Kernels on `device` can use this pointer.
 Status check_pointer(const char* name, const void* pointer, int32_t device, void* stream);
 

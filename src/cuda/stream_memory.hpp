@@ -1,0 +1,25 @@
+// Device memory that is allocated and freed in a stream's order. Only a build with CUDA defines it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace deltarule::detail::gpu {
+
+class StreamMemory {
+ public:
+  // `device` is current.
+  StreamMemory(size_t bytes, int32_t device, void* stream);
+  StreamMemory(const StreamMemory&) = delete;
+  StreamMemory& operator=(const StreamMemory&) = delete;
+  ~StreamMemory();
+
+  // Null if the device is full or has no memory pools.
+  [[nodiscard]] void* data() const { return data_; }
+
+ private:
+  void* data_ = nullptr;
+  void* stream_;
+};
+
+}  // namespace deltarule::detail::gpu
