@@ -46,7 +46,8 @@ Status launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queu
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {grid.cluster_blocks, 1, 1};
   }
-  if (grid.overlaps_prior && queue.chip.capability >= 90) {
+  // Later chips run our sm_80 PTX, which cannot wait for the prior grid.
+  if (grid.overlaps_prior && queue.chip.capability == 90) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -1,0 +1,44 @@
+// The bulk tensor copy engine of sm_90, on tensors of four axes.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace deltarule::detail::ptx {
+
+// `at` is the box's first element, innermost axis first. Elements out of bounds read as zero.
+__device__ __forceinline__ void load_box(uint32_t destination, const CUtensorMap& map, int4 at,
+                                         Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2,%3,%4,%5}], [%6];" ::"r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address())
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int4 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, int4 at, uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4}], [%5];" ::"l"(
+          &map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(source)
+      : "memory");
+}
+
+// Returns once this thread's stores have read their shared memory.
+__device__ __forceinline__ void wait_box_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+}  // namespace deltarule::detail::ptx
