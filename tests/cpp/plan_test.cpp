@@ -1,0 +1,87 @@
+// The GPU planner is plain C++, so these need no GPU.
+#include "plan/plan.hpp"
+
+#include "api/checks.hpp"
+#include "support.hpp"
+
+namespace deltarule::test {
+namespace {
+
+using detail::Chip;
+
+constexpr Chip kH100{90, 132, 227 * 1024};
+constexpr Chip kA100{80, 108, 163 * 1024};
+constexpr Chip kRtx4090{89, 128, 99 * 1024};
+constexpr Chip kRtx5090{120, 170, 99 * 1024};
+
+// Qwen3.5's heads in bf16, with no memory behind them.
+Args qwen(int64_t batch, int64_t tokens, int64_t dim = 128) {
+  const View<Bfloat16, 4> keys(nullptr, {batch, tokens, 16, dim});
+  const View<Bfloat16, 4> values(nullptr, {batch, tokens, 32, dim});
+  Args args(keys, keys, values, values);
+  args.g = args.beta = View<float, 3>(nullptr, {batch, tokens, 32});
+  return args;
+}
+
+Args packed(int64_t sequences, int64_t tokens) {
+  Args args = qwen(1, tokens);
+  args.cu_seqlens = View<int32_t, 1>(nullptr, {sequences + 1});
+  return args;
+}
+
+// The kernel's name, or the refusal.
+std::string kernel_for(const Args& args, const Chip& chip, deltarule_isa isa = DELTARULE_ISA_BEST) {
+  detail::Problem problem;
+  detail::Regions regions;
+  EXPECT_EQ(detail::check_tokens(args, problem, regions).message, "");
+  EXPECT_EQ(detail::check_results(args, problem, regions).message, "");
+  EXPECT_EQ(detail::check_states(args, problem, regions).message, "");
+  detail::CudaPlan plan;
+  const detail::Status status =
+      plan_cuda(problem, chip, static_cast<deltarule_algorithm>(args.algorithm), isa, plan);
+  return status.ok() ? kernel_name(plan) : status.message;
+}
+
+Args forced(Args args, deltarule_algorithm algorithm) {
+  args.algorithm = algorithm;
+  return args;
+}
+
+TEST(Plan, ShortInputsStep) {
+  EXPECT_EQ(kernel_for(qwen(1, 1), kH100), "cuda_step");
+  EXPECT_EQ(kernel_for(qwen(64, 4), kA100), "cuda_step");
+  EXPECT_EQ(kernel_for(packed(256, 256), kH100), "cuda_step");
+  EXPECT_EQ(kernel_for(forced(qwen(1, 8192), DELTARULE_ALGORITHM_RECURRENT), kH100), "cuda_step");
+}
+
+TEST(Plan, InputsWithoutTokensStepEvenIfChunksAreForced) {
+  EXPECT_EQ(kernel_for(forced(qwen(3, 0), DELTARULE_ALGORITHM_CHUNKED), kH100), "cuda_step");
+  EXPECT_EQ(kernel_for(forced(packed(0, 100), DELTARULE_ALGORITHM_CHUNKED), kH100), "cuda_step");
+}
+
+TEST(Plan, AStatePerTokenSteps) {
+  Args args = qwen(1, 512);
+  args.token_states = View<float, 5>(nullptr, {1, 512, 32, 128, 128});
+  EXPECT_EQ(kernel_for(args, kH100), "cuda_step");
+  EXPECT_EQ(kernel_for(forced(args, DELTARULE_ALGORITHM_CHUNKED), kH100),
+            "algorithm: expected auto or recurrent with token_states, got chunked");
+}
+
+TEST(Plan, TheReferenceIsRefusedOnAGpu) {
+  EXPECT_EQ(kernel_for(forced(qwen(1, 1), DELTARULE_ALGORITHM_REFERENCE), kH100),
+            "algorithm: expected auto, recurrent or chunked on a GPU, got reference");
+}
+
+TEST(Plan, InvariantModeIgnoresTheBatch) {
+  const auto invariant_kernel = [](Args args) {
+    args.flags |= DELTARULE_INVARIANT;
+    return kernel_for(args, kH100);
+  };
+  const std::string alone = invariant_kernel(qwen(1, 3));
+  EXPECT_EQ(invariant_kernel(qwen(500, 3)), alone);
+  EXPECT_EQ(invariant_kernel(packed(2, 30000)), alone);
+  EXPECT_EQ(invariant_kernel(packed(300, 302)), alone);
+}
+
+}  // namespace
+}  // namespace deltarule::test
