@@ -121,7 +121,12 @@ bool read_scalar_option(std::string_view key, nb::handle value, deltarule_args& 
 
 bool read_context_option(Call& call, std::string_view key, nb::handle value) {
   if (key == "isa") {
-    call.context().isa = value.is_none() ? 0 : read_isa(value, "isa");
+    deltarule_context& context = call.context();
+    context.isa = value.is_none() ? DELTARULE_ISA_BEST : read_isa(value, "isa");
+    if (context.isa != DELTARULE_ISA_BEST && device_of_isa(context.isa) != context.device) {
+      raise_value("isa", context.device == DELTARULE_CPU ? "a CPU's" : "a GPU's",
+                  nb::repr(value).c_str());
+    }
   } else if (key == "threads") {
     call.context().threads = value.is_none() ? 0 : read_int32(value, "threads");
   } else if (key == "workspace") {

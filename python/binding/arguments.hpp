@@ -16,4 +16,8 @@ deltarule_args read_arguments(Call& call, const nb::tuple& inputs, const nb::dic
 
 int32_t read_isa(nb::handle value, const char* name);
 
+inline int32_t device_of_isa(int32_t isa) {
+  return isa >= DELTARULE_ISA_SM80 ? DELTARULE_CUDA : DELTARULE_CPU;
+}
+
 }  // namespace deltarule::python

@@ -33,8 +33,8 @@ nb::tuple plan_forward(const nb::tuple& inputs, const nb::dict& options) {
 
 bool supports(nb::handle isa, nb::handle device_index) {
   const int32_t wanted = read_isa(isa, "isa");
-  const int32_t device = wanted >= DELTARULE_ISA_SM80 ? DELTARULE_CUDA : DELTARULE_CPU;
-  return deltarule_supports(device, read_int32(device_index, "device_index"), wanted) != 0;
+  const int32_t index = read_int32(device_index, "device_index");
+  return deltarule_supports(device_of_isa(wanted), index, wanted) != 0;
 }
 
 }  // namespace

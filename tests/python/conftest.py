@@ -1,5 +1,6 @@
 """A test that takes `backend`, `device`, `variant` or `dtype` runs once for each of them."""
 
+import collections
 import os
 
 import pytest
@@ -40,6 +41,13 @@ def pytest_generate_tests(metafunc):
     for name, values in defaults.items():
         if name in metafunc.fixturenames and name not in chosen:
             metafunc.parametrize(name, values)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(report.longrepr[2] for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{count} skipped: {reason.removeprefix('Skipped: ')}")
 
 
 @pytest.fixture(autouse=True)

@@ -134,7 +134,8 @@ def test_calls_keep_no_references():
 def test_plan_names_the_forced_kernel(backend):
     plan = deltarule.plan(**to_device(make_call(), backend.device), **backend.options)
     assert plan.algorithm == backend.algorithm
-    assert ("cuda_step" if backend.isa == "best" else backend.isa) in plan.kernel
+    prefixes = {"best": "cuda_step", "baseline": ("sse2", "neon")}
+    assert plan.kernel.startswith(prefixes.get(backend.isa, backend.isa))
 
 
 def test_plan_steps_through_decode_and_chunks_prefill(device):

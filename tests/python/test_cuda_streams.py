@@ -1,5 +1,7 @@
 """Streams, graphs and devices."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -72,7 +74,7 @@ def test_chained_calls_see_each_others_state(backend):
                 deltarule.gated_delta_rule(**on_gpu | {"v": values[-1]}, **backend.options)[0]
             )
     graph.replay()
-    for v, out in zip(values, values[1:], strict=False):
+    for v, out in itertools.pairwise(values):
         expected = reference(call | {"v": v.cpu()})
         assert_close({"out": out}, expected, BOUND[BF16])
         call["initial_state"] = call["final_state"] = expected["final_state"]
