@@ -1,9 +1,167 @@
 #include "plan/sm80.hpp"
 
+#include <algorithm>
+#include <limits>
+
+#include "plan/plan.hpp"
+
 namespace deltarule::detail {
+namespace sm80 {
+namespace {
 
-bool sm80_accepts(const Problem& /*problem*/, const Chip& /*chip*/) { return false; }
+constexpr int kFloatBytes = sizeof(float);
 
-Sm80Plan plan_sm80(const Problem& /*problem*/, const Chip& /*chip*/) { return {}; }
+template <typename Integer>
+Integer round_up(Integer count, Integer unit) {
+  return ceil_div(count, unit) * unit;
+}
+
+// Depends on K and the type alone, since it sets the order of the sums over keys.
+ScanShape split_keys(const Problem& problem) {
+  const bool narrow_type = problem.q.dtype != DELTARULE_F32;
+  ScanShape shape;
+  if (problem.key_dim <= 64) {
+    shape.warp_keys = 64;
+  } else if (narrow_type && problem.key_dim <= 96) {
+    shape.warp_keys = 96;
+  } else if (narrow_type && problem.key_dim > 128 && problem.key_dim <= 256) {
+    shape.warp_keys = 256;
+  } else {
+    shape.warp_keys = kGroupKeys;
+    shape.key_groups = ceil_div(problem.key_dim, kGroupKeys);
+  }
+  return shape;
+}
+
+StageLayout lay_out_stage(const Problem& problem, const ScanShape& shape) {
+  StageLayout stage;
+  stage.bytes = shape.record_bytes();
+  const auto reserve = [&stage](int32_t bytes) {
+    stage.bytes += bytes;
+    return stage.bytes - bytes;
+  };
+  const int32_t element = element_bytes(problem.q.dtype);
+  const int32_t key_tile = kChunk * (shape.keys() * element + kRowPadding);
+  stage.erasing_keys = stage.queries = stage.writing_keys = reserve(key_tile);
+  if (shape.key_groups > 1) {
+    // One tile of such rows is all that fits: the operands take turns in it.
+    stage.partial_sums = reserve(shape.state_warps() * kChunk * kStripColumns * kFloatBytes);
+  } else {
+    stage.queries = reserve(key_tile);
+    if (problem.variant != Variant::kScalar) {
+      stage.writing_keys = reserve(key_tile);
+    }
+  }
+  stage.value_pitch = shape.columns() * element + kRowPadding;
+  stage.values = reserve(kChunk * stage.value_pitch);
+  if (problem.w.present()) {
+    stage.write_gate_pitch = shape.columns() * element_bytes(problem.w.dtype) + kRowPadding;
+    stage.write_gates = reserve(kChunk * stage.write_gate_pitch);
+  }
+  return stage;
+}
+
+// Between runs of chunks the state rests in the stages' place.
+int32_t resting_bytes(const Problem& problem, const ScanShape& shape) {
+  const int32_t rows = problem.state_layout == DELTARULE_STATE_KV ? shape.keys() : shape.columns();
+  return shape.keys() * (shape.columns() + kTokenVectors) * kFloatBytes + rows * kRowPadding;
+}
+
+ScanShape with_strips(const Problem& problem, int32_t strips) {
+  ScanShape shape = split_keys(problem);
+  shape.strips = strips;
+  shape.slices = ceil_div(problem.value_dim, shape.columns());
+  shape.stage = lay_out_stage(problem, shape);
+  shape.stages =
+      std::clamp(kMaxSharedBytes / shape.stage.bytes, 1, shape.key_groups > 1 ? 1 : kMaxStages);
+  shape.shared_bytes = std::max(shape.stages * shape.stage.bytes, resting_bytes(problem, shape));
+  return shape;
+}
+
+int64_t scan_blocks(const Problem& problem, const ScanShape& shape) {
+  return problem.sequences * problem.value_heads * shape.slices;
+}
+
+// The busiest multiprocessor's time for a chunk, in strips. Each block copies the keys and queries
+// anew, and waits for them if it has one stage.
+double scan_cost(const Problem& problem, const ScanShape& shape, int32_t multiprocessors) {
+  const double copying = shape.stages > 1 ? 1.5 : 6.0;
+  const int64_t rounds = ceil_div<int64_t>(scan_blocks(problem, shape), multiprocessors);
+  return static_cast<double>(rounds) * (shape.strips + copying);
+}
+
+ScanShape plan_scan(const Problem& problem, const Chip& chip) {
+  // A block falls back to the token loop as one, so under a state limit its width shows in the
+  // bits.
+  const bool fixed_width = problem.invariant && problem.state_limit > 0;
+  ScanShape best = with_strips(problem, 1);
+  const int32_t most_strips =
+      std::min(kMaxScanWarps / best.key_groups, ceil_div(problem.value_dim, kStripColumns));
+  for (int32_t strips = 2; strips <= most_strips; ++strips) {
+    const ScanShape shape = with_strips(problem, strips);
+    if (shape.shared_bytes <= kMaxSharedBytes &&
+        (fixed_width || scan_cost(problem, shape, chip.multiprocessors) <
+                            scan_cost(problem, best, chip.multiprocessors))) {
+      best = shape;
+    }
+  }
+  const bool alone = scan_blocks(problem, best) <= chip.multiprocessors;
+  if (alone && best.key_groups == 1 && best.strips <= kMaxScanWarps / 2) {
+    best.loader_warps = kMaxScanWarps / 2;
+  }
+  return best;
+}
+
+bool is_indexed(const Problem& problem) {
+  return problem.cu_seqlens.present() || problem.checkpoints.present();
+}
+
+// A sequence's end and each of its checkpoints may cut a chunk short.
+int64_t chunk_bound(const Problem& problem) {
+  if (!is_indexed(problem)) {
+    return problem.sequences * ceil_div<int64_t>(problem.tokens, kChunk);
+  }
+  return problem.batch * problem.tokens / kChunk +
+         problem.sequences * (int64_t{1} + problem.checkpoint_slots.columns);
+}
+
+}  // namespace
+}  // namespace sm80
+
+bool sm80_accepts(const Problem& problem, const Chip& chip) {
+  constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() - sm80::kChunk;
+  const int64_t heads = std::max(problem.value_heads, 1);
+  const int64_t strips = std::max(ceil_div(problem.value_dim, sm80::kStripColumns), 1);
+  return chip.capability >= 80 && chip.shared_bytes >= sm80::kMaxSharedBytes &&
+         !problem.token_states.present() && problem.tokens <= kMaxCount &&
+         problem.sequences <= kMaxCount / heads / strips &&
+         sm80::chunk_bound(problem) <= kMaxCount / heads;
+}
+
+Sm80Plan plan_sm80(const Problem& problem, const Chip& chip) {
+  Sm80Plan plan;
+  plan.scan = sm80::plan_scan(problem, chip);
+  plan.indexed = sm80::is_indexed(problem);
+  plan.chunks = sm80::chunk_bound(problem);
+
+  const auto reserve = [&plan](int64_t bytes) {
+    const size_t offset = plan.workspace_bytes;
+    plan.workspace_bytes += sm80::round_up(static_cast<size_t>(bytes), kWorkspaceAlignment);
+    return offset;
+  };
+  reserve(plan.chunks * problem.value_heads * plan.scan.record_bytes());
+  if (plan.indexed) {
+    plan.chunk_table = reserve(plan.chunks * int64_t{sizeof(sm80::ChunkRows)});
+    plan.first_chunks = reserve(problem.sequences * int64_t{sizeof(int32_t)});
+  }
+  if (problem.variant != Variant::kScalar) {
+    plan.operand_keys = sm80::round_up(problem.key_dim, sm80::kKeyStep);
+    const int64_t bytes = problem.value_heads * problem.batch * problem.tokens * plan.operand_keys *
+                          element_bytes(problem.q.dtype);
+    plan.operand_bytes = static_cast<size_t>(bytes);
+    plan.operands = reserve(3 * bytes);
+  }
+  return plan;
+}
 
 }  // namespace deltarule::detail

@@ -1,6 +1,9 @@
+// The plan of the mma.sync prefill: its workspace, and the shape of the blocks that scan it.
+// docs/ampere.md explains the design.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 #include "core/problem.hpp"
 
@@ -8,8 +11,90 @@ namespace deltarule::detail {
 
 struct Chip;
 
+namespace sm80 {
+
+inline constexpr int kChunk = 32;         // tokens
+inline constexpr int kStripColumns = 16;  // value columns of the state that one warp holds
+inline constexpr int kMaxScanWarps = 8;
+inline constexpr int kMaxStages = 4;
+inline constexpr int kMaxSharedBytes = 99 * 1024;  // what every chip from sm_80 on can give a block
+inline constexpr int kRowPadding = 16;             // bytes, against bank conflicts
+inline constexpr int kGroupKeys = 128;             // of each warp, where several share a strip
+inline constexpr int kKeyStep = 16;                // decayed operands are padded to this many keys
+inline constexpr int kTokenVectors = 4;            // that the token loop keeps beside the state
+inline constexpr int kPrepareWarps = 4;
+
+// A lower-triangular kChunk x kChunk matrix, as its row-major 8x8 blocks, row by row.
+struct alignas(16) Triangle {
+  float blocks[10][64];
+};
+
+// All that the scan needs to know of one chunk and head, beside its rows. In memory it is followed
+// by the decay of each key channel over the whole chunk.
+struct alignas(16) ChunkRecord {
+  Triangle solve;       // T: residuals to updates
+  Triangle attention;   // P: updates to outputs
+  float erase[kChunk];  // scales k^T S
+  float read[kChunk];   // scales q^T S
+  float carry[kChunk];  // scales an update on its way into the next state
+  float reach[kChunk];  // |k|: bounds what an update adds to any entry of the state
+  int32_t grows;        // some log decay is positive
+};
+
+// The rows of one chunk. An unused entry has no length.
+struct alignas(16) ChunkRows {
+  int64_t batch;
+  int32_t first_row;
+  int32_t length;
+};
+
+// Offsets in one stage of a scan block's shared memory, which starts with the record.
+struct StageLayout {
+  int32_t erasing_keys = 0;
+  int32_t queries = 0;
+  int32_t writing_keys = 0;
+  int32_t values = 0;
+  int32_t write_gates = 0;
+  int32_t partial_sums = 0;
+  int32_t value_pitch = 0;
+  int32_t write_gate_pitch = 0;
+  int32_t bytes = 0;
+};
+
+struct ScanShape {
+  int32_t warp_keys = 0;     // key rows of the state that a warp holds
+  int32_t key_groups = 1;    // warps that share a strip
+  int32_t strips = 0;        // of a block
+  int32_t slices = 0;        // blocks that share a head
+  int32_t loader_warps = 0;  // that only copy; with none, every warp copies
+  int32_t stages = 0;
+  int32_t shared_bytes = 0;
+  StageLayout stage;
+
+  [[nodiscard]] DELTARULE_SHARED int32_t keys() const { return warp_keys * key_groups; }
+  [[nodiscard]] DELTARULE_SHARED int32_t columns() const { return strips * kStripColumns; }
+  [[nodiscard]] DELTARULE_SHARED int32_t state_warps() const { return strips * key_groups; }
+  [[nodiscard]] DELTARULE_SHARED int32_t record_bytes() const {
+    return static_cast<int32_t>(sizeof(ChunkRecord) + keys() * sizeof(float));
+  }
+};
+
+}  // namespace sm80
+
 struct Sm80Plan {
   size_t workspace_bytes = 0;
+  sm80::ScanShape scan;
+
+  // Chunks depend on index data, so a kernel lists them first.
+  bool indexed = false;
+  int64_t chunks = 0;  // an upper bound if indexed
+
+  // Offsets in the workspace, which starts with the records.
+  size_t chunk_table = 0;
+  size_t first_chunks = 0;
+  size_t operands = 0;  // per-channel variants: three of [head, row, operand_keys]
+  size_t operand_bytes = 0;
+  int32_t operand_keys = 0;
 };
 
 bool sm80_accepts(const Problem& problem, const Chip& chip);

@@ -1,9 +1,62 @@
+// The mma.sync prefill: list the chunks, prepare them all in parallel, then scan each sequence.
 #include "cuda/backend.hpp"
+#include "cuda/sm80/workspace.hpp"
+#include "cuda/tile/element.cuh"
 
 namespace deltarule::detail::gpu {
+namespace {
 
-Status launch_sm80(const Problem& /*problem*/, const Sm80Plan& /*plan*/, const Queue& /*queue*/) {
-  return {DELTARULE_UNSUPPORTED, "algorithm: the sm80 chunked kernel is not built"};
+TokenView decayed_rows(const Problem& problem, const Sm80Plan& plan, std::byte* memory,
+                       size_t index) {
+  return {.data = memory + plan.operands + index * plan.operand_bytes,
+          .batch_stride = problem.tokens * plan.operand_keys,
+          .token_stride = plan.operand_keys,
+          .head_stride = problem.batch * problem.tokens * plan.operand_keys,
+          .heads = problem.value_heads,
+          .dtype = problem.q.dtype,
+          .per_channel = true};
+}
+
+sm80::Workspace lay_out(const Problem& problem, const Sm80Plan& plan, std::byte* memory) {
+  sm80::Workspace workspace;
+  workspace.scan = plan.scan;
+  workspace.chunks = static_cast<int32_t>(plan.chunks);
+  workspace.records = memory;
+  if (plan.indexed) {
+    workspace.chunk_table = reinterpret_cast<sm80::ChunkRows*>(memory + plan.chunk_table);
+    workspace.first_chunks = reinterpret_cast<int32_t*>(memory + plan.first_chunks);
+  }
+  if (problem.variant == Variant::kScalar) {
+    workspace.erasing_keys = problem.k;
+    workspace.queries = problem.q;
+  } else {
+    workspace.erasing_keys = decayed_rows(problem, plan, memory, 0);
+    workspace.queries = decayed_rows(problem, plan, memory, 1);
+    workspace.writing_keys = decayed_rows(problem, plan, memory, 2);
+  }
+  return workspace;
+}
+
+template <typename Element>
+Status prepare_and_scan(const Problem& problem, const sm80::Workspace& workspace,
+                        const Queue& queue) {
+  DELTARULE_TRY(sm80::launch_prepare<Element>(problem, workspace, queue));
+  return sm80::launch_scan<Element>(problem, workspace, queue);
+}
+
+}  // namespace
+
+Status launch_sm80(const Problem& problem, const Sm80Plan& plan, const Queue& queue) {
+  const sm80::Workspace workspace =
+      lay_out(problem, plan, static_cast<std::byte*>(queue.workspace));
+  if (plan.indexed) {
+    DELTARULE_TRY(sm80::launch_index(problem, workspace, queue));
+  }
+  if (problem.q.dtype == DELTARULE_F32) {
+    return prepare_and_scan<float>(problem, workspace, queue);
+  }
+  return problem.q.dtype == DELTARULE_BF16 ? prepare_and_scan<Bf16>(problem, workspace, queue)
+                                           : prepare_and_scan<Half>(problem, workspace, queue);
 }
 
 }  // namespace deltarule::detail::gpu

@@ -1,0 +1,127 @@
+// A block's part of the state while it rests in shared memory, in the caller's layout: the one form
+// that meets global memory, the registers and the token loop.
+#pragma once
+
+#include "core/sequence.hpp"
+#include "cuda/sm80/tile_copy.cuh"
+#include "cuda/sm80/workspace.hpp"
+
+namespace deltarule::detail::sm80 {
+
+// The part of the problem that one scan block owns.
+struct Slice {
+  int64_t batch;
+  int64_t first_row;
+  int head;
+  int first_column;
+  int columns;  // that exist
+
+  [[nodiscard]] __device__ __forceinline__ Rows key_rows(const TokenView& view, int position,
+                                                         int key_dim) const {
+    return token_rows(view, batch, first_row + position, head, key_dim);
+  }
+  [[nodiscard]] __device__ __forceinline__ Rows value_rows(const TokenView& view,
+                                                           int position) const {
+    return token_rows(view, batch, first_row + position, head, columns, first_column);
+  }
+};
+
+class RestingState {
+ public:
+  __device__ __forceinline__ RestingState(const Problem& problem, const ScanShape& shape)
+      : key_major_(problem.state_layout == DELTARULE_STATE_KV),
+        rows_(key_major_ ? shape.keys() : shape.columns()),
+        width_(key_major_ ? shape.columns() : shape.keys()) {}
+
+  [[nodiscard]] __device__ __forceinline__ float& at(int key, int column) const {
+    return data()[key * (key_major_ ? pitch() : 1) + column * (key_major_ ? 1 : pitch())];
+  }
+
+  // Room for kTokenVectors vectors over the keys.
+  [[nodiscard]] __device__ __forceinline__ float* beside() const {
+    return data() + rows_ * pitch();
+  }
+
+  // Slot -1 is the zero state.
+  __device__ __forceinline__ void load(const Problem& problem, const Slice& slice,
+                                       int64_t slot) const {
+    const Stored stored = locate(problem, problem.initial_state, slice, slot);
+    if (slot < 0 || problem.initial_state.dtype == DELTARULE_F32) {
+      const int bytes = sizeof(float);
+      copy_tile({ptx::dynamic_shared(), pitch() * bytes, rows_, width_ * bytes}, stored.rows,
+                stored.count, {thread_index(), thread_count()});
+      ptx::commit_copies();
+      ptx::wait_copies<0>();
+    } else {
+#pragma unroll 8
+      for (int index = thread_index(); index < rows_ * width_; index += thread_count()) {
+        const int row = index / width_;
+        const int column = index % width_;
+        const bool present = row < stored.count && column < stored.elements;
+        data()[row * pitch() + column] =
+            present ? gpu::load_element(stored.rows.row(row), DELTARULE_BF16, column) : 0.0F;
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void store(const Problem& problem, const StateView& view,
+                                        const Slice& slice, int64_t slot) const {
+    constexpr int kRowLanes = 8;
+    const Stored stored = locate(problem, view, slice, slot);
+    const bool whole = view.dtype == DELTARULE_F32 && stored.rows.aligned(sizeof(float4)) &&
+                       stored.elements % 4 == 0;
+#pragma unroll 1
+    for (int row = thread_index() / kRowLanes; row < stored.count;
+         row += thread_count() / kRowLanes) {
+      const float* from = data() + row * pitch();
+      std::byte* to = stored.rows.row(row);
+      if (whole) {
+        for (int quad = thread_index() % kRowLanes; quad < stored.elements / 4; quad += kRowLanes) {
+          reinterpret_cast<float4*>(to)[quad] = reinterpret_cast<const float4*>(from)[quad];
+        }
+      } else {
+#pragma unroll 1
+        for (int index = thread_index() % kRowLanes; index < stored.elements; index += kRowLanes) {
+          gpu::store_element(to, view.dtype, index, from[index]);
+        }
+      }
+    }
+  }
+
+ private:
+  struct Stored {
+    Rows rows;
+    int count = 0;
+    int elements = 0;
+  };
+
+  static __device__ __forceinline__ float* data() {
+    return reinterpret_cast<float*>(ptx::dynamic_shared());
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int pitch() const {
+    return width_ + kRowPadding / static_cast<int>(sizeof(float));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Stored locate(const Problem& problem,
+                                                         const StateView& view, const Slice& slice,
+                                                         int64_t slot) const {
+    if (slot < 0) {
+      return {};
+    }
+    const int bytes = element_bytes(view.dtype);
+    const int elements = key_major_ ? slice.columns : problem.key_dim;
+    const int64_t offset = view.offset(slot, slice.head) + slice.first_column * view.value_stride;
+    return {{static_cast<std::byte*>(view.data) + offset * bytes,
+             (key_major_ ? view.key_stride : view.value_stride) * bytes, elements * bytes},
+            key_major_ ? problem.key_dim : slice.columns,
+            elements};
+  }
+
+  bool key_major_;
+  int rows_;
+  int width_;
+};
+
+}  // namespace deltarule::detail::sm80

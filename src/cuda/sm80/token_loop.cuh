@@ -1,0 +1,121 @@
+// The recurrence as written, on the resting state. It takes the chunks that the chunked form
+// cannot: those with a positive log decay, or in which the state limit may act.
+#pragma once
+
+#include "cuda/sm80/resting_state.cuh"
+#include "cuda/tile/gates.cuh"
+
+namespace deltarule::detail::sm80 {
+
+// One key channel of one token.
+struct TokenChannel {
+  float decay;
+  float erasing_key;
+  float key;
+  float query;
+};
+static_assert(sizeof(TokenChannel) == kTokenVectors * sizeof(float));
+
+__device__ __forceinline__ float token_value(const TokenView& view, const Slice& slice,
+                                             int position, int channel) {
+  return gpu::load_element(
+      view.data, view.dtype,
+      view.offset(slice.batch, slice.first_row + position, slice.head) + channel);
+}
+
+__device__ __forceinline__ float token_beta(const Problem& problem, const Slice& slice,
+                                            int position, int channel) {
+  const TokenView& beta = problem.beta;
+  return beta.present() ? gpu::erase_gate(problem, token_value(beta, slice, position,
+                                                               beta.per_channel ? channel : 0))
+                        : 1.0F;
+}
+
+__device__ __forceinline__ float token_decay(const Problem& problem, const Slice& slice,
+                                             int position, int channel) {
+  if (!problem.g.present()) {
+    return 1.0F;
+  }
+  const int gate_head = problem.g.head_of(slice.head);
+  const float raw = token_value(problem.g, slice, position, problem.g.per_channel ? channel : 0);
+  return expf(gpu::log_decay(problem, raw, gpu::gate_rate(problem, gate_head),
+                             gpu::load_parameter(problem.dt_bias, gate_head, channel)));
+}
+
+__device__ __forceinline__ float token_norm_factor(const Problem& problem, const TokenView& view,
+                                                   const Slice& slice, int position) {
+  if (!problem.l2_norm) {
+    return 1.0F;
+  }
+  float square = 0;
+#pragma unroll 1
+  for (int channel = lane_index(); channel < problem.key_dim; channel += 32) {
+    const float x = token_value(view, slice, position, channel);
+    square += x * x;
+  }
+  for (int distance = 1; distance < 32; distance *= 2) {
+    square += __shfl_xor_sync(kFullWarp, square, distance);
+  }
+  return ptx::rsqrt(square + static_cast<float>(kL2NormEpsilon));
+}
+
+// A quad advances one column by one token.
+__device__ __forceinline__ void advance_column(const Problem& problem, const Slice& slice,
+                                               const RestingState& state,
+                                               const TokenChannel* channels, int position,
+                                               int column) {
+  const bool present = column < slice.columns;
+  const int channel = slice.first_column + column;
+  float written = 0;
+  if (present) {
+    written = token_value(problem.v, slice, position, channel) *
+              (problem.w.present() ? token_value(problem.w, slice, position, channel)
+                                   : token_beta(problem, slice, position, 0));
+  }
+  float stored = 0;
+#pragma unroll 2
+  for (int key = quad_lane(); key < problem.key_dim; key += 4) {
+    stored += channels[key].erasing_key * (state.at(key, column) *= channels[key].decay);
+  }
+  const float update = written - quad_sum(stored);
+  const float limit = problem.state_limit;
+  float output = 0;
+#pragma unroll 2
+  for (int key = quad_lane(); key < problem.key_dim; key += 4) {
+    const float entry = state.at(key, column) + channels[key].key * update;
+    output += channels[key].query * entry;
+    state.at(key, column) = limit > 0 && fabsf(entry) > limit ? copysignf(limit, entry) : entry;
+  }
+  output = quad_sum(output);
+  if (present && quad_lane() == 0) {
+    gpu::store_element(slice.value_rows(problem.out, position).data, problem.out.dtype, column,
+                       output);
+  }
+}
+
+__device__ __forceinline__ void run_tokens(const Problem& problem, const ScanShape& shape,
+                                           const Slice& slice, int begin, int end) {
+  const RestingState state(problem, shape);
+  auto* channels = reinterpret_cast<TokenChannel*>(state.beside());
+#pragma unroll 1
+  for (int position = begin; position < end; ++position) {
+    const float key_scale = token_norm_factor(problem, problem.k, slice, position);
+    const float query_scale =
+        static_cast<float>(problem.scale) * token_norm_factor(problem, problem.q, slice, position);
+#pragma unroll 1
+    for (int channel = thread_index(); channel < problem.key_dim; channel += thread_count()) {
+      const float key = key_scale * token_value(problem.k, slice, position, channel);
+      channels[channel] = {token_decay(problem, slice, position, channel),
+                           key * token_beta(problem, slice, position, channel), key,
+                           query_scale * token_value(problem.q, slice, position, channel)};
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int column = thread_index() / 4; column < shape.columns(); column += thread_count() / 4) {
+      advance_column(problem, slice, state, channels, position, column);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace deltarule::detail::sm80
