@@ -1,0 +1,83 @@
+# Each target does its own set-up. It needs a C++20 compiler, and Python 3.10 or later with its headers.
+#
+#   make demo            Qwen3.5, plain and patched; MODEL=<hub name or folder> for a checkpoint
+#   make test            the C++ and Python tests
+#   make bench           the benchmark
+#   make lint            clang-format, clang-tidy, ruff and mypy
+#   make release-check   every way of installing, tried outside the checkout
+#
+#   PYTHON=<interpreter>   use it as it is, offline, instead of creating .venv
+#   CUDA=ON|OFF            build the GPU kernels or not; by default, where there is a GPU and nvcc
+#   ARGS=...               passed to the demo, pytest or the benchmark
+#   CMAKE_ARGS=...         passed to CMake
+
+BUILD ?= build/dev
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo AUTO || echo OFF)
+
+ifdef PYTHON
+  interpreter := $(shell command -v $(PYTHON))
+  ifeq ($(interpreter),)
+    $(error PYTHON: $(PYTHON) was not found)
+  endif
+else
+  interpreter := .venv/bin/python
+  environment := .venv/installed
+endif
+python := $(abspath $(interpreter))
+
+export PATH := $(dir $(python)):$(PATH)
+export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+has_gtest := $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 && echo ON)
+# More workers than this only wait for each other on one GPU.
+test_workers = $(shell $(python) -c "import xdist; print('-n', min($(JOBS), 16), '--dist worksteal')" 2>/dev/null)
+
+.PHONY: demo test bench lint release-check extension configure clean
+.NOTPARALLEL:
+
+demo: extension
+	@echo "==> Running the demo"
+	@$(python) examples/demo/qwen3_5.py $(if $(MODEL),--model "$(MODEL)") $(ARGS)
+
+test: configure
+	@echo "==> Building the library, the extension and the tests"
+	@cmake --build $(BUILD) --parallel $(JOBS)
+ifeq ($(has_gtest),ON)
+	@echo "==> C++ tests"
+	@ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error --progress
+else
+	@echo "==> C++ tests SKIPPED: GoogleTest is not installed (on Debian: libgtest-dev)"
+endif
+	@echo "==> Python tests"
+	@OMP_WAIT_POLICY=passive $(python) -m pytest -q $(test_workers) $(ARGS)
+
+bench: extension
+	@$(python) -m bench $(ARGS)
+
+lint: configure
+	@PYTHON=$(python) JOBS=$(JOBS) bash .ci/lint $(BUILD)
+
+release-check: $(environment)
+	@env -u PYTHONPATH PYTHON=$(python) bash tests/release/check.sh $(ARGS)
+
+extension: configure
+	@echo "==> Building the library and the extension"
+	@cmake --build $(BUILD) --parallel $(JOBS) --target python_package
+
+configure: $(environment)
+	@echo "==> Configuring $(BUILD) (CUDA=$(CUDA))"
+	@cmake -S . -B $(BUILD) $$(test -f $(BUILD)/CMakeCache.txt || ! command -v ninja >/dev/null || echo -GNinja) \
+	  --log-level=WARNING -DCMAKE_EXPORT_COMPILE_COMMANDS=ON -DPython_EXECUTABLE=$(python) \
+	  -DDELTARULE_BUILD_PYTHON=ON -DDELTARULE_BUILD_TESTS=$(or $(has_gtest),OFF) \
+	  -DDELTARULE_BUILD_EXAMPLES=$(if $(wildcard examples/CMakeLists.txt),ON,OFF) -DDELTARULE_CUDA=$(CUDA) $(CMAKE_ARGS)
+
+.venv/installed: pyproject.toml
+	@echo "==> Creating .venv (PyTorch is a large download)"
+	python3 -m venv .venv
+	.venv/bin/python -m pip install --quiet "pip>=25.1"
+	.venv/bin/python -m pip install --no-compile --group dev
+	@touch $@
+
+clean:
+	rm -rf build python/deltarule/_native*.so
