@@ -83,5 +83,21 @@ TEST(Plan, InvariantModeIgnoresTheBatch) {
   EXPECT_EQ(invariant_kernel(packed(300, 302)), alone);
 }
 
+TEST(Plan, MmaTakesEveryOtherLongInput) {
+  EXPECT_EQ(kernel_for(qwen(1, 8192), kH100, DELTARULE_ISA_SM80), "sm80_chunked");
+  for (const Chip& chip : {kA100, kRtx4090, kRtx5090}) {
+    for (const int64_t dim : {1, 64, 100, 128, 256, 512}) {
+      EXPECT_EQ(kernel_for(qwen(2, 1000, dim), chip), "sm80_chunked")
+          << chip.capability << " " << dim;
+    }
+  }
+  Args unaligned = qwen(1, 8192);
+  unaligned.k.stride[1] += 1;
+  EXPECT_EQ(kernel_for(unaligned, kH100), "sm80_chunked");
+  Args reversed = qwen(1, 8192);
+  reversed.v.stride[1] *= -1;
+  EXPECT_EQ(kernel_for(reversed, kH100), "sm80_chunked");
+}
+
 }  // namespace
 }  // namespace deltarule::test
