@@ -1,0 +1,158 @@
+"""The other implementations, each called through its published package."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import importlib.util
+import inspect
+import itertools
+import os
+import runpy
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.row import LOWEST_GATE, TOKEN_INPUTS, Inputs, Peer, Row, Run
+
+# FLA would otherwise forward some calls to these two.
+os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0")
+
+_GATE_FLOOR = -5.0  # of the peers' bounded-gate modes
+_FLA_OPERATORS = {"gdn": "gated_delta_rule", "kda": "kda", "gdn2": "gdn2"}
+
+
+def _is_gpu_prefill(row: Row, *variants: str) -> bool:
+    plain = row.dtype != torch.float32 and row.dims == (128, 128) and not row.fused
+    return plain and row.device != "cpu" and max(row.lengths) > 8 and row.variant in variants
+
+
+def _is_bounded(row: Row) -> bool:
+    return LOWEST_GATE[row.decay] > _GATE_FLOOR and not row.fused
+
+
+def _per_value_head(row: Row, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.repeat_interleave(row.heads[1] // row.heads[0], dim=2)
+
+
+def _packed(row: Row, inputs: Inputs) -> tuple[list[torch.Tensor], Inputs]:
+    """[tokens, heads, ...] inputs, and keywords with their offsets and a [V, K] state."""
+    offsets = torch.tensor([0, *itertools.accumulate(row.lengths)], device=row.device)
+    state = inputs["initial_state"].mT.contiguous()
+    keywords = {"cu_seqlens": offsets, "initial_state": state, "output_final_state": True}
+    return [inputs[name].flatten(0, 1) for name in TOKEN_INPUTS if name in inputs], keywords
+
+
+def _unpacked(inputs: Inputs, results: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return results[0].view(inputs["v"].shape), results[1].mT
+
+
+def fla(row: Row, inputs: Inputs) -> Run | None:
+    if row.device == "cpu" or row.dtype == torch.float32:  # its fp32 products are TF32
+        return None
+    mode = "chunk" if max(row.lengths) > 8 else "fused_recurrent"
+    operator = _FLA_OPERATORS[row.variant]
+    function = getattr(importlib.import_module(f"fla.ops.{operator}"), f"{mode}_{operator}")
+    names = (*TOKEN_INPUTS, "initial_state", "cu_seqlens")
+    keywords = {name: inputs[name] for name in names if name in inputs}
+    keywords |= {"output_final_state": True, "state_v_first": row.layout == "vk"}
+    if row.variant == "gdn2":
+        keywords["b"] = keywords.pop("beta")
+    if mode == "chunk" and row.variant != "gdn":
+        keywords["safe_gate"] = _is_bounded(row)
+    if row.fused:
+        keywords |= {"use_qk_l2norm_in_kernel": True, "use_gate_in_kernel": True}
+        keywords |= {"A_log": inputs["a_log"], "dt_bias": inputs["dt_bias"].flatten()}
+    return lambda: function(**keywords)
+
+
+def transformers(row: Row, inputs: Inputs) -> Run | None:
+    if row.device != "cpu" or row.variant != "gdn" or row.layout != "kv" or row.fused:
+        return None
+    module = importlib.import_module("transformers.models.qwen3_5.modeling_qwen3_5")
+    mode = "chunk" if max(row.lengths) > 1 else "recurrent"
+    function = inspect.unwrap(getattr(module, f"torch_{mode}_gated_delta_rule"))
+    q, k = (_per_value_head(row, inputs[name]) for name in ("q", "k"))
+    rest = {name: inputs[name] for name in ("g", "beta", "initial_state")}
+    return lambda: function(q, k, inputs["v"], **rest, output_final_state=True)
+
+
+def flashinfer(row: Row, inputs: Inputs) -> Run | None:
+    if not _is_gpu_prefill(row, "gdn"):
+        return None
+    from flashinfer.gdn_prefill import chunk_gated_delta_rule
+
+    (q, k, v, g, beta), keywords = _packed(row, inputs)
+    decay = g.exp()
+    return lambda: _unpacked(inputs, chunk_gated_delta_rule(q, k, v, decay, beta, **keywords))
+
+
+def flash_qla(row: Row, inputs: Inputs) -> Run | None:
+    if not _is_gpu_prefill(row, "gdn"):
+        return None
+    from flash_qla import chunk_gated_delta_rule
+
+    names = (*TOKEN_INPUTS, "initial_state", "cu_seqlens")
+    keywords = {name: inputs[name] for name in names if name in inputs}
+    return lambda: chunk_gated_delta_rule(**keywords, output_final_state=True)
+
+
+def flash_kda(row: Row, inputs: Inputs) -> Run | None:
+    """It always applies its own activations, so it gets their inverses, in bf16."""
+    if not (_is_gpu_prefill(row, "kda") and _is_bounded(row) and row.dtype == torch.bfloat16):
+        return None
+    from flash_kda import fwd
+
+    gate = (inputs["g"] / _GATE_FLOOR).logit(1e-12).to(row.dtype)
+    beta, state = inputs["beta"].logit(1e-6).to(row.dtype), inputs["initial_state"].mT.contiguous()
+    zeros = gate.new_zeros(gate.shape[2:], dtype=torch.float32)
+    keywords = {"A_log": zeros[:, 0].clone(), "dt_bias": zeros, "lower_bound": _GATE_FLOOR}
+    keywords |= {"initial_state": state, "cu_seqlens": inputs.get("cu_seqlens")}
+
+    def run() -> tuple[torch.Tensor, torch.Tensor]:
+        out, final_state = torch.empty_like(inputs["v"]), torch.empty_like(state)
+        qkv = (inputs[name] for name in ("q", "k", "v"))
+        fwd(*qkv, gate, beta, row.dims[0] ** -0.5, out, final_state=final_state, **keywords)
+        return out, final_state.mT
+
+    return run
+
+
+def cudnn(row: Row, inputs: Inputs) -> Run | None:
+    """Its Hopper engines take bf16, and as many q/k heads as value heads."""
+    if not _is_gpu_prefill(row, "gdn", "kda") or row.dtype != torch.bfloat16:
+        return None
+    from cudnn.linear_attention import ops
+
+    function = ops.gated_delta_net if row.variant == "gdn" else ops.kimi_delta_attention
+    repeated = {name: _per_value_head(row, inputs[name]) for name in ("q", "k")}
+    tensors, keywords = _packed(row, inputs | repeated)
+    keywords["cu_seqlens"] = keywords["cu_seqlens"].int()
+    return lambda: _unpacked(inputs, function(*tensors, **keywords))
+
+
+PEERS = [
+    Peer("FLA", fla, "fla", "fla-core"),
+    Peer("transformers", transformers, "transformers", "transformers"),
+    Peer("FlashInfer", flashinfer, "flashinfer", "flashinfer-python"),
+    Peer("FlashQLA", flash_qla, "flash_qla", "flash-qla"),
+    Peer("FlashKDA", flash_kda, "flash_kda", "flash-kda"),
+    Peer("cuDNN", cudnn, "cudnn", "nvidia-cudnn-frontend"),
+]
+
+
+def load(path: Path) -> list[Peer]:
+    """The peers that a user's Python file lists in `PEERS`."""
+    peers = runpy.run_path(str(path)).get("PEERS")
+    if not isinstance(peers, list) or not all(isinstance(peer, Peer) for peer in peers):
+        raise SystemExit(f"{path}: expected PEERS, a list of bench.row.Peer")
+    return peers
+
+
+def version(peer: Peer) -> str | None:
+    """None if the peer is not installed."""
+    if peer.module and importlib.util.find_spec(peer.module) is None:
+        return None
+    found = importlib.metadata.distributions(name=peer.distribution or peer.name)
+    return next((distribution.version for distribution in found), "(no version)")

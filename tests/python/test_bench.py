@@ -1,0 +1,60 @@
+"""The benchmark runs, checks what it times, and takes peers from a file."""
+
+import json
+
+import pytest
+import torch
+
+from bench import timing
+from bench.__main__ import all_rows, main
+from bench.measure import OURS, measure
+from bench.row import Row
+
+PEERS_FILE = """
+import deltarule
+from bench.row import Peer
+
+def scaled(factor):
+    def prepare(row, inputs):
+        changed = inputs | {"v": inputs["v"] * factor, "output_final_state": True}
+        return lambda: deltarule.gated_delta_rule(**changed)
+    return prepare
+
+PEERS = [Peer("right", scaled(1)), Peer("wrong", scaled(2)), Peer("absent", scaled(1), "no_module")]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.setattr(timing, "_CPU_BUDGET_US", 0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_row_names_are_unique():
+    names = [(row.group, row.name) for row in all_rows()]
+    assert len(set(names)) == len(names)
+
+
+def test_a_run_with_peers_from_a_file(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    peers, results, chart = (tmp_path / name for name in ("peers.py", "run.json", "chart.svg"))
+    peers.write_text(PEERS_FILE)
+    arguments = ["--device", "cpu", "--only", "^cpu KDA .* 1x1 ", "--peers-file", str(peers)]
+    assert main([*arguments, "--json", str(results)]) == 0
+    assert "absent: missing" in capsys.readouterr().out
+    (row,) = json.loads(results.read_text())["rows"]
+    times = {name: entry["microseconds"] for name, entry in row["measurements"].items()}
+    assert times[OURS] and times["right"] and times["wrong"] is None
+    assert main(["--from-json", str(results), "--chart", str(chart)]) == 0
+    assert "KDA 16/32" in chart.read_text()
+
+
+@pytest.mark.parametrize("variant", ["gdn", "kda", "gdn2"])
+@pytest.mark.parametrize("options", [{"decay": "zero"}, {"decay": "strong", "fused": True}])
+def test_every_kind_of_input_passes_its_check(options, variant, device):
+    kind = "eager" if device == "cpu" else "graph"
+    row = Row("test", variant, (2, 4), (40, 1, 70), device=device, timing=kind, **options)
+    ours = measure(row, []).measurements[OURS]
+    assert ours.microseconds and ours.error <= row.bound
