@@ -87,7 +87,7 @@ def warm(rows: Sequence[Row]) -> None:
     rows.sort(key=lambda row: abs(max(row.lengths) - _TUNING_TOKENS))
     context, start = multiprocessing.get_context("spawn"), time.monotonic()
     with tempfile.TemporaryDirectory() as claims:
-        count = min(os.cpu_count() or 1, _MOST_WORKERS)
+        count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
         workers = [context.Process(target=_worker, args=(rows, Path(claims))) for _ in range(count)]
         for worker in workers:
             worker.start()

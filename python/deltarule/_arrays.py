@@ -59,7 +59,7 @@ def export(array: Any, name: str, written: bool) -> object:
     """What the binding imports in place of an array without DLPack's C exchange table."""
     require_array(array, name)
     if not isinstance(array, np.ndarray):
-        return torch.to_dlpack(array.detach())
+        return torch.to_dlpack(array.detach())  # type: ignore[attr-defined]
     if written and not array.flags.writeable:
         raise ValueError(f"{name}: expected a writable array, got a read-only one")
     return array
