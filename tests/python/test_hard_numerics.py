@@ -62,6 +62,8 @@ TABLE = {
 def bounds(variant, dtype, row="ordinary"):
     if dtype == F32:
         return HARD_F32_BOUND, HARD_F32_BOUND
+    if (variant, row) == ("deltanet", "ordinary"):  # that row's tighter bounds assume its decay
+        return BOUND[dtype], BOUND[dtype]
     return TABLE[row][3 if variant in ("kda", "gdn2") else 2]
 
 
