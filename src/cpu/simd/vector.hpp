@@ -51,7 +51,8 @@ DELTARULE_INLINE Floats load(const float* source) {
 
 DELTARULE_INLINE void store(float* target, Floats vector) {
   // Unlike memcpy, this tells the compiler that only floats change.
-  using Unaligned = float __attribute__((vector_size(kLanes * 4), aligned(4)));
+  // A typedef, because Clang ignores the alignment in an alias declaration.
+  typedef float Unaligned __attribute__((vector_size(kLanes * 4), aligned(4)));
   *reinterpret_cast<Unaligned*>(target) = vector;
 }
 
