@@ -15,3 +15,7 @@ gtest_discover_tests(deltarule_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
 add_test(NAME Abi.ExportsOnlyItsOwnSymbols
          COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOBJDUMP=${CMAKE_OBJDUMP}
                  -DLIBRARY=$<TARGET_FILE:deltarule> -P ${CMAKE_CURRENT_SOURCE_DIR}/exports.cmake)
+
+include(snippets.cmake)
+deltarule_test_snippets(c-api)
+deltarule_test_snippets(switching)
