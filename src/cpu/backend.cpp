@@ -56,23 +56,16 @@ struct alignas(64) CacheLine {
   std::byte bytes[64];
 };
 
-// Short sequences are shared out in fixed runs, so that a thread meets the same states from call
-// to call and knows which to fetch next.
+// Short sequences are shared out in fixed runs, so that a thread finds the same states in its
+// cache from call to call, and reads neighbouring heads in order.
 void run_short_sequences(const Problem& problem, const Schedule& schedule, deltarule_isa isa,
                          int32_t worker) {
   const auto run = DELTARULE_CPU_SELECT(isa, run_recurrent);
   const Range range = share_of(schedule.short_work_count(), worker, schedule.workers());
-  Work pending;
   for (int64_t index = range.begin; index < range.end; ++index) {
     if (Work work; schedule.short_work(index, work)) {
-      if (pending.columns > 0) {
-        run(problem, pending, &work);
-      }
-      pending = work;
+      run(problem, work);
     }
-  }
-  if (pending.columns > 0) {
-    run(problem, pending, nullptr);
   }
 }
 

@@ -4,21 +4,31 @@
 //     O = query S + query_overlap U
 //     S = decay S + key^T U
 //
-// Decays are only ever multiplied, never divided or taken as differences of logs, so a decay of
-// zero, or a huge one beside tiny ones, needs no special case.
+// `erase` and `query` decay from the start of the chunk to their token, and `key` from its token
+// to the end. Decays are only ever multiplied, never divided or taken as differences of logs, so a
+// decay of zero, or a huge one beside tiny ones, needs no special case.
 #pragma once
 
 #include "cpu/tokens.hpp"
 
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 
+inline constexpr int64_t kTokenFloats = sizeof(Token) / sizeof(float);
+
+// A matrix with a row for each token: row t is scales[t] times the floats at t * kTokenFloats.
+struct ScaledRows {
+  const float* rows;
+  float scales[kChunkTokens];
+};
+
 struct alignas(kCacheLine) Chunk {
-  float erase[kChunkTokens][kRowFloats];  // decayed from the start of the chunk to the token
-  float query[kChunkTokens][kRowFloats];  // likewise
-  float key[kChunkTokens][kRowFloats];    // decayed from the token to the end of the chunk
-  float decay[kRowFloats];                // over the whole chunk
+  Token tokens[kChunkTokens];  // the storage of the three matrices
+  float decay[kRowFloats];     // over the whole chunk
   float overlaps[kChunkTokens * kChunkTokens];
-  bool grows;  // some decay exceeds 1, so that products of decays could overflow
+  TokenScalars betas;
+  ScaledRows erase, query, key;
+  float largest_key;  // of any channel before decay; found only under a state limit
+  bool grows;         // some decay exceeds 1, so that products of decays could overflow
 
   // Where `overlaps` keeps a token's product with an earlier key, decayed over the gap.
   static constexpr int query_overlap(int token, int earlier) {  // earlier <= token
@@ -29,7 +39,7 @@ struct alignas(kCacheLine) Chunk {
   }
 };
 
-// `keys` is a multiple of kPadding.
-void prepare_chunk(const Token* tokens, int keys, Chunk& chunk);
+// The chunk that starts at position `first` of the stream.
+void prepare_chunk(const Problem& problem, const TokenStream& stream, int64_t first, Chunk& chunk);
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

@@ -1,40 +1,34 @@
-// The chunked kernel. The state lives in scratch as strips one register tile wide. Each strip stays
-// in the L1 cache while a chunk reads it twice and rewrites it once.
-#include "cpu/chunk.hpp"
+// The chunked kernel. The state lives in scratch, as strips that each chunk advances in turn.
 #include "cpu/recurrent.hpp"
-#include "cpu/simd/tile.hpp"
+#include "cpu/simd/pairs.hpp"
 #include "cpu/step.hpp"
+#include "cpu/strip.hpp"
 
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 namespace {
 
-static_assert(kColumnUnit % kTileColumns == 0 && kChunkTokens % kTileRows == 0);
-
-constexpr int kWriteRows = 4;
-static_assert(kPadding % kWriteRows == 0);
+static_assert(kColumnUnit % kTileColumns == 0);
 
 // Followed by the strips, and by the same state in plain rows for the last tokens.
 struct Scratch {
-  Token tokens[kChunkTokens];
   Chunk chunk;
-  float outputs[kChunkTokens][kRowFloats];
+  PairedChunk paired;
+  Token single_tokens[kChunkTokens];
+  Prefetcher::Line lines[Prefetcher::kMostLines];
   float state_bounds[DELTARULE_MAX_HEAD_DIM / kTileColumns];  // at least each strip's largest |S|
-};
-
-// U for one strip.
-struct alignas(kCacheLine) Updates {
-  float at[kChunkTokens][kTileColumns];
 };
 
 int state_floats(int keys, int columns) {
   return round_up(keys, kPadding) * round_up(columns, kTileColumns);
 }
 
-Floats largest_magnitudes(const float* floats, int count, Floats most) {
-  for (int index = 0; index < count; index += kLanes) {
-    most = at_least(most, magnitude(load(floats + index)));
-  }
-  return most;
+bool reads_in_pairs([[maybe_unused]] const Problem& problem) {
+#ifdef __AVX512F__
+  return problem.variant == Variant::kScalar && problem.q.dtype == DELTARULE_BF16 &&
+         pairs_are_fast();
+#else
+  return false;
+#endif
 }
 
 class ChunkedRun {
@@ -46,7 +40,10 @@ class ChunkedRun {
         snapshots_(problem, work, 0),
         scratch_(scratch),
         strips_(reinterpret_cast<float*>(&scratch + 1)),
-        keys_(round_up(problem.key_dim, kPadding)) {}
+        keys_(round_up(problem.key_dim, kPadding)),
+        in_pairs_(reads_in_pairs(problem)),
+        prefetcher_(stream_, prefetch_turns(keys_) * ceil_div(work.columns, kTileColumns),
+                    scratch.lines) {}
 
   void run() {
     load_state();
@@ -77,8 +74,8 @@ class ChunkedRun {
     for (int column = 0; column < work_.columns; column += kTileColumns) {
       if (keys_ != problem_.key_dim || strip_width(column) != kTileColumns) {
         copy_state({}, strip_block(column), keys_, kTileColumns);
-        for (Token& token : scratch_.tokens) {
-          __builtin_memset(token.value + column, 0, kTileColumns * sizeof(float));
+        for (Token& token : scratch_.single_tokens) {
+          fill(token.value + column, kTileColumns, 0);
         }
       }
       copy_state(initial.from_column(column), strip_block(column), problem_.key_dim,
@@ -100,112 +97,55 @@ class ChunkedRun {
 
   void run_chunk(int64_t first) {
     const int64_t end = first + kChunkTokens;
-    stream_.read(first, kChunkTokens, scratch_.tokens);
-    prepare_chunk(scratch_.tokens, keys_, scratch_.chunk);
-    prefetch_token_ = end;
-    prefetch_piece_ = 0;
-    prefetch_end_ = smaller(end + kChunkTokens, work_.sequence.length);
+    prepare_chunk(problem_, stream_, first, scratch_.chunk);
+    prefetcher_.aim_at(end, smaller(end + kChunkTokens, work_.sequence.length));
 
     const bool whole = !scratch_.chunk.grows && !snapshots_.due_by(end - 1);
+    bool has_single_tokens = false;
     for (int column = 0; column < work_.columns; column += kTileColumns) {
-      if (!whole || !advance_strip(column)) {
-        step_strip(first, column);
+      ValueTile outputs;
+      if (!whole || !advance_strip(first, column, outputs)) {
+        if (!has_single_tokens) {
+          stream_.read(first, kChunkTokens, scratch_.single_tokens);
+          has_single_tokens = true;
+        }
+        step_strip(first, column, outputs);
       }
+      stream_.write_outputs(first, column, outputs);
     }
     snapshots_.skip_to(end - 1);
     snapshots_.take(end, [this](const StateBlock& target) { save_state(target); });
-    for (int token = 0; token < kChunkTokens; ++token) {
-      stream_.write_output(first + token, scratch_.outputs[token]);
-    }
   }
 
   // Returns false, with the strip unchanged, if the state might reach its limit within the chunk.
-  bool advance_strip(int column) {
-    Updates updates;
-    find_updates(column, updates);
+  bool advance_strip(int64_t first, int column, ValueTile& outputs) {
+    const int next_column = column + kTileColumns < work_.columns ? column + kTileColumns : 0;
+    const Strip part{strip(column), keys_, strip(next_column)};
+    ValueTile updates;
+    stream_.read_values(first, column, scratch_.chunk.betas, updates);
+    read(part, updates, outputs);
     if (problem_.state_limit > 0 && !stays_within_limit(column, updates)) {
       return false;
     }
-    read_outputs(column, updates);
-    write_updates(column, updates);
+    write_strip(scratch_.chunk, part, prefetcher_, updates);
     return true;
   }
 
-  void find_updates(int column, Updates& updates) const {
-    const Chunk& chunk = scratch_.chunk;
-    DELTARULE_UNROLL
-    for (int first = 0; first < kChunkTokens; first += kTileRows) {
-      Tile<> recalled;
-      recalled.add_product(chunk.erase[first], kRowFloats, 1, strip(column), kTileColumns, keys_);
-      recalled.for_each([&](int64_t row, int64_t offset, Floats total) DELTARULE_INLINE_LAMBDA {
-        const int token = first + static_cast<int>(row);
-        DELTARULE_UNROLL
-        for (int earlier = 0; earlier < token; ++earlier) {
-          total = multiply_add(broadcast(chunk.overlaps[Chunk::erase_overlap(token, earlier)]),
-                               load(updates.at[earlier] + offset), total);
-        }
-        store(updates.at[token] + offset,
-              load(scratch_.tokens[token].value + column + offset) - total);
-      });
-    }
-  }
-
-  void read_outputs(int column, const Updates& updates) const {
-    const Chunk& chunk = scratch_.chunk;
-    DELTARULE_UNROLL
-    for (int first = 0; first < kChunkTokens; first += kTileRows) {
-      Tile<> outputs;
-      outputs.add_product(chunk.query[first], kRowFloats, 1, strip(column), kTileColumns, keys_);
-      outputs.for_each([&](int64_t row, int64_t offset, Floats total) DELTARULE_INLINE_LAMBDA {
-        const int token = first + static_cast<int>(row);
-        DELTARULE_UNROLL
-        for (int earlier = 0; earlier <= token; ++earlier) {
-          total = multiply_add(broadcast(chunk.overlaps[Chunk::query_overlap(token, earlier)]),
-                               load(updates.at[earlier] + offset), total);
-        }
-        store(scratch_.outputs[token] + column + offset, total);
-      });
-    }
-  }
-
-  void write_updates(int column, const Updates& updates) {
-    const Chunk& chunk = scratch_.chunk;
-    for (int64_t key = 0; key < keys_; key += kWriteRows) {
-      float* rows = strip(column) + key * kTileColumns;
-      Tile<kWriteRows> state;
-      state.for_each([&](int64_t row, int64_t offset, Floats& vector) {
-        vector = chunk.decay[key + row] * load(rows + row * kTileColumns + offset);
-      });
-      state.add_product(chunk.key[0] + key, 1, kRowFloats, updates.at[0], kTileColumns,
-                        kChunkTokens);
-      state.for_each([&](int64_t row, int64_t offset, Floats vector) {
-        store(rows + row * kTileColumns + offset, vector);
-      });
-      prefetch_next_row();
-    }
-  }
-
-  // The next chunk's rows lie too far apart for the hardware to find, and a burst of requests
-  // would stall, so they are spread over the arithmetic.
-  DELTARULE_INLINE void prefetch_next_row() {
-    if (prefetch_token_ < prefetch_end_) {
-      stream_.prefetch(prefetch_token_, prefetch_piece_);
-      if (++prefetch_piece_ == TokenStream::kPieces) {
-        prefetch_piece_ = 0;
-        ++prefetch_token_;
+  void read(const Strip& part, ValueTile& updates, ValueTile& outputs) {
+#ifdef __AVX512F__
+    if (in_pairs_) {
+      if (part.state == strips_) {
+        pair_chunk(scratch_.chunk, keys_, scratch_.paired);
       }
+      read_strip_in_pairs(scratch_.chunk, scratch_.paired, part, prefetcher_, updates, outputs);
+      return;
     }
+#endif
+    read_strip(scratch_.chunk, part, prefetcher_, updates, outputs);
   }
 
   // With no decay above 1, the chunk adds at most max |k| * sum |u| to any element.
-  bool stays_within_limit(int column, const Updates& updates) {
-    if (column == 0) {
-      Floats most{};
-      for (const Token& token : scratch_.tokens) {
-        most = largest_magnitudes(token.key, keys_, most);
-      }
-      largest_key_ = largest(most);
-    }
+  bool stays_within_limit(int column, const ValueTile& updates) {
     float growth = 0;
     for (int offset = 0; offset < kTileColumns; offset += kLanes) {
       Floats total{};
@@ -215,29 +155,29 @@ class ChunkedRun {
       growth = __builtin_fmaxf(
           growth, largest(total < __builtin_inff() ? total : broadcast(__builtin_inff())));
     }
-    growth *= largest_key_;
+    growth *= scratch_.chunk.largest_key;
 
     constexpr float kRoundingMargin = 1.001F;
     float& bound = scratch_.state_bounds[column / kTileColumns];
     bound = (bound + growth) * kRoundingMargin;
     if (!(bound < problem_.state_limit)) {
-      const float now = largest(largest_magnitudes(strip(column), keys_ * kTileColumns, Floats{}));
+      const float now = largest(largest_magnitudes(strip(column), keys_ * kTileColumns));
       bound = (now + growth) * kRoundingMargin;
     }
     return bound < problem_.state_limit;
   }
 
   // The chunk token by token, where the states in between matter.
-  void step_strip(int64_t first, int column) {
+  void step_strip(int64_t first, int column, ValueTile& outputs) {
     Snapshots snapshots(problem_, work_, first);
     for (int token = 0; token < kChunkTokens; ++token) {
       if (token > 0) {
         snapshots.take(first + token,
                        [&](const StateBlock& target) { save_strip(column, target); });
       }
-      take_step({.token = &scratch_.tokens[token],
-                 .value = scratch_.tokens[token].value + column,
-                 .output = scratch_.outputs[token] + column,
+      take_step({.token = &scratch_.single_tokens[token],
+                 .value = scratch_.single_tokens[token].value + column,
+                 .output = outputs.at[token],
                  .keys = keys_,
                  .columns = kTileColumns,
                  .state_limit = problem_.state_limit,
@@ -254,10 +194,8 @@ class ChunkedRun {
   Scratch& scratch_;
   float* strips_;
   int keys_;
-  float largest_key_ = 0;
-  int64_t prefetch_token_ = 0;
-  int64_t prefetch_end_ = 0;
-  int prefetch_piece_ = 0;
+  bool in_pairs_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace

@@ -66,7 +66,7 @@ void finish_recurrent(const Problem& problem, const Work& work, int64_t done,
   }
 }
 
-void run_recurrent(const Problem& problem, const Work& work, const Work* upcoming) {
+void run_recurrent(const Problem& problem, const Work& work) {
   const StateBlock source =
       pool_block(problem, problem.initial_state, work.sequence.read_slot, work);
   const StateBlock target = final_block(problem, work);
@@ -77,16 +77,12 @@ void run_recurrent(const Problem& problem, const Work& work, const Work* upcomin
     finish_recurrent(problem, work, 0, source);
     return;
   }
-  Step step{.keys = problem.key_dim,
-            .columns = work.columns,
-            .state_limit = problem.state_limit,
-            .source = source,
-            .target = target};
-  if (upcoming != nullptr) {
-    step.upcoming =
-        pool_block(problem, problem.initial_state, upcoming->sequence.read_slot, *upcoming).data;
-  }
-  run_token(TokenStream(problem, work), 0, step);
+  run_token(TokenStream(problem, work), 0,
+            {.keys = problem.key_dim,
+             .columns = work.columns,
+             .state_limit = problem.state_limit,
+             .source = source,
+             .target = target});
 }
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

@@ -15,7 +15,6 @@ struct Step {
   float state_limit = 0;
   StateBlock source;  // source and target have one type and layout, and may be the same
   StateBlock target;
-  const void* upcoming = nullptr;  // a block like `source` to fetch meanwhile, or null
 };
 
 void take_step(const Step& step);

@@ -1,5 +1,9 @@
-// Each layout makes two passes: one finds the update u, the other writes the state and reads the
-// output from it. The second has three times the arithmetic and finds its rows in the cache.
+// A step makes two passes over the state, with two operations an element in each:
+//
+//     read:   u = value - (decay * erase) S,  o = (decay * query) S + (query . key) u
+//     write:  S = decay S + key^T u
+//
+// Both walk memory in order, a block of rows at a time, and hold a segment of a row in registers.
 #include "cpu/step.hpp"
 
 #include "cpu/simd/convert.hpp"
@@ -7,160 +11,238 @@
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 namespace {
 
-// Rows handled together: with their factors, they fit the registers of every instruction set.
-constexpr int kGroupRows = 4;
-static_assert(kPadding % kGroupRows == 0);
+// Keeps the compiler from loading an element again for each of its uses.
+template <typename Element>
+DELTARULE_INLINE Floats load_once(const Element* source) {
+  Floats vector = load(source);
+#ifdef __x86_64__
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
+// Fetches what lies kBytes past the vector at `row + offset`, once for each cache line.
+template <int kBytes, typename Element>
+DELTARULE_INLINE void prefetch(const Element* row, int64_t offset) {
+  if (offset * sizeof(Element) % kCacheLine == 0) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the state
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<intptr_t>(row + offset) + kBytes));
+  }
+}
+
+constexpr int kWidestSegment = kRegisters / 4;  // vectors
+
+template <int kCount>
+struct Vectors {
+  Floats at[kCount];
+
+  DELTARULE_INLINE explicit Vectors(const float* source) {
+    for_each([&](int64_t offset, Floats& vector) { vector = load(source + offset); });
+  }
+  DELTARULE_INLINE void save(float* target) {
+    for_each([&](int64_t offset, Floats vector) { store(target + offset, vector); });
+  }
+  DELTARULE_INLINE Floats& operator[](int64_t offset) { return at[offset / kLanes]; }
+
+  template <typename Visitor>
+  DELTARULE_INLINE void for_each(Visitor visitor) {
+    DELTARULE_UNROLL
+    for (int64_t index = 0; index < kCount; ++index) {
+      visitor(index * kLanes, at[index]);
+    }
+  }
+};
+
+// Covers [first, width) with calls of visitor<vectors>(offset), widest first.
+template <int kVectors = kWidestSegment, typename Visitor>
+DELTARULE_INLINE void for_each_segment(int width, Visitor visitor, int first = 0) {
+  for (; first + kVectors * kLanes <= width; first += kVectors * kLanes) {
+    visitor.template operator()<kVectors>(first);
+  }
+  if constexpr (kVectors > 1) {
+    for_each_segment<kVectors / 2>(width, visitor, first);
+  }
+}
+
+// The token's factors for reading the state before it has decayed.
+struct alignas(kCacheLine) Readers {
+  float erase[DELTARULE_MAX_HEAD_DIM];
+  float query[DELTARULE_MAX_HEAD_DIM];
+  float query_dot_key;
+
+  Readers(const Token& token, int keys) {
+    Floats overlap{};
+    for (int channel = 0; channel < keys; channel += kLanes) {
+      const Floats decay = load(token.decay + channel);
+      store(erase + channel, decay * load(token.erase + channel));
+      store(query + channel, decay * load(token.query + channel));
+      overlap = multiply_add(load(token.query + channel), load(token.key + channel), overlap);
+    }
+    query_dot_key = sum(overlap);
+  }
+};
 
 template <typename Element, bool kClamps>
 class Stepper {
  public:
-  explicit Stepper(const Step& step)
-      : token_(*step.token),
-        value_(step.value),
-        output_(step.output),
-        keys_(step.keys),
-        columns_(step.columns),
-        limit_(step.state_limit),
-        source_(static_cast<const Element*>(step.source.data)),
-        target_(static_cast<Element*>(step.target.data)),
-        upcoming_(static_cast<const Element*>(step.upcoming)),
-        source_stride_(step.source.row_stride),
-        target_stride_(step.target.row_stride) {}
+  Stepper(const Step& step, const Readers& readers)
+      : step_(step), token_(*step.token), readers_(readers) {}
 
-  DELTARULE_INLINE void step_key_rows() const {
-    alignas(kCacheLine) float update[DELTARULE_MAX_HEAD_DIM];
-    for (int column = 0; column < columns_; column += kLanes) {
-      store(update + column, Floats{});
-      store(output_ + column, Floats{});
+  void step_key_rows() const {
+    constexpr int kBlockRows = kWidestSegment * kLanes >= 128 ? 64 : 16;
+    alignas(kCacheLine) float updates[DELTARULE_MAX_HEAD_DIM];
+    for (int column = 0; column < step_.columns; column += kLanes) {
+      store(updates + column, Floats{});
+      store(step_.output + column, Floats{});
     }
-    for (int key = 0; key < keys_; key += kGroupRows) {
-      recall_key_rows(key, update);
+    for (int key = 0; key < step_.keys; key += kBlockRows) {
+      for_each_segment(step_.columns, [&]<int kVectors>(int column) {
+        read_key_rows<kVectors>(key, smaller(kBlockRows, step_.keys - key), column, updates);
+      });
     }
-    for (int column = 0; column < columns_; column += kLanes) {
-      store(update + column, load(value_ + column) - load(update + column));
+    for (int column = 0; column < step_.columns; column += kLanes) {
+      store(updates + column, finish(column, load(updates + column), load(step_.output + column)));
     }
-    for (int key = 0; key < keys_; key += kGroupRows) {
-      write_key_rows(key, update);
+    // Backwards, since the rows read last are still in the L1 cache.
+    for (int key = (step_.keys - 1) / kBlockRows * kBlockRows; key >= 0; key -= kBlockRows) {
+      for_each_segment(step_.columns, [&]<int kVectors>(int column) {
+        write_key_rows<kVectors>(key, smaller(kBlockRows, step_.keys - key), column, updates);
+      });
     }
   }
 
-  DELTARULE_INLINE void step_value_rows() const {
-    for (int column = 0; column < columns_; column += kLanes) {
-      alignas(kCacheLine) float update[kLanes];
-      store(update, load(value_ + column) - recall_value_rows(column));
+  void step_value_rows() const {
+    for (int column = 0; column < step_.columns; column += kLanes) {
+      Floats recalled[kLanes];
       Floats outputs[kLanes];
-      for (int row = 0; row < kLanes; row += kGroupRows) {
-        write_value_rows(column + row, update + row, outputs + row);
-      }
-      store(output_ + column, row_sums(outputs));
+      for_each_segment(step_.keys, [&]<int kVectors>(int channel) {
+        read_value_rows<kVectors>(column, channel, recalled, outputs);
+      });
+      alignas(kCacheLine) float updates[kLanes];
+      store(updates, finish(column, row_sums(recalled), row_sums(outputs)));
+      for_each_segment(step_.keys, [&]<int kVectors>(int channel) {
+        write_value_rows<kVectors>(column, channel, updates);
+      });
     }
   }
 
  private:
-  // Writes one vector of the new state, and returns it as the output reads it.
-  [[nodiscard]] DELTARULE_INLINE Floats write(int64_t row, int offset, Floats decay, Floats key,
-                                              Floats update) const {
-    const int64_t index = row * source_stride_ + offset;
-    if (upcoming_ != nullptr) {
-      __builtin_prefetch(upcoming_ + index, 0, 2);
+  // A position in the source, and in the target if it is being written.
+  struct Cursor {
+    const Element* source;
+    Element* target;
+    int64_t source_stride;
+    int64_t target_stride;
+    float limit;
+
+    DELTARULE_INLINE void next_row() {
+      source += source_stride;
+      target += target_stride;
     }
-    const Floats state = multiply_add(key, update, decay * load(source_ + index));
-    store(target_ + row * target_stride_ + offset,
-          kClamps ? at_most(at_least(state, broadcast(-limit_)), broadcast(limit_)) : state);
-    return state;
+    DELTARULE_INLINE void previous_row() {
+      source -= source_stride;
+      target -= target_stride;
+    }
+    DELTARULE_INLINE void write(int64_t offset, Floats decay, Floats key, Floats update) const {
+      const Floats state = multiply_add(key, update, decay * load(source + offset));
+      store(target + offset,
+            kClamps ? at_most(at_least(state, broadcast(-limit)), broadcast(limit)) : state);
+    }
+  };
+
+  [[nodiscard]] DELTARULE_INLINE Cursor cursor_at(int64_t row, int offset) const {
+    const int64_t source_stride = step_.source.row_stride;
+    const int64_t target_stride = step_.target.row_stride;
+    return {static_cast<const Element*>(step_.source.data) + row * source_stride + offset,
+            static_cast<Element*>(step_.target.data) + row * target_stride + offset, source_stride,
+            target_stride, step_.state_limit};
   }
 
-  DELTARULE_INLINE void recall_key_rows(int first, float* recalled) const {
-    Floats erase[kGroupRows];
-    DELTARULE_UNROLL
-    for (int row = 0; row < kGroupRows; ++row) {
-      erase[row] = broadcast(token_.erase[first + row] * token_.decay[first + row]);
-    }
-    for (int column = 0; column < columns_; column += kLanes) {
-      Floats total = load(recalled + column);
-      DELTARULE_UNROLL
-      for (int row = 0; row < kGroupRows; ++row) {
-        total = multiply_add(erase[row], load(source_ + (first + row) * source_stride_ + column),
-                             total);
-      }
-      store(recalled + column, total);
-    }
+  // Stores a vector of the output, and returns u.
+  [[nodiscard]] DELTARULE_INLINE Floats finish(int column, Floats recalled, Floats output) const {
+    const Floats update = load(step_.value + column) - recalled;
+    store(step_.output + column, multiply_add(broadcast(readers_.query_dot_key), update, output));
+    return update;
   }
 
-  DELTARULE_INLINE void write_key_rows(int first, const float* updates) const {
-    Floats decay[kGroupRows];
-    Floats key[kGroupRows];
-    Floats query[kGroupRows];
-    DELTARULE_UNROLL
-    for (int row = 0; row < kGroupRows; ++row) {
-      decay[row] = broadcast(token_.decay[first + row]);
-      key[row] = broadcast(token_.key[first + row]);
-      query[row] = broadcast(token_.query[first + row]);
+  template <int kVectors>
+  DELTARULE_INLINE void read_key_rows(int first, int rows, int column, float* totals) const {
+    Vectors<kVectors> recalled(totals + column);
+    Vectors<kVectors> outputs(step_.output + column);
+    Cursor cursor = cursor_at(first, column);
+    for (int64_t key = first; key < first + rows; ++key, cursor.next_row()) {
+      const Floats erase = broadcast(readers_.erase[key]);
+      const Floats query = broadcast(readers_.query[key]);
+      recalled.for_each([&](int64_t offset, Floats& total) {
+        const Floats state = load_once(cursor.source + offset);
+        prefetch<4096>(cursor.source, offset);
+        total = multiply_add(erase, state, total);
+        outputs[offset] = multiply_add(query, state, outputs[offset]);
+      });
     }
-    for (int column = 0; column < columns_; column += kLanes) {
-      const Floats update = load(updates + column);
-      Floats total = load(output_ + column);
-      DELTARULE_UNROLL
-      for (int row = 0; row < kGroupRows; ++row) {
-        total = multiply_add(query[row], write(first + row, column, decay[row], key[row], update),
-                             total);
-      }
-      store(output_ + column, total);
-    }
+    recalled.save(totals + column);
+    outputs.save(step_.output + column);
   }
 
-  [[nodiscard]] DELTARULE_INLINE Floats recall_value_rows(int first) const {
-    Floats totals[kLanes] = {};
-    for (int channel = 0; channel < keys_; channel += kLanes) {
-      const Floats erase = load(token_.erase + channel) * load(token_.decay + channel);
-      DELTARULE_UNROLL
-      for (int row = 0; row < kLanes; ++row) {
-        totals[row] = multiply_add(erase, load(source_ + (first + row) * source_stride_ + channel),
-                                   totals[row]);
-      }
-    }
-    return row_sums(totals);
-  }
-
-  DELTARULE_INLINE void write_value_rows(int first, const float* updates, Floats* outputs) const {
-    Floats update[kGroupRows];
-    Floats totals[kGroupRows] = {};
-    DELTARULE_UNROLL
-    for (int row = 0; row < kGroupRows; ++row) {
-      update[row] = broadcast(updates[row]);
-    }
-    for (int channel = 0; channel < keys_; channel += kLanes) {
-      const Floats decay = load(token_.decay + channel);
-      const Floats key = load(token_.key + channel);
-      const Floats query = load(token_.query + channel);
-      DELTARULE_UNROLL
-      for (int row = 0; row < kGroupRows; ++row) {
-        totals[row] =
-            multiply_add(query, write(first + row, channel, decay, key, update[row]), totals[row]);
-      }
-    }
-    DELTARULE_UNROLL
-    for (int row = 0; row < kGroupRows; ++row) {
-      outputs[row] = totals[row];
+  template <int kVectors>
+  DELTARULE_INLINE void write_key_rows(int first, int rows, int column, const float* all) const {
+    Vectors<kVectors> updates(all + column);
+    Cursor cursor = cursor_at(first + rows - 1, column);
+    for (int64_t row = first + rows - 1; row >= first; --row, cursor.previous_row()) {
+      const Floats decay = broadcast(token_.decay[row]);
+      const Floats key = broadcast(token_.key[row]);
+      updates.for_each([&](int64_t offset, Floats update) {
+        prefetch<-2048>(cursor.target, offset);
+        cursor.write(offset, decay, key, update);
+      });
     }
   }
 
+  template <int kVectors>
+  DELTARULE_INLINE void read_value_rows(int first, int channel, Floats* recalled,
+                                        Floats* outputs) const {
+    Vectors<kVectors> erases(readers_.erase + channel);
+    Vectors<kVectors> queries(readers_.query + channel);
+    Cursor cursor = cursor_at(first, channel);
+#pragma GCC unroll 1
+    for (int row = 0; row < kLanes; ++row, cursor.next_row()) {
+      Floats total = channel == 0 ? Floats{} : recalled[row];
+      Floats output = channel == 0 ? Floats{} : outputs[row];
+      erases.for_each([&](int64_t offset, Floats erase) {
+        const Floats state = load_once(cursor.source + offset);
+        prefetch<4096>(cursor.target, offset);
+        total = multiply_add(erase, state, total);
+        output = multiply_add(queries[offset], state, output);
+      });
+      recalled[row] = total;
+      outputs[row] = output;
+    }
+  }
+
+  template <int kVectors>
+  DELTARULE_INLINE void write_value_rows(int first, int channel, const float* updates) const {
+    Vectors<kVectors> decays(token_.decay + channel);
+    Vectors<kVectors> keys(token_.key + channel);
+    Cursor cursor = cursor_at(first, channel);
+#pragma GCC unroll 1
+    for (int row = 0; row < kLanes; ++row, cursor.next_row()) {
+      const Floats update = broadcast(updates[row]);
+      decays.for_each([&](int64_t offset, Floats decay) {
+        prefetch<8192>(cursor.source, offset);
+        cursor.write(offset, decay, keys[offset], update);
+      });
+    }
+  }
+
+  const Step& step_;
   const Token& token_;
-  const float* value_;
-  float* output_;
-  int keys_;
-  int columns_;
-  float limit_;
-  const Element* source_;
-  Element* target_;
-  const Element* upcoming_;
-  int64_t source_stride_;
-  int64_t target_stride_;
+  const Readers& readers_;
 };
 
 template <typename Element, bool kClamps>
 void step_in_layout(const Step& step) {
-  const Stepper<Element, kClamps> stepper(step);
+  const Readers readers(*step.token, step.keys);
+  const Stepper<Element, kClamps> stepper(step, readers);
   if (step.source.rows_are_keys()) {
     stepper.step_key_rows();
   } else {

@@ -2,7 +2,7 @@
 // variants all end here: every variant is GDN-2 with some gates repeated.
 #pragma once
 
-#include "cpu/simd/vector.hpp"
+#include "cpu/simd/tile.hpp"
 #include "cpu/work.hpp"
 
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
@@ -33,6 +33,23 @@ struct TokenRows {
   [[nodiscard]] char* at(int64_t token) const { return first + token * stride_bytes; }
 };
 
+// One number for each token of a chunk.
+struct alignas(kCacheLine) TokenScalars {
+  float at[round_up(kChunkTokens, kLanes)];
+};
+
+// What is still to be applied to q and k after read_unscaled.
+struct ScalarFactors {
+  TokenScalars query;  // scale, and the L2 norm
+  TokenScalars key;    // the L2 norm
+  TokenScalars decay;
+};
+
+// A chunk's values, updates or outputs, for one register tile of columns.
+struct alignas(kCacheLine) ValueTile {
+  float at[kChunkTokens][kTileColumns];
+};
+
 class TokenStream {
  public:
   TokenStream(const Problem& problem, const Work& work);
@@ -41,17 +58,29 @@ class TokenStream {
   void read(int64_t first, int count, Token* tokens) const;
   void write_output(int64_t token, const float* row) const;
 
-  // Starts to fetch one tensor's row of a token: `piece` is in [0, kPieces).
-  void prefetch(int64_t token, int piece) const;
-  static constexpr int kPieces = 7;
+  // The same in pieces, for whole chunks. `betas` is unused with per-channel gates.
+  void read_betas(int64_t first, int count, TokenScalars& betas) const;
+  void read_key_side(int64_t first, int count, const TokenScalars& betas, Token* tokens) const;
+  // For Variant::kScalar, in place of read_key_side: only q and k, as they came.
+  void read_unscaled(int64_t first, Token* tokens, ScalarFactors& factors) const;
+  void read_values(int64_t first, int column, const TokenScalars& betas, ValueTile& values) const;
+  void write_outputs(int64_t first, int column, const ValueTile& outputs) const;
+
+  template <typename Visitor>
+  void for_each_tensor(Visitor visitor) const {
+    const TokenRows* const tensors[] = {&q_, &k_, &v_, &g_, &beta_, &w_, &out_};
+    for (const TokenRows* rows : tensors) {
+      if (rows->count > 0) {
+        visitor(*rows);
+      }
+    }
+  }
 
  private:
+  void read_scalar_decays(int64_t first, int count, TokenScalars& decays) const;
   void read_query_and_key(int64_t position, Token& token) const;
-  void read_decays(int64_t first, int count, Token* tokens) const;
-  void read_scalar_gated(int64_t first, int count, Token* tokens) const;
-  void read_channel_gated(int64_t position, Token& token) const;
-  [[nodiscard]] Floats decay_of(Floats raw, Floats bias) const;
-  [[nodiscard]] Floats erase_gate_of(Floats raw) const;
+  void read_channel_decay(int64_t position, Token& token) const;
+  void read_channel_erase(int64_t position, Token& token) const;
 
   const Problem& problem_;
   TokenRows q_, k_, v_, g_, beta_, w_, out_;

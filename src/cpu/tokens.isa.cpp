@@ -6,31 +6,92 @@
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 namespace {
 
-// One scalar gate for each token of a chunk, so that a single vector activates them all.
-constexpr int kGateFloats = round_up(kChunkTokens, kLanes);
-
-void read_row(const TokenRows& rows, int64_t token, float* row) {
-  load_row(rows.at(token), rows.dtype, 0, rows.count, row);
+template <typename Visitor>
+DELTARULE_INLINE void read_vectors(const TokenRows& rows, int64_t token, Visitor visitor) {
+  for_each_vector(rows.at(token), rows.dtype, rows.count, visitor);
 }
 
-void read_scalars(const TokenRows& rows, int64_t first, int count, float* scalars) {
-  for (int token = 0; token < count; ++token) {
-    scalars[token] = load_element(rows.at(first + token), rows.dtype, 0);
+DELTARULE_INLINE void read_scaled(const TokenRows& rows, int64_t token, float factor, float* row) {
+  read_vectors(rows, token,
+               [=](int64_t offset, Floats vector) { store(row + offset, vector * factor); });
+}
+
+// Returns the squares of the row, still to be summed over the lanes.
+DELTARULE_INLINE Floats read_with_squares(const TokenRows& rows, int64_t token, float* row) {
+  Floats squares{};
+  read_vectors(rows, token, [&](int64_t offset, Floats vector) {
+    store(row + offset, vector);
+    squares = multiply_add(vector, vector, squares);
+  });
+  return squares;
+}
+
+// A token to a lane, so that one vector activates the gates of many.
+template <typename Activate>
+DELTARULE_INLINE void read_scalars(const TokenRows& rows, int64_t first, int count,
+                                   TokenScalars& scalars, Activate activate) {
+  for (int group = 0; group < count; group += kLanes) {
+    if (rows.count == 0) {
+      store(scalars.at + group, broadcast(1.0F));
+      continue;
+    }
+    Floats raw{};
+    for (int lane = 0; lane < smaller(kLanes, count - group); ++lane) {
+      const char* element = rows.at(first + group + lane);
+      const float gate = rows.dtype == DELTARULE_F32 ? *reinterpret_cast<const float*>(element)
+                                                     : load_element(element, rows.dtype, 0);
+      raw = lane_numbers() == lane ? broadcast(gate) : raw;
+    }
+    store(scalars.at + group, activate(raw));
   }
 }
 
-void scale_row(const float* row, float factor, int count, float* scaled) {
+DELTARULE_INLINE void scale_row(const float* row, float factor, int count, float* scaled) {
   for (int index = 0; index < count; index += kLanes) {
     store(scaled + index, load(row + index) * factor);
   }
 }
 
-float inverse_norm(const float* row, int count) {
-  Floats squares{};
-  for (int index = 0; index < count; index += kLanes) {
-    squares = multiply_add(load(row + index), load(row + index), squares);
+float inverse_norm(float squares) {
+  return 1.0F / __builtin_sqrtf(squares + static_cast<float>(kL2NormEpsilon));
+}
+
+DELTARULE_INLINE Floats decay_of(const Problem& problem, Floats raw, float rate, Floats bias) {
+  Floats log_decay = raw;
+  if (problem.gate_activation == DELTARULE_GATE_SOFTPLUS) {
+    log_decay = -rate * softplus(raw + bias);
+  } else if (problem.gate_activation == DELTARULE_GATE_BOUNDED) {
+    log_decay = problem.gate_lower_bound * sigmoid(rate * (raw + bias));
   }
-  return 1.0F / __builtin_sqrtf(sum(squares) + static_cast<float>(kL2NormEpsilon));
+  return exp(at_most(log_decay, broadcast(problem.gate_cap)));
+}
+
+DELTARULE_INLINE Floats erase_gate_of(const Problem& problem, Floats raw) {
+  if (problem.beta_activation == DELTARULE_BETA_IDENTITY) {
+    return raw;
+  }
+  return (problem.beta_activation == DELTARULE_BETA_SIGMOID ? 1.0F : 2.0F) * sigmoid(raw);
+}
+
+// Calls visitor(token, offset, vector) over a tile of columns, with zeros past the row's end.
+template <typename Visitor>
+DELTARULE_INLINE void read_tile(const TokenRows& rows, int64_t first, int column, Visitor visitor) {
+  const int width = rows.count - column;
+  with_elements(rows.at(first), rows.dtype, [&](const auto* row) DELTARULE_INLINE_LAMBDA {
+    const int64_t stride = rows.stride_bytes / static_cast<int64_t>(sizeof *row);
+    row += column;
+    for (int token = 0; token < kChunkTokens; ++token, row += stride) {
+      DELTARULE_UNROLL
+      for (int offset = 0; offset < kTileColumns; offset += kLanes) {
+        if (offset + kLanes <= width) [[likely]] {
+          visitor(token, offset, load(row + offset));
+        } else {
+          visitor(token, offset,
+                  offset < width ? load_first(row + offset, width - offset) : Floats{});
+        }
+      }
+    }
+  });
 }
 
 int gate_channels(const TokenView& gate, int channels) { return gate.per_channel ? channels : 1; }
@@ -69,131 +130,146 @@ TokenStream::TokenStream(const Problem& problem, const Work& work)
     return;
   }
   const float shared = bias.present() ? load_element(bias.data, bias.dtype, bias_offset) : 0.0F;
-  for (int channel = 0; channel < g_.count; channel += kLanes) {
-    store(gate_bias_ + channel, broadcast(shared));
-  }
+  fill(gate_bias_, g_.count, shared);
   for (int channel = 1; bias.channel_stride != 0 && channel < g_.count; ++channel) {
     gate_bias_[channel] =
         load_element(bias.data, bias.dtype, bias_offset + channel * bias.channel_stride);
   }
 }
 
-DELTARULE_INLINE Floats TokenStream::decay_of(Floats raw, Floats bias) const {
-  Floats log_decay = raw;
-  if (problem_.gate_activation == DELTARULE_GATE_SOFTPLUS) {
-    log_decay = -gate_rate_ * softplus(raw + bias);
-  } else if (problem_.gate_activation == DELTARULE_GATE_BOUNDED) {
-    log_decay = problem_.gate_lower_bound * sigmoid(gate_rate_ * (raw + bias));
-  }
-  return exp(at_most(log_decay, broadcast(problem_.gate_cap)));
+DELTARULE_INLINE void TokenStream::read_scalar_decays(int64_t first, int count,
+                                                      TokenScalars& decays) const {
+  read_scalars(g_, first, count, decays, [this](Floats raw) {
+    return decay_of(problem_, raw, gate_rate_, broadcast(gate_bias_[0]));
+  });
 }
 
-DELTARULE_INLINE Floats TokenStream::erase_gate_of(Floats raw) const {
-  if (problem_.beta_activation == DELTARULE_BETA_IDENTITY) {
-    return raw;
+void TokenStream::read_betas(int64_t first, int count, TokenScalars& betas) const {
+  if (problem_.variant != Variant::kChannelGates) {
+    read_scalars(beta_, first, count, betas,
+                 [this](Floats raw) { return erase_gate_of(problem_, raw); });
   }
-  return (problem_.beta_activation == DELTARULE_BETA_SIGMOID ? 1.0F : 2.0F) * sigmoid(raw);
 }
 
-void TokenStream::read_query_and_key(int64_t position, Token& token) const {
-  const int keys = problem_.key_dim;
-  read_row(q_, position, token.query);
-  read_row(k_, position, token.key);
-  auto query_scale = static_cast<float>(problem_.scale);
-  if (problem_.l2_norm) {
-    query_scale *= inverse_norm(token.query, keys);
-    scale_row(token.key, inverse_norm(token.key, keys), keys, token.key);
-  }
-  scale_row(token.query, query_scale, keys, token.query);
-}
-
-void TokenStream::read_decays(int64_t first, int count, Token* tokens) const {
-  const int keys = problem_.key_dim;
-  if (problem_.g.per_channel) {
-    for (int token = 0; token < count; ++token) {
-      float* decay = tokens[token].decay;
-      read_row(g_, first + token, decay);
-      for (int channel = 0; channel < keys; channel += kLanes) {
-        store(decay + channel, decay_of(load(decay + channel), load(gate_bias_ + channel)));
-      }
-    }
+DELTARULE_INLINE void TokenStream::read_query_and_key(int64_t position, Token& token) const {
+  const auto scale = static_cast<float>(problem_.scale);
+  if (!problem_.l2_norm) {
+    read_scaled(q_, position, scale, token.query);
+    read_scaled(k_, position, 1.0F, token.key);
     return;
   }
-  float decays[kGateFloats] = {};
-  if (problem_.g.present()) {
-    read_scalars(g_, first, count, decays);
-    for (int token = 0; token < count; token += kLanes) {
-      store(decays + token, decay_of(load(decays + token), broadcast(gate_bias_[0])));
-    }
-  }
-  for (int token = 0; token < count; ++token) {
-    const Floats decay = broadcast(problem_.g.present() ? decays[token] : 1.0F);
-    for (int channel = 0; channel < keys; channel += kLanes) {
-      store(tokens[token].decay + channel, decay);
-    }
-  }
+  const float query_squares = sum(read_with_squares(q_, position, token.query));
+  const float key_squares = sum(read_with_squares(k_, position, token.key));
+  scale_row(token.query, scale * inverse_norm(query_squares), q_.count, token.query);
+  scale_row(token.key, inverse_norm(key_squares), k_.count, token.key);
 }
 
-void TokenStream::read_scalar_gated(int64_t first, int count, Token* tokens) const {
-  float betas[kGateFloats] = {};
-  if (problem_.beta.present()) {
-    read_scalars(beta_, first, count, betas);
-    for (int token = 0; token < count; token += kLanes) {
-      store(betas + token, erase_gate_of(load(betas + token)));
-    }
-  }
+DELTARULE_INLINE void TokenStream::read_channel_decay(int64_t position, Token& token) const {
+  read_vectors(g_, position, [&](int64_t channel, Floats raw) DELTARULE_INLINE_LAMBDA {
+    store(token.decay + channel, decay_of(problem_, raw, gate_rate_, load(gate_bias_ + channel)));
+  });
+}
+
+DELTARULE_INLINE void TokenStream::read_channel_erase(int64_t position, Token& token) const {
+  read_vectors(beta_, position, [&](int64_t channel, Floats raw) DELTARULE_INLINE_LAMBDA {
+    store(token.erase + channel, erase_gate_of(problem_, raw) * load(token.key + channel));
+  });
+}
+
+void TokenStream::read_key_side(int64_t first, int count, const TokenScalars& betas,
+                                Token* tokens) const {
+  const bool channel_decay = problem_.g.per_channel;
+  TokenScalars decays;
+  read_scalar_decays(first, channel_decay ? 0 : count, decays);
   for (int index = 0; index < count; ++index) {
     Token& token = tokens[index];
-    const float beta = problem_.beta.present() ? betas[index] : 1.0F;
-    read_row(v_, first + index, token.value);
-    scale_row(token.key, beta, problem_.key_dim, token.erase);
-    scale_row(token.value, beta, v_.count, token.value);
-  }
-}
-
-void TokenStream::read_channel_gated(int64_t position, Token& token) const {
-  read_row(v_, position, token.value);
-  read_row(w_, position, token.erase);
-  for (int column = 0; column < v_.count; column += kLanes) {
-    store(token.value + column, load(token.value + column) * load(token.erase + column));
-  }
-  read_row(beta_, position, token.erase);
-  for (int channel = 0; channel < beta_.count; channel += kLanes) {
-    store(token.erase + channel,
-          erase_gate_of(load(token.erase + channel)) * load(token.key + channel));
+    read_query_and_key(first + index, token);
+    if (problem_.variant == Variant::kChannelGates) {
+      read_channel_erase(first + index, token);
+    } else {
+      scale_row(token.key, betas.at[index], k_.count, token.erase);
+    }
+    if (channel_decay) {
+      read_channel_decay(first + index, token);
+    } else {
+      fill(token.decay, k_.count, decays.at[index]);
+    }
   }
 }
 
 void TokenStream::read(int64_t first, int count, Token* tokens) const {
-  read_decays(first, count, tokens);
-  for (int token = 0; token < count; ++token) {
-    read_query_and_key(first + token, tokens[token]);
+  const bool channel_gates = problem_.variant == Variant::kChannelGates;
+  TokenScalars betas;
+  read_betas(first, count, betas);
+  read_key_side(first, count, betas, tokens);
+  for (int index = 0; index < count; ++index) {
+    float* value = tokens[index].value;
+    read_scaled(v_, first + index, channel_gates ? 1.0F : betas.at[index], value);
+    if (channel_gates) {
+      read_vectors(w_, first + index, [value](int64_t column, Floats write) {
+        store(value + column, write * load(value + column));
+      });
+    }
   }
-  if (problem_.variant != Variant::kChannelGates) {
-    read_scalar_gated(first, count, tokens);
-    return;
+}
+
+void TokenStream::read_values(int64_t first, int column, const TokenScalars& betas,
+                              ValueTile& values) const {
+  const bool channel_gates = problem_.variant == Variant::kChannelGates;
+  read_tile(v_, first, column, [&](int token, int offset, Floats value) {
+    store(values.at[token] + offset, channel_gates ? value : value * betas.at[token]);
+  });
+  if (channel_gates) {
+    read_tile(w_, first, column, [&](int token, int offset, Floats write) {
+      store(values.at[token] + offset, write * load(values.at[token] + offset));
+    });
   }
-  for (int token = 0; token < count; ++token) {
-    read_channel_gated(first + token, tokens[token]);
+}
+
+void TokenStream::write_outputs(int64_t first, int column, const ValueTile& outputs) const {
+  const int width = out_.count - column;
+  with_elements(out_.at(first), out_.dtype, [&](auto* row) DELTARULE_INLINE_LAMBDA {
+    const int64_t stride = out_.stride_bytes / static_cast<int64_t>(sizeof *row);
+    row += column;
+    for (int token = 0; token < kChunkTokens; ++token, row += stride) {
+      DELTARULE_UNROLL
+      for (int offset = 0; offset < kTileColumns; offset += kLanes) {
+        if (offset + kLanes <= width) [[likely]] {
+          store(row + offset, load(outputs.at[token] + offset));
+        } else if (offset < width) {
+          store_first(row + offset, load(outputs.at[token] + offset), width - offset);
+        }
+      }
+    }
+  });
+}
+
+void TokenStream::read_unscaled(int64_t first, Token* tokens, ScalarFactors& factors) const {
+  read_scalar_decays(first, kChunkTokens, factors.decay);
+  constexpr int kNorms = 2 * kChunkTokens;
+  Floats squares[kNorms];
+  for (int token = 0; token < kChunkTokens; ++token) {
+    squares[token] = read_with_squares(q_, first + token, tokens[token].query);
+    squares[kChunkTokens + token] = read_with_squares(k_, first + token, tokens[token].key);
+  }
+  float norms[kNorms];
+  fill(norms, kNorms, 1.0F);
+  if (problem_.l2_norm) {
+    for (int row = 0; row < kNorms; row += kLanes) {
+      store(norms + row, row_sums(squares + row));
+    }
+    for (float& norm : norms) {
+      norm = inverse_norm(norm);
+    }
+  }
+  for (int token = 0; token < kChunkTokens; ++token) {
+    factors.query.at[token] = static_cast<float>(problem_.scale) * norms[token];
+    factors.key.at[token] = norms[kChunkTokens + token];
   }
 }
 
 void TokenStream::write_output(int64_t token, const float* row) const {
   store_row(out_.at(token), out_.dtype, 0, out_.count, row);
-}
-
-void TokenStream::prefetch(int64_t token, int piece) const {
-  static constexpr TokenRows TokenStream::*kTensors[kPieces] = {
-      &TokenStream::q_,    &TokenStream::k_, &TokenStream::v_,  &TokenStream::g_,
-      &TokenStream::beta_, &TokenStream::w_, &TokenStream::out_};
-  const TokenRows& rows = this->*kTensors[piece];
-  const int bytes = rows.count * element_bytes(rows.dtype);
-  for (int byte = 0; byte < bytes; byte += kCacheLine) {
-    __builtin_prefetch(rows.at(token) + byte, 0, 2);
-  }
-  if (bytes > 0) {
-    __builtin_prefetch(rows.at(token) + bytes - 1, 0, 2);
-  }
 }
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

@@ -25,9 +25,8 @@ struct Work {
   int32_t columns = 0;
 };
 
-// Token by token, on the stack. `upcoming` is the work that this thread does next, or null.
-DELTARULE_CPU_DECLARE(void run_recurrent(const Problem& problem, const Work& work,
-                                         const Work* upcoming))
+// Token by token, on the stack.
+DELTARULE_CPU_DECLARE(void run_recurrent(const Problem& problem, const Work& work))
 
 // Whole chunks, then the remaining tokens as run_recurrent does them. `scratch` holds
 // chunked_scratch_bytes and starts on a cache line.

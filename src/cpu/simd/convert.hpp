@@ -97,28 +97,17 @@ DELTARULE_INLINE void store(F16* target, Floats vector) {
 
 // The first `count` elements, then zeros. Reads nothing past them.
 template <typename Element>
-DELTARULE_INLINE Floats load_first(const Element* source, int count) {
-  if (count >= kLanes) {
-    return load(source);
-  }
+__attribute__((noinline)) Floats load_first(const Element* source, int count) {
   Element padded[kLanes] = {};
-  for (int lane = 0; lane < count; ++lane) {
-    padded[lane] = source[lane];
-  }
+  __builtin_memcpy(padded, source, smaller(count, kLanes) * sizeof(Element));
   return load(padded);
 }
 
 template <typename Element>
-DELTARULE_INLINE void store_first(Element* target, Floats vector, int count) {
-  if (count >= kLanes) {
-    store(target, vector);
-    return;
-  }
+__attribute__((noinline)) void store_first(Element* target, Floats vector, int count) {
   Element padded[kLanes];
   store(padded, vector);
-  for (int lane = 0; lane < count; ++lane) {
-    target[lane] = padded[lane];
-  }
+  __builtin_memcpy(target, padded, smaller(count, kLanes) * sizeof(Element));
 }
 
 // Calls visitor(pointer) with `data` as a pointer to its float type.
@@ -130,6 +119,29 @@ DELTARULE_INLINE void with_elements(void* data, int32_t dtype, Visitor visitor) 
     visitor(static_cast<Bf16*>(data));
   } else {
     visitor(static_cast<F16*>(data));
+  }
+}
+
+// Calls visitor(offset, vector) over `count` elements. The last vector is padded with zeros.
+template <typename Element, typename Visitor>
+DELTARULE_INLINE void for_each_vector(const Element* source, int count, Visitor visitor) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= count; offset += kLanes) {
+    visitor(offset, load(source + offset));
+  }
+  if (offset < count) {
+    visitor(offset, load_first(source + offset, count % kLanes));
+  }
+}
+
+template <typename Visitor>
+DELTARULE_INLINE void for_each_vector(const void* data, int32_t dtype, int count, Visitor visitor) {
+  if (dtype == DELTARULE_F32) {
+    for_each_vector(static_cast<const float*>(data), count, visitor);
+  } else if (dtype == DELTARULE_BF16) {
+    for_each_vector(static_cast<const Bf16*>(data), count, visitor);
+  } else {
+    for_each_vector(static_cast<const F16*>(data), count, visitor);
   }
 }
 

@@ -1,20 +1,6 @@
 #include "cpu/simd/convert.hpp"
 
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
-namespace {
-
-template <typename Element>
-DELTARULE_INLINE void load_elements(const Element* source, int count, float* row) {
-  int index = 0;
-  for (; index + kLanes <= count; index += kLanes) {
-    store(row + index, load(source + index));
-  }
-  if (index < count) {
-    store(row + index, load_first(source + index, count - index));
-  }
-}
-
-}  // namespace
 
 float load_element(const void* data, int32_t dtype, int64_t offset) {
   if (dtype == DELTARULE_F32) {
@@ -32,23 +18,18 @@ float load_element(const void* data, int32_t dtype, int64_t offset) {
 }
 
 void load_row(const void* data, int32_t dtype, int64_t offset, int count, float* row) {
-  if (dtype == DELTARULE_F32) {
-    load_elements(static_cast<const float*>(data) + offset, count, row);
-  } else if (dtype == DELTARULE_BF16) {
-    load_elements(static_cast<const Bf16*>(data) + offset, count, row);
-  } else {
-    load_elements(static_cast<const F16*>(data) + offset, count, row);
-  }
+  for_each_vector(static_cast<const char*>(data) + offset * element_bytes(dtype), dtype, count,
+                  [row](int64_t index, Floats vector) { store(row + index, vector); });
 }
 
 void store_row(void* data, int32_t dtype, int64_t offset, int count, const float* row) {
   with_elements(data, dtype, [=](auto* elements) {
-    int index = 0;
+    int64_t index = 0;
     for (; index + kLanes <= count; index += kLanes) {
       store(elements + offset + index, load(row + index));
     }
     if (index < count) {
-      store_first(elements + offset + index, load(row + index), count - index);
+      store_first(elements + offset + index, load(row + index), count % kLanes);
     }
   });
 }

@@ -24,13 +24,20 @@ struct Tile {
       for (int64_t vector = 0; vector < kVectors; ++vector) {
         right_row[vector] = load(right + i * right_stride + vector * kLanes);
       }
+      add_outer_product<multiply_add>(left + i * depth_stride, row_stride, right_row);
+    }
+  }
+
+  // at[row] += left[row * row_stride] * right.
+  template <Floats (*kMultiplyAdd)(Floats, Floats, Floats)>
+  DELTARULE_INLINE void add_outer_product(const float* left, int64_t row_stride,
+                                          const Floats* right) {
+    DELTARULE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Floats factor = broadcast(left[row * row_stride]);
       DELTARULE_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const Floats factor = broadcast(left[row * row_stride + i * depth_stride]);
-        DELTARULE_UNROLL
-        for (int vector = 0; vector < kVectors; ++vector) {
-          at[row][vector] = multiply_add(factor, right_row[vector], at[row][vector]);
-        }
+      for (int vector = 0; vector < kVectors; ++vector) {
+        at[row][vector] = kMultiplyAdd(factor, right[vector], at[row][vector]);
       }
     }
   }

@@ -56,6 +56,18 @@ DELTARULE_INLINE void store(float* target, Floats vector) {
   *reinterpret_cast<Unaligned*>(target) = vector;
 }
 
+// Fills whole vectors.
+DELTARULE_INLINE void fill(float* target, int count, float value) {
+  for (int index = 0; index < count; index += kLanes) {
+    store(target + index, broadcast(value));
+  }
+}
+
+DELTARULE_INLINE Ints lane_numbers() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }
+  (std::make_integer_sequence<int, kLanes>{});
+}
+
 // a * b + c, rounded the same way wherever it is inlined.
 DELTARULE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #if defined(__AVX512F__)
@@ -142,6 +154,15 @@ DELTARULE_INLINE float sum(Floats vector) {
 
 DELTARULE_INLINE float largest(Floats vector) {
   return reduce(vector, [](Floats a, Floats b) { return at_least(a, b); });
+}
+
+// For each lane, over whole vectors. Passes over NaN.
+DELTARULE_INLINE Floats largest_magnitudes(const float* floats, int count) {
+  Floats most{};
+  for (int index = 0; index < count; index += kLanes) {
+    most = at_least(most, magnitude(load(floats + index)));
+  }
+  return most;
 }
 
 DELTARULE_INLINE constexpr int round_up(int count, int unit) {
