@@ -19,3 +19,13 @@ add_test(NAME Abi.ExportsOnlyItsOwnSymbols
 include(snippets.cmake)
 deltarule_test_snippets(c-api)
 deltarule_test_snippets(switching)
+
+# A sanitizer's instrumentation changes what is inlined.
+foreach(isa IN ITEMS avx2 avx512)
+  if(TARGET deltarule_cpu_${isa} AND NOT DELTARULE_SANITIZE)
+    add_test(NAME Cpu.SharesNoCodeBuiltFor_${isa}
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
+                     "-DOBJECTS=$<TARGET_OBJECTS:deltarule_cpu_${isa}>"
+                     -P ${PROJECT_SOURCE_DIR}/tests/cpu/isa_symbols.cmake)
+  endif()
+endforeach()
