@@ -52,11 +52,11 @@ StageLayout lay_out_stage(const Problem& problem, const ScanShape& shape) {
       stage.writing_keys = reserve(key_tile);
     }
   }
-  stage.value_pitch = shape.columns() * element + kRowPadding;
-  stage.values = reserve(kChunk * stage.value_pitch);
+  stage.value_bytes = shape.columns() * element;
+  stage.values = reserve(kChunk * (stage.value_bytes + kRowPadding));
   if (problem.w.present()) {
-    stage.write_gate_pitch = shape.columns() * element_bytes(problem.w.dtype) + kRowPadding;
-    stage.write_gates = reserve(kChunk * stage.write_gate_pitch);
+    stage.write_gate_bytes = shape.columns() * element_bytes(problem.w.dtype);
+    stage.write_gates = reserve(kChunk * (stage.write_gate_bytes + kRowPadding));
   }
   return stage;
 }
@@ -94,20 +94,20 @@ ScanShape plan_scan(const Problem& problem, const Chip& chip) {
   // A block falls back to the token loop as one, so under a state limit its width shows in the
   // bits.
   const bool fixed_width = problem.invariant && problem.state_limit > 0;
-  ScanShape best = with_strips(problem, 1);
-  const int32_t most_strips =
-      std::min(kMaxScanWarps / best.key_groups, ceil_div(problem.value_dim, kStripColumns));
-  for (int32_t strips = 2; strips <= most_strips; ++strips) {
+  const ScanShape keys = split_keys(problem);
+  ScanShape best =
+      with_strips(problem, keys.key_groups > 1 ? ceil_div(kMoverWarps, keys.key_groups) : 1);
+  const int32_t widest =
+      std::min(ceil_div(problem.value_dim, kStripColumns),
+               keys.key_groups > 1 ? kSharingWarps / keys.key_groups
+                                   : most_strips(keys.warp_keys, problem.q.dtype == DELTARULE_F32));
+  for (int32_t strips = best.strips + 1; strips <= widest; ++strips) {
     const ScanShape shape = with_strips(problem, strips);
     if (shape.shared_bytes <= kMaxSharedBytes &&
         (fixed_width || scan_cost(problem, shape, chip.multiprocessors) <
                             scan_cost(problem, best, chip.multiprocessors))) {
       best = shape;
     }
-  }
-  const bool alone = scan_blocks(problem, best) <= chip.multiprocessors;
-  if (alone && best.key_groups == 1 && best.strips <= kMaxScanWarps / 2) {
-    best.loader_warps = kMaxScanWarps / 2;
   }
   return best;
 }
@@ -155,7 +155,7 @@ Sm80Plan plan_sm80(const Problem& problem, const Chip& chip) {
     plan.first_chunks = reserve(problem.sequences * int64_t{sizeof(int32_t)});
   }
   if (problem.variant != Variant::kScalar) {
-    plan.operand_keys = sm80::round_up(problem.key_dim, sm80::kKeyStep);
+    plan.operand_keys = sm80::round_up(problem.key_dim, sm80::kSlabKeys);
     const int64_t bytes = problem.value_heads * problem.batch * problem.tokens * plan.operand_keys *
                           element_bytes(problem.q.dtype);
     plan.operand_bytes = static_cast<size_t>(bytes);

@@ -15,13 +15,14 @@ namespace sm80 {
 
 inline constexpr int kChunk = 32;         // tokens
 inline constexpr int kStripColumns = 16;  // value columns of the state that one warp holds
-inline constexpr int kMaxScanWarps = 8;
+inline constexpr int kMoverWarps = 4;
+inline constexpr int kSharingWarps = 8;  // the most of a block whose warps share strips
 inline constexpr int kMaxStages = 4;
 inline constexpr int kMaxSharedBytes = 99 * 1024;  // what every chip from sm_80 on can give a block
 inline constexpr int kRowPadding = 16;             // bytes, against bank conflicts
 inline constexpr int kGroupKeys = 128;             // of each warp, where several share a strip
-inline constexpr int kKeyStep = 16;                // decayed operands are padded to this many keys
-inline constexpr int kTokenVectors = 4;            // that the token loop keeps beside the state
+inline constexpr int kSlabKeys = 32;  // decayed rows are made, and padded, this many keys at a time
+inline constexpr int kTokenVectors = 4;  // that the token loop keeps beside the state
 inline constexpr int kPrepareWarps = 4;
 
 // A lower-triangular kChunk x kChunk matrix, as its row-major 8x8 blocks, row by row.
@@ -56,17 +57,21 @@ struct StageLayout {
   int32_t values = 0;
   int32_t write_gates = 0;
   int32_t partial_sums = 0;
-  int32_t value_pitch = 0;
-  int32_t write_gate_pitch = 0;
+  int32_t value_bytes = 0;  // of a row
+  int32_t write_gate_bytes = 0;
   int32_t bytes = 0;
 };
 
+// Of a block whose warps hold whole strips. Registers set the limit, and for fp32 shared memory.
+constexpr int most_strips(int warp_keys, bool is_float) {
+  return is_float || warp_keys == 64 || warp_keys == 256 ? 4 : 8;
+}
+
 struct ScanShape {
-  int32_t warp_keys = 0;     // key rows of the state that a warp holds
-  int32_t key_groups = 1;    // warps that share a strip
-  int32_t strips = 0;        // of a block
-  int32_t slices = 0;        // blocks that share a head
-  int32_t loader_warps = 0;  // that only copy; with none, every warp copies
+  int32_t warp_keys = 0;   // key rows of the state that a warp holds
+  int32_t key_groups = 1;  // warps that share a strip
+  int32_t strips = 0;      // of a block
+  int32_t slices = 0;      // blocks that share a head
   int32_t stages = 0;
   int32_t shared_bytes = 0;
   StageLayout stage;
@@ -74,6 +79,7 @@ struct ScanShape {
   [[nodiscard]] DELTARULE_SHARED int32_t keys() const { return warp_keys * key_groups; }
   [[nodiscard]] DELTARULE_SHARED int32_t columns() const { return strips * kStripColumns; }
   [[nodiscard]] DELTARULE_SHARED int32_t state_warps() const { return strips * key_groups; }
+  [[nodiscard]] int32_t warps() const { return state_warps() + (key_groups > 1 ? 0 : kMoverWarps); }
   [[nodiscard]] DELTARULE_SHARED int32_t record_bytes() const {
     return static_cast<int32_t>(sizeof(ChunkRecord) + keys() * sizeof(float));
   }

@@ -36,35 +36,68 @@ struct ChannelSums {
   float joined[kRounds][2][kRun][4];
 };
 
-// A gate of either type, four channels at a time.
 template <typename Element>
-struct GateReader {
-  Rows rows;
-  bool is_float;
-  RowPieces pieces;
+inline constexpr int kSlabWidth = kSlabKeys * sizeof(Element);
 
-  __device__ __forceinline__ GateReader(const TokenView& view, const ChunkHead& chunk, int channels)
-      : rows(chunk.of(view, view.per_channel ? channels : 0)),
-        is_float(kIsFloat<Element> || view.dtype == DELTARULE_F32),
-        pieces{} {
-    prefetch_rows(rows, chunk.rows.length);
+// Of keys, queries, decays and, if per channel, beta.
+template <typename Element, bool kChannelBeta>
+inline constexpr int kChannelSlabsBytes = 2 * slab_bytes(kSlabWidth<Element>) +
+                                          (kChannelBeta ? 2 : 1) * slab_bytes(kSlabWidth<float>);
+
+// Four channels of a lane's tokens, from a slab of this type.
+template <typename Element>
+__device__ __forceinline__ void read_run(std::byte* data, int channel, RunValues& values) {
+  const Tile slab = {data, kSlabWidth<Element>};
+#pragma unroll
+  for (int token = 0; token < kRun; ++token) {
+    const int row = kRun * quad_index() + token;
+    float4 x;
+    if constexpr (kIsFloat<Element>) {
+      x = slab.at<float4>(row, 4 * channel);
+    } else {
+      const uint2 pairs = slab.at<uint2>(row, 2 * channel);
+      const float2 low = gpu::unpack<Element>(pairs.x);
+      const float2 high = gpu::unpack<Element>(pairs.y);
+      x = {low.x, low.y, high.x, high.y};
+    }
+    values[0][token] = x.x;
+    values[1][token] = x.y;
+    values[2][token] = x.z;
+    values[3][token] = x.w;
+  }
+}
+
+// A gate is fp32 or of the inputs' type.
+template <typename Element>
+struct GateSlab {
+  const TokenView& view;
+  std::byte* data;
+
+  [[nodiscard]] __device__ __forceinline__ bool is_float() const {
+    return kIsFloat<Element> || view.dtype == DELTARULE_F32;
   }
 
-  __device__ __forceinline__ void load(int length, int channel) {
-    if (is_float) {
-      pieces.load<16>(rows, kRun * quad_index(), 1, length, 4 * channel);
+  // A scalar gate fills every channel, and an absent one gives zeros.
+  __device__ __forceinline__ void load(const Rows& rows, int first_key, int length) const {
+    if (!view.per_channel) {
+      const bool present = view.present() && lane_index() < length;
+      const float gate = present ? gpu::load_element(rows.row(lane_index()), view.dtype, 0) : 0.0F;
+#pragma unroll 1
+      for (int byte = 0; byte < kSlabWidth<float>; byte += sizeof(float4)) {
+        Tile{data, kSlabWidth<float>}.at<float4>(lane_index(), byte) = {gate, gate, gate, gate};
+      }
+    } else if (is_float()) {
+      load_slab<kSlabWidth<float>>(data, rows, first_key * sizeof(float), length);
     } else {
-      pieces.load<8>(rows, kRun * quad_index(), 1, length, 2 * channel);
+      load_slab<kSlabWidth<Element>>(data, rows, first_key * sizeof(Element), length);
     }
   }
 
-  __device__ __forceinline__ void widen(RunValues& values) const {
-#pragma unroll
-    for (int index = 0; index < kRun * kRun; ++index) {
-      const int channel = index / kRun;
-      const int token = index % kRun;
-      values[channel][token] = is_float ? pieces.element<float>(token, channel)
-                                        : pieces.element<Element>(token, channel);
+  __device__ __forceinline__ void read(int channel, RunValues& values) const {
+    if (is_float() || !view.per_channel) {
+      read_run<float>(data, channel, values);
+    } else {
+      read_run<Element>(data, channel, values);
     }
   }
 };
@@ -163,24 +196,27 @@ __device__ __forceinline__ void join_blocks(DecayedRun& run, bool later, int lan
 }
 
 template <typename Element>
-__device__ __forceinline__ void store_decayed(const Rows& rows, int length, int channel,
-                                              const DecayedRun (&runs)[kRun],
-                                              float (DecayedRun::*operand)[kRun]) {
+__device__ __forceinline__ void write_run(const Tile& slab, int channel,
+                                          const DecayedRun (&runs)[kRun],
+                                          float (DecayedRun::*operand)[kRun]) {
 #pragma unroll
   for (int token = 0; token < kRun; ++token) {
     const int row = kRun * quad_index() + token;
     const float4 x = {(runs[0].*operand)[token], (runs[1].*operand)[token],
                       (runs[2].*operand)[token], (runs[3].*operand)[token]};
-    std::byte* destination = rows.row(row) + channel * sizeof(Element);
-    if (row < length) {
-      if constexpr (kIsFloat<Element>) {
-        *reinterpret_cast<float4*>(destination) = x;
-      } else {
-        *reinterpret_cast<uint2*>(destination) = {gpu::pack<Element>(x.x, x.y),
-                                                  gpu::pack<Element>(x.z, x.w)};
-      }
+    if constexpr (kIsFloat<Element>) {
+      slab.at<float4>(row, 4 * channel) = x;
+    } else {
+      slab.at<uint2>(row, 2 * channel) = {gpu::pack<Element>(x.x, x.y),
+                                          gpu::pack<Element>(x.z, x.w)};
     }
   }
+}
+
+template <int kWidth>
+__device__ __forceinline__ void store_slab(const Tile& slab, const Rows& rows, int offset,
+                                           int length) {
+  store_rows<kChunk, kWidth / kCopyBytes>(slab, {rows.data + offset, rows.stride, kWidth}, length);
 }
 
 __device__ __forceinline__ void gather_sums(const ChannelSums& sums, Gram& gram) {
@@ -226,96 +262,134 @@ __device__ __forceinline__ void gather_sums(const ChannelSums& sums, Gram& gram)
   }
 }
 
-// Also writes the decayed rows and `chunk_decays`. Returns the largest log decay that this lane
-// saw.
-template <typename Element, bool kChannelBeta>
-__device__ __forceinline__ float form_channel_gram(const Problem& problem,
-                                                   const Workspace& workspace,
-                                                   const ChunkHead& chunk, Gram& gram,
-                                                   float* chunk_decays) {
-  constexpr int kPieceBytes = kRun * sizeof(Element);
-  const int length = chunk.rows.length;
-  const int first_token = kRun * quad_index();
-  const Rows key_rows = chunk.of(problem.k, problem.key_dim);
-  const Rows query_rows = chunk.of(problem.q, problem.key_dim);
-  prefetch_rows(key_rows, length);
-  prefetch_rows(query_rows, length);
-  GateReader<Element> decay_reader(problem.g, chunk, problem.key_dim);
-  GateReader<Element> beta_reader(problem.beta, chunk, problem.key_dim);
-  const Rows erasing_out = chunk.of(workspace.erasing_keys, 0);
-  const Rows queries_out = chunk.of(workspace.queries, 0);
-  const Rows writing_out = chunk.of(workspace.writing_keys, 0);
+// One slab of each input. The decayed rows replace the keys, the queries and the decays.
+template <typename Element>
+struct Slabs {
+  Tile keys;
+  Tile queries;
+  GateSlab<Element> decays;
+  GateSlab<Element> betas;
 
-  ChannelSums sums = {};
-  float largest = 0;
-#pragma unroll 1
-  for (int step = 0; step < problem.key_dim; step += kKeyStep) {
-    const int first_channel = step + kRun * quad_lane();
-    RowPieces keys;
-    RowPieces queries;
-    RunValues decays;
-    RunValues betas;
-    decay_reader.load(length, first_channel);
-    keys.load<kPieceBytes>(key_rows, first_token, 1, length, first_channel * sizeof(Element));
-    queries.load<kPieceBytes>(query_rows, first_token, 1, length, first_channel * sizeof(Element));
-    if constexpr (kChannelBeta) {
-      beta_reader.load(length, first_channel);
-      beta_reader.widen(betas);
-    }
-    decay_reader.widen(decays);
-    if (kChannelBeta && problem.g.present() && !problem.g.per_channel) {
-#pragma unroll
-      for (int token = 0; token < kRun; ++token) {
-        decays[0][token] = decays[1][token] = decays[2][token] = decays[3][token] =
-            gpu::load_element(decay_reader.rows.row(min(first_token + token, length - 1)),
-                              problem.g.dtype, 0);
-      }
-    }
-    if (!kChannelBeta || problem.g.present()) {
-      largest = fmaxf(largest, activate_decays(problem, chunk, first_channel, decays));
-    }
-    if (kChannelBeta && problem.beta_activation != DELTARULE_BETA_IDENTITY) {
+  __device__ __forceinline__ Slabs(const Problem& problem, std::byte* scratch)
+      : keys{scratch, kSlabWidth<Element>},
+        queries(keys.from_row(kChunk)),
+        decays{problem.g, keys.from_row(2 * kChunk).data},
+        betas{problem.beta, decays.data + slab_bytes(kSlabWidth<float>)} {}
+
+  // Narrower rows than the decays' own overwrite only channels that have been read.
+  [[nodiscard]] __device__ __forceinline__ Tile erasing_keys() const {
+    return {decays.data, decays.is_float() || !decays.view.per_channel ? kSlabWidth<float>
+                                                                       : kSlabWidth<Element>};
+  }
+};
+
+// Takes sixteen channels of the slabs: four of each lane, from `channel` on.
+template <typename Element, bool kChannelBeta>
+__device__ __forceinline__ void take_channels(const Problem& problem, const Slabs<Element>& slabs,
+                                              int channel, const RunValues& log2_decays,
+                                              ChannelSums& sums, float* chunk_decays) {
+  RunValues keys;
+  RunValues queries;
+  RunValues betas;
+  read_run<Element>(slabs.keys.data, channel, keys);
+  read_run<Element>(slabs.queries.data, channel, queries);
+  if constexpr (kChannelBeta) {
+    slabs.betas.read(channel, betas);
+    if (problem.beta_activation != DELTARULE_BETA_IDENTITY) {
 #pragma unroll
       for (int index = 0; index < kRun * kRun; ++index) {
         float& beta = betas[index / kRun][index % kRun];
         beta = gpu::erase_gate(problem, beta);
       }
     }
+  }
 
-    DecayedRun runs[kRun];
+  DecayedRun runs[kRun];
 #pragma unroll
-    for (int channel = 0; channel < kRun; ++channel) {
+  for (int index = 0; index < kRun; ++index) {
 #pragma unroll
-      for (int token = 0; token < kRun; ++token) {
-        const float key = keys.element<Element>(token, channel);
-        runs[channel].erasing[token] = kChannelBeta ? betas[channel][token] * key : key;
-        runs[channel].query[token] = queries.element<Element>(token, channel);
-        runs[channel].writing[token] = key;
-      }
-      decay_within_run(decays[channel], runs[channel], sums);
+    for (int token = 0; token < kRun; ++token) {
+      const float key = keys[index][token];
+      runs[index].erasing[token] = kChannelBeta ? betas[index][token] * key : key;
+      runs[index].query[token] = queries[index][token];
+      runs[index].writing[token] = key;
     }
+    decay_within_run(log2_decays[index], runs[index], sums);
+  }
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const int lane_distance = 4 << round;
-      const bool later = (lane_index() & lane_distance) != 0;
-      multiply_blocks<kIsFloat<Element>>(runs[0], runs[1], later, sums.joined[round]);
-      multiply_blocks<kIsFloat<Element>>(runs[2], runs[3], later, sums.joined[round]);
+  for (int round = 0; round < kRounds; ++round) {
+    const int lane_distance = 4 << round;
+    const bool later = (lane_index() & lane_distance) != 0;
+    multiply_blocks<kIsFloat<Element>>(runs[0], runs[1], later, sums.joined[round]);
+    multiply_blocks<kIsFloat<Element>>(runs[2], runs[3], later, sums.joined[round]);
 #pragma unroll
-      for (DecayedRun& run : runs) {
-        join_blocks(run, later, lane_distance);
-      }
-    }
-
-    store_decayed<Element>(erasing_out, length, first_channel, runs, &DecayedRun::erasing);
-    store_decayed<Element>(queries_out, length, first_channel, runs, &DecayedRun::query);
-    store_decayed<Element>(writing_out, length, first_channel, runs, &DecayedRun::writing);
-    if (quad_index() == 0) {
-      *reinterpret_cast<float4*>(chunk_decays + first_channel) = {
-          ptx::exp2(runs[0].log2_decay), ptx::exp2(runs[1].log2_decay),
-          ptx::exp2(runs[2].log2_decay), ptx::exp2(runs[3].log2_decay)};
+    for (DecayedRun& run : runs) {
+      join_blocks(run, later, lane_distance);
     }
   }
-  gather_sums(sums, gram);
+
+  __syncwarp();
+  write_run<Element>(slabs.erasing_keys(), channel, runs, &DecayedRun::erasing);
+  write_run<Element>(slabs.queries, channel, runs, &DecayedRun::query);
+  write_run<Element>(slabs.keys, channel, runs, &DecayedRun::writing);
+  if (quad_index() == 0) {
+    *reinterpret_cast<float4*>(chunk_decays + channel) = {
+        ptx::exp2(runs[0].log2_decay), ptx::exp2(runs[1].log2_decay), ptx::exp2(runs[2].log2_decay),
+        ptx::exp2(runs[3].log2_decay)};
+  }
+}
+
+// Also writes the decayed rows and `chunk_decays`. Returns the largest log decay that this lane
+// saw.
+template <typename Element, bool kChannelBeta>
+__device__ __forceinline__ float form_channel_gram(const Problem& problem,
+                                                   const Workspace& workspace,
+                                                   const ChunkHead& chunk, std::byte* scratch,
+                                                   float* chunk_decays) {
+  constexpr int kWidth = kSlabWidth<Element>;
+  const int length = chunk.rows.length;
+  const Slabs<Element> slabs(problem, scratch);
+  const Rows keys = chunk.of(problem.k, problem.key_dim);
+  const Rows queries = chunk.of(problem.q, problem.key_dim);
+  const Rows decays = chunk.of(problem.g, problem.g.per_channel ? problem.key_dim : 0);
+  const Rows betas = chunk.of(problem.beta, kChannelBeta ? problem.key_dim : 0);
+  const Rows erasing_out = chunk.of(workspace.erasing_keys, 0);
+  const Rows queries_out = chunk.of(workspace.queries, 0);
+  const Rows writing_out = chunk.of(workspace.writing_keys, 0);
+  prefetch_rows(keys, length);
+  prefetch_rows(queries, length);
+  prefetch_rows(decays, length);
+  prefetch_rows(betas, length);
+
+  ChannelSums sums = {};
+  float largest = 0;
+#pragma unroll 1
+  for (int first_key = 0; first_key < problem.key_dim; first_key += kSlabKeys) {
+    const int offset = first_key * static_cast<int>(sizeof(Element));
+    load_slab<kWidth>(slabs.keys.data, keys, offset, length);
+    load_slab<kWidth>(slabs.queries.data, queries, offset, length);
+    slabs.decays.load(decays, first_key, length);
+    if constexpr (kChannelBeta) {
+      slabs.betas.load(betas, first_key, length);
+    }
+    wait_for_slabs();
+#pragma unroll 1
+    for (int channel = kRun * quad_lane(); channel < kSlabKeys; channel += 4 * kRun) {
+      RunValues log2_decays;
+      slabs.decays.read(channel, log2_decays);
+      if (!kChannelBeta || problem.g.present()) {
+        largest = fmaxf(largest, activate_decays(problem, chunk, first_key + channel, log2_decays));
+      }
+      take_channels<Element, kChannelBeta>(problem, slabs, channel, log2_decays, sums,
+                                           chunk_decays + first_key);
+    }
+    __syncwarp();
+    store_slab<kWidth>(slabs.erasing_keys(), erasing_out, offset, length);
+    store_slab<kWidth>(slabs.queries, queries_out, offset, length);
+    store_slab<kWidth>(slabs.keys, writing_out, offset, length);
+    __syncwarp();
+  }
+  gather_sums(sums, *reinterpret_cast<Gram*>(scratch));
   return largest;
 }
 

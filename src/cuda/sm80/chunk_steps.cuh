@@ -2,7 +2,9 @@
 //   U = T (w V - erase K S),  O = read Q S + P U,  S = decay S + K^T (carry U).
 #pragma once
 
+#include "cuda/sm80/movers.cuh"
 #include "cuda/sm80/strip.cuh"
+#include "cuda/tile/tf32.cuh"
 
 namespace deltarule::detail::sm80 {
 
@@ -34,38 +36,44 @@ __device__ __forceinline__ void multiply_triangle(const Triangle& matrix, const 
   }
 }
 
-// A strip of a tile of values or write gates.
-template <typename Element>
-__device__ __forceinline__ void load_strip(const std::byte* tile, int pitch, int first_column,
-                                           TokenTiles& values) {
-  const std::byte* first =
-      tile + 2 * quad_lane() * pitch + (first_column + 2 * quad_index()) * sizeof(Element);
+// Calls visit(pair in memory, column 2 g, column 2 g + 1) for each of this lane's tokens.
+template <typename Element, typename Visit>
+__device__ __forceinline__ void visit_strip(const Tile& tile, int first_column, TokenTiles& tiles,
+                                            Visit visit) {
+  using Pair = std::conditional_t<kIsFloat<Element>, float2, uint32_t>;
+  const int byte = (first_column + 2 * quad_index()) * static_cast<int>(sizeof(Element));
 #pragma unroll
   for (int index = 0; index < 2 * kTokenTiles; ++index) {
-    const std::byte* source = first + (index / 2 * 8 + index % 2) * pitch;
-    float2 pair;
-    if constexpr (kIsFloat<Element>) {
-      pair = *reinterpret_cast<const float2*>(source);
-    } else {
-      pair = gpu::unpack<Element>(*reinterpret_cast<const uint32_t*>(source));
-    }
-    values[index / 2][index % 2] = pair.x;
-    values[index / 2][2 + index % 2] = pair.y;
+    visit(tile.at<Pair>(index / 2 * 8 + index % 2 + 2 * quad_lane(), byte),
+          tiles[index / 2][index % 2], tiles[index / 2][2 + index % 2]);
   }
 }
 
 template <typename Element>
+__device__ __forceinline__ void load_strip(const Tile& tile, int first_column, TokenTiles& values) {
+  visit_strip<Element>(tile, first_column, values, [](auto stored, float& first, float& second) {
+    float2 pair;
+    if constexpr (kIsFloat<Element>) {
+      pair = stored;
+    } else {
+      pair = gpu::unpack<Element>(stored);
+    }
+    first = pair.x;
+    second = pair.y;
+  });
+}
+
+template <typename Element>
 __device__ __forceinline__ void load_written_values(const Problem& problem,
-                                                    const StageLayout& layout,
-                                                    const std::byte* stage, int first_column,
+                                                    const Stage<Element>& stage, int first_column,
                                                     TokenTiles& values) {
-  load_strip<Element>(stage + layout.values, layout.value_pitch, first_column, values);
+  load_strip<Element>(stage.values(), first_column, values);
   if (problem.w.present()) {
     TokenTiles gates;
     if (kIsFloat<Element> || problem.w.dtype == DELTARULE_F32) {
-      load_strip<float>(stage + layout.write_gates, layout.write_gate_pitch, first_column, gates);
+      load_strip<float>(stage.write_gates(), first_column, gates);
     } else {
-      load_strip<Element>(stage + layout.write_gates, layout.write_gate_pitch, first_column, gates);
+      load_strip<Element>(stage.write_gates(), first_column, gates);
     }
 #pragma unroll
     for (int index = 0; index < 4 * kTokenTiles; ++index) {
@@ -92,11 +100,11 @@ __device__ __forceinline__ void solve_updates(const ChunkRecord& record, const T
   multiply_triangle<kIsFloat<Element>>(record.solve, residuals, updates);
 }
 
-// Whether no entry of this lane can reach `limit` within the chunk. Decays are at most 1, so an
+// Whether an entry of this lane may reach `limit` within the chunk. Decays are at most 1, so an
 // entry stays under its start plus every |k| |u|.
 template <typename Element, int kKeys>
-__device__ __forceinline__ bool stays_within(float limit, const Strip<Element, kKeys>& strip,
-                                             const ChunkRecord& record, const TokenTiles& updates) {
+__device__ __forceinline__ bool may_reach(float limit, const Strip<Element, kKeys>& strip,
+                                          const ChunkRecord& record, const TokenTiles& updates) {
   constexpr float kRoundingMargin = 0.9F;
   float added[2] = {};
 #pragma unroll
@@ -104,43 +112,25 @@ __device__ __forceinline__ bool stays_within(float limit, const Strip<Element, k
     added[index % 4 / 2] += fabsf(updates[index / 4][index % 4]) *
                             record.reach[index / 4 * 8 + 2 * quad_lane() + index % 2];
   }
-  const float2 largest = RangeGuard<Element>::largest_magnitudes(strip.tiles);
-  const float2 bound = {largest.x + quad_sum(added[0]), largest.y + quad_sum(added[1])};
-  return bound.x < kRoundingMargin * limit && bound.y < kRoundingMargin * limit;
+  const float2 bound = {largest_magnitude(strip.tiles, 0) + quad_sum(added[0]),
+                        largest_magnitude(strip.tiles, 1) + quad_sum(added[1])};
+  return !(bound.x < kRoundingMargin * limit) || !(bound.y < kRoundingMargin * limit);  // or NaN
 }
 
+// `outputs` comes as Q S.
 template <typename Element>
-__device__ __forceinline__ void store_outputs(const TokenTiles& outputs, const Rows& rows,
-                                              int length, int first_column) {
-  constexpr int kBytes = sizeof(Element);
-  const int byte = (first_column + 2 * quad_index()) * kBytes;
-  const int first_token = 2 * quad_lane();
-  const int tokens_left = byte < rows.width ? length - first_token : 0;
-  const Rows own = {rows.row(first_token) + byte, rows.stride};
-  if (rows.aligned(2 * kBytes) && rows.width % (2 * kBytes) == 0) {
-#pragma unroll
-    for (int index = 0; index < 2 * kTokenTiles; ++index) {
-      const int token = index / 2 * 8 + index % 2;
-      const float2 pair = {outputs[index / 2][index % 2], outputs[index / 2][2 + index % 2]};
-      if (token < tokens_left) {
-        if constexpr (kIsFloat<Element>) {
-          *reinterpret_cast<float2*>(own.row(token)) = pair;
-        } else {
-          *reinterpret_cast<uint32_t*>(own.row(token)) = gpu::pack<Element>(pair.x, pair.y);
-        }
-      }
-    }
-  } else {
-#pragma unroll
-    for (int index = 0; index < 4 * kTokenTiles; ++index) {
-      const int token = index / 4 * 8 + index % 2;
-      const int column = index % 4 / 2;
-      if (token < tokens_left && byte + column * kBytes < rows.width) {
-        reinterpret_cast<Element*>(own.row(token))[column] =
-            static_cast<Element>(outputs[index / 4][index % 4]);
-      }
-    }
-  }
+__device__ __forceinline__ void write_outputs(const Stage<Element>& stage, int first_column,
+                                              const TokenTiles& updates, TokenTiles& outputs) {
+  scale_tokens(outputs, stage.record().read);
+  multiply_triangle<kIsFloat<Element>>(stage.record().attention, updates, outputs);
+  visit_strip<Element>(stage.values(), first_column, outputs,
+                       [](auto& stored, float first, float second) {
+                         if constexpr (kIsFloat<Element>) {
+                           stored = {first, second};
+                         } else {
+                           stored = gpu::pack<Element>(first, second);
+                         }
+                       });
 }
 
 }  // namespace deltarule::detail::sm80

@@ -3,7 +3,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/sm80/row_pieces.cuh"
+#include "cuda/sm80/tile_copy.cuh"
 #include "cuda/sm80/warp.cuh"
 #include "cuda/tile/tf32.cuh"
 #include "plan/sm80.hpp"
@@ -31,30 +31,73 @@ struct ChunkHead {
   }
 };
 
-// sum += (pieces 2 block and 2 block + 1 of `left`) (piece `column` of `right`)^T
-template <typename Element>
-__device__ __forceinline__ void multiply_pieces(float (&sum)[4], const RowPieces& left, int block,
-                                                const RowPieces& right, int column, int word) {
-  const uint32_t(&upper)[4] = left.words[2 * block];
-  const uint32_t(&lower)[4] = left.words[2 * block + 1];
-  const uint32_t(&across)[4] = right.words[column];
-  if constexpr (kIsFloat<Element>) {
-    const gpu::LeftOperand<true> rows(
-        {__uint_as_float(upper[word]), __uint_as_float(upper[word + 1]),
-         __uint_as_float(lower[word]), __uint_as_float(lower[word + 1])});
-    multiply_add(sum, rows, {__uint_as_float(across[word]), __uint_as_float(across[word + 1])});
-  } else {
-    const uint32_t rows[4] = {upper[word], lower[word], upper[word + 1], lower[word + 1]};
-    ptx::mma_16x8x16<Element>(sum, rows, across[word], across[word + 1]);
+// A warp's rows pass through shared memory a slab of keys at a time, in the place of its Gram.
+constexpr int slab_bytes(int width) { return kChunk * (width + kRowPadding); }
+
+template <int kWidth>
+__device__ __forceinline__ void load_slab(std::byte* slab, const Rows& rows, int offset,
+                                          int length) {
+  load_rows<kChunk, kWidth / kCopyBytes>(
+      {slab, kWidth}, {rows.data + offset, rows.stride, rows.width - offset}, length);
+}
+
+__device__ __forceinline__ void wait_for_slabs() {
+  ptx::commit_copies();
+  ptx::wait_copies<0>();
+  __syncwarp();
+}
+
+// A lane a row: starts the later slabs on their way from DRAM.
+__device__ __forceinline__ void prefetch_rows(const Rows& rows, int length) {
+  constexpr int kLineBytes = 128;
+  if (lane_index() < length) {
+#pragma unroll 1
+    for (int offset = kLineBytes; offset < rows.width; offset += kLineBytes) {
+      ptx::prefetch_l2(rows.row(lane_index()) + offset);
+    }
   }
 }
 
-// The order of a sum over keys is free, so both operands' fragments are plain 16-byte loads.
+inline constexpr int kScalarSlabWidth = 128;
+inline constexpr int kScalarSlabsBytes = 2 * slab_bytes(kScalarSlabWidth);
+
+// 32 bytes of each row of a slab, as [sixteen rows][fragment register].
+struct RowFragments {
+  uint32_t words[2][4];
+
+  __device__ __forceinline__ RowFragments(const Tile& slab, int byte) {
+#pragma unroll
+    for (int block = 0; block < 2; ++block) {
+      ptx::load_matrices(words[block],
+                         ptx::shared_address(&slab.at<std::byte>(16 * block + lane_index() % 16,
+                                                                 byte + lane_index() / 16 * 16)));
+    }
+  }
+};
+
+// sum += (rows 16 block .. of `left`) (rows 8 column .. of `right`)^T
+template <typename Element>
+__device__ __forceinline__ void multiply_rows(float (&sum)[4], const RowFragments& left, int block,
+                                              const RowFragments& right, int column) {
+  const uint32_t(&rows)[4] = left.words[block];
+  const uint32_t first = right.words[column / 2][column % 2];
+  const uint32_t second = right.words[column / 2][2 + column % 2];
+  if constexpr (kIsFloat<Element>) {
+    const gpu::LeftOperand<true> split({__uint_as_float(rows[0]), __uint_as_float(rows[2]),
+                                        __uint_as_float(rows[1]), __uint_as_float(rows[3])});
+    multiply_add(sum, split, {__uint_as_float(first), __uint_as_float(second)});
+  } else {
+    ptx::mma_16x8x16<Element>(sum, rows, first, second);
+  }
+}
+
 template <typename Element>
 __device__ __forceinline__ void form_scalar_gram(const Problem& problem, const ChunkHead& chunk,
-                                                 Gram& gram) {
+                                                 std::byte* scratch) {
   const Rows key_rows = chunk.of(problem.k, problem.key_dim);
   const Rows query_rows = chunk.of(problem.q, problem.key_dim);
+  const Tile key_slab = {scratch, kScalarSlabWidth};
+  const Tile query_slab = key_slab.from_row(kChunk);
   prefetch_rows(key_rows, chunk.rows.length);
   prefetch_rows(query_rows, chunk.rows.length);
 
@@ -62,25 +105,28 @@ __device__ __forceinline__ void form_scalar_gram(const Problem& problem, const C
   float query_key[2][4][4] = {};
   float query_query[4][4] = {};
 #pragma unroll 1
-  for (int offset = 0; offset < key_rows.width; offset += 64) {
-    RowPieces keys;
-    RowPieces queries;
-    keys.load<16>(key_rows, quad_index(), 8, chunk.rows.length, offset + 16 * quad_lane());
-    queries.load<16>(query_rows, quad_index(), 8, chunk.rows.length, offset + 16 * quad_lane());
-#pragma unroll
-    for (int word = 0; word < 4; word += 2) {
+  for (int offset = 0; offset < key_rows.width; offset += kScalarSlabWidth) {
+    load_slab<kScalarSlabWidth>(key_slab.data, key_rows, offset, chunk.rows.length);
+    load_slab<kScalarSlabWidth>(query_slab.data, query_rows, offset, chunk.rows.length);
+    wait_for_slabs();
+#pragma unroll 1
+    for (int byte = 0; byte < kScalarSlabWidth; byte += 32) {
+      const RowFragments keys(key_slab, byte);
+      const RowFragments queries(query_slab, byte);
 #pragma unroll
       for (int column = 0; column < 4; ++column) {
 #pragma unroll
         for (int block = column / 2; block < 2; ++block) {
-          multiply_pieces<Element>(key_key[block][column], keys, block, keys, column, word);
-          multiply_pieces<Element>(query_key[block][column], queries, block, keys, column, word);
+          multiply_rows<Element>(key_key[block][column], keys, block, keys, column);
+          multiply_rows<Element>(query_key[block][column], queries, block, keys, column);
         }
-        multiply_pieces<Element>(query_query[column], queries, column / 2, queries, column, word);
+        multiply_rows<Element>(query_query[column], queries, column / 2, queries, column);
       }
     }
+    __syncwarp();
   }
 
+  Gram& gram = *reinterpret_cast<Gram*>(scratch);
 #pragma unroll
   for (int column = 0; column < 4; ++column) {
 #pragma unroll

@@ -1,6 +1,8 @@
 // The part of the work that needs no state: a warp turns one chunk of one head into its record.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/launch.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/sm80/channel_gram.cuh"
@@ -123,12 +125,17 @@ __device__ __forceinline__ ChunkRows find_chunk(const Problem& problem, const Wo
 }
 
 template <typename Element, Variant kVariant>
+inline constexpr int kScratchBytes = std::max<int>(
+    sizeof(Gram), kVariant == Variant::kScalar
+                      ? kScalarSlabsBytes
+                      : kChannelSlabsBytes<Element, kVariant == Variant::kChannelGates>);
+
+template <typename Element, Variant kVariant>
 __global__ __launch_bounds__(
     32 * kPrepareWarps, kVariant == Variant::kScalar
                             ? 4
                             : 2) void prepare_chunks(const __grid_constant__ Problem problem,
                                                      const __grid_constant__ Workspace workspace) {
-  __shared__ Gram grams[kPrepareWarps];
   ptx::wait_for_prior_grid();
   const auto task = static_cast<int32_t>(blockIdx.x * kPrepareWarps + warp_index());
   if (task >= workspace.chunks * problem.value_heads) {
@@ -139,7 +146,8 @@ __global__ __launch_bounds__(
   if (chunk.rows.length == 0) {
     return;
   }
-  Gram& gram = grams[warp_index()];
+  std::byte* scratch = ptx::dynamic_shared() + warp_index() * kScratchBytes<Element, kVariant>;
+  Gram& gram = *reinterpret_cast<Gram*>(scratch);
   auto& record = *reinterpret_cast<ChunkRecord*>(workspace.records +
                                                  int64_t{task} * workspace.scan.record_bytes());
   auto* chunk_decays = reinterpret_cast<float*>(&record + 1);
@@ -147,11 +155,11 @@ __global__ __launch_bounds__(
   float largest_gate = 0;
   int written_decays = 0;
   if constexpr (kVariant == Variant::kScalar) {
-    form_scalar_gram<Element>(problem, chunk, gram);
+    form_scalar_gram<Element>(problem, chunk, scratch);
   } else {
     largest_gate = form_channel_gram<Element, kVariant == Variant::kChannelGates>(
-        problem, workspace, chunk, gram, chunk_decays);
-    written_decays = ceil_div(problem.key_dim, kKeyStep) * kKeyStep;
+        problem, workspace, chunk, scratch, chunk_decays);
+    written_decays = ceil_div(problem.key_dim, kSlabKeys) * kSlabKeys;
   }
   const TokenGates gates = load_token_gates<kVariant>(problem, chunk);
   const float from_start = ptx::exp2(running_sum(gates.log2_decay));
@@ -168,19 +176,24 @@ __global__ __launch_bounds__(
   invert<Element>(gram, gates.beta, record.solve);
 }
 
-template <typename Element>
-Status launch_prepare(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
-  auto* kernel = prepare_chunks<Element, Variant::kScalar>;
-  if (problem.variant == Variant::kChannelDecay) {
-    kernel = prepare_chunks<Element, Variant::kChannelDecay>;
-  } else if (problem.variant == Variant::kChannelGates) {
-    kernel = prepare_chunks<Element, Variant::kChannelGates>;
-  }
+template <typename Element, Variant kVariant>
+Status launch_variant(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
   const auto tasks = static_cast<unsigned>(workspace.chunks * problem.value_heads);
   const gpu::Grid grid = {.blocks = ceil_div<unsigned>(tasks, kPrepareWarps),
                           .threads = 32 * kPrepareWarps,
+                          .shared_bytes = kPrepareWarps * kScratchBytes<Element, kVariant>,
                           .overlaps_prior = true};
-  return gpu::launch(kernel, grid, queue, problem, workspace);
+  return gpu::launch(prepare_chunks<Element, kVariant>, grid, queue, problem, workspace);
+}
+
+template <typename Element>
+Status launch_prepare(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
+  if (problem.variant == Variant::kScalar) {
+    return launch_variant<Element, Variant::kScalar>(problem, workspace, queue);
+  }
+  return problem.variant == Variant::kChannelDecay
+             ? launch_variant<Element, Variant::kChannelDecay>(problem, workspace, queue)
+             : launch_variant<Element, Variant::kChannelGates>(problem, workspace, queue);
 }
 
 }  // namespace deltarule::detail::sm80

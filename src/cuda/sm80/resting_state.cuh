@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/sequence.hpp"
+#include "cuda/ptx/opaque.cuh"
 #include "cuda/sm80/tile_copy.cuh"
 #include "cuda/sm80/workspace.hpp"
 
@@ -31,10 +32,19 @@ class RestingState {
   __device__ __forceinline__ RestingState(const Problem& problem, const ScanShape& shape)
       : key_major_(problem.state_layout == DELTARULE_STATE_KV),
         rows_(key_major_ ? shape.keys() : shape.columns()),
-        width_(key_major_ ? shape.columns() : shape.keys()) {}
+        width_(ptx::opaque(key_major_ ? shape.columns() : shape.keys())) {}
+
+  struct Steps {
+    int key;
+    int column;
+  };
+
+  [[nodiscard]] __device__ __forceinline__ Steps steps() const {
+    return key_major_ ? Steps{pitch(), 1} : Steps{1, pitch()};
+  }
 
   [[nodiscard]] __device__ __forceinline__ float& at(int key, int column) const {
-    return data()[key * (key_major_ ? pitch() : 1) + column * (key_major_ ? 1 : pitch())];
+    return data()[key * steps().key + column * steps().column];
   }
 
   // Room for kTokenVectors vectors over the keys.
@@ -47,9 +57,10 @@ class RestingState {
                                        int64_t slot) const {
     const Stored stored = locate(problem, problem.initial_state, slice, slot);
     if (slot < 0 || problem.initial_state.dtype == DELTARULE_F32) {
-      const int bytes = sizeof(float);
-      copy_tile({ptx::dynamic_shared(), pitch() * bytes, rows_, width_ * bytes}, stored.rows,
-                stored.count, {thread_index(), thread_count()});
+#pragma unroll 1
+      for (int row = kBandRows * warp_index(); row < rows_; row += kBandRows * warp_count()) {
+        load_rows<kBandRows>(tile().from_row(row), stored.rows.from_row(row), stored.count - row);
+      }
       ptx::commit_copies();
       ptx::wait_copies<0>();
     } else {
@@ -67,24 +78,21 @@ class RestingState {
 
   __device__ __forceinline__ void store(const Problem& problem, const StateView& view,
                                         const Slice& slice, int64_t slot) const {
-    constexpr int kRowLanes = 8;
     const Stored stored = locate(problem, view, slice, slot);
-    const bool whole = view.dtype == DELTARULE_F32 && stored.rows.aligned(sizeof(float4)) &&
-                       stored.elements % 4 == 0;
+    if (view.dtype == DELTARULE_F32) {
 #pragma unroll 1
-    for (int row = thread_index() / kRowLanes; row < stored.count;
-         row += thread_count() / kRowLanes) {
-      const float* from = data() + row * pitch();
-      std::byte* to = stored.rows.row(row);
-      if (whole) {
-        for (int quad = thread_index() % kRowLanes; quad < stored.elements / 4; quad += kRowLanes) {
-          reinterpret_cast<float4*>(to)[quad] = reinterpret_cast<const float4*>(from)[quad];
-        }
-      } else {
+      for (int row = kBandRows * warp_index(); row < stored.count;
+           row += kBandRows * warp_count()) {
+        store_rows<kBandRows>(tile().from_row(row), stored.rows.from_row(row), stored.count - row);
+      }
+      return;
+    }
 #pragma unroll 1
-        for (int index = thread_index() % kRowLanes; index < stored.elements; index += kRowLanes) {
-          gpu::store_element(to, view.dtype, index, from[index]);
-        }
+    for (int row = warp_index(); row < stored.count; row += warp_count()) {
+#pragma unroll 2
+      for (int column = lane_index(); column < stored.elements; column += 32) {
+        gpu::store_element(stored.rows.row(row), DELTARULE_BF16, column,
+                           data()[row * pitch() + column]);
       }
     }
   }
@@ -100,8 +108,12 @@ class RestingState {
     return reinterpret_cast<float*>(ptx::dynamic_shared());
   }
 
+  [[nodiscard]] __device__ __forceinline__ Tile tile() const {
+    return {ptx::dynamic_shared(), width_ * static_cast<int>(sizeof(float))};
+  }
+
   [[nodiscard]] __device__ __forceinline__ int pitch() const {
-    return width_ + kRowPadding / static_cast<int>(sizeof(float));
+    return tile().pitch() / static_cast<int>(sizeof(float));
   }
 
   [[nodiscard]] __device__ __forceinline__ Stored locate(const Problem& problem,

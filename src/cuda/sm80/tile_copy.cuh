@@ -1,4 +1,4 @@
-// Copies rows of any alignment into shared memory, and pads them with zeros.
+// A warp's copies between rows of any alignment in global memory and padded rows in shared memory.
 #pragma once
 
 #include <cstddef>
@@ -6,58 +6,107 @@
 
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/opaque.cuh"
 #include "cuda/sm80/warp.cuh"
+#include "plan/sm80.hpp"
 
 namespace deltarule::detail::sm80 {
 
 inline constexpr int kCopyBytes = 16;
+inline constexpr int kBandRows = 8;  // that one warp copies where a block shares a tile
 
-// The threads that share a copy: whole warps.
-struct Copiers {
-  int index;
-  int count;
-};
-
-// Rows in shared memory, measured in bytes.
-struct SharedTile {
+// Rows in shared memory, `width` bytes each and then their padding.
+struct Tile {
   std::byte* data;
-  int pitch;
-  int rows;
   int width;
+
+  [[nodiscard]] __device__ __forceinline__ int pitch() const { return width + kRowPadding; }
+  [[nodiscard]] __device__ __forceinline__ Tile from_row(int row) const {
+    return {data + row * pitch(), width};
+  }
+  template <typename Value>
+  [[nodiscard]] __device__ __forceinline__ Value& at(int row, int byte) const {
+    return *reinterpret_cast<Value*>(data + row * pitch() + byte);
+  }
 };
 
-static __device__ __noinline__ void copy_unaligned(std::byte* destination, const std::byte* source,
-                                                   int present_bytes) {
-  const auto* halves = reinterpret_cast<const uint16_t*>(source);
-  uint32_t words[4] = {};
+template <int kRows>
+__device__ __forceinline__ void load_unaligned(const Tile& tile, const Rows& source, int count) {
+#pragma unroll 1
+  for (int first = ptx::opaque(0); first < kRows; first += kBandRows) {
+#pragma unroll 1
+    for (int byte = 2 * lane_index(); byte < tile.width; byte += 2 * 32) {
+      const int present_rows = byte < source.width ? count - first : 0;
+      const std::byte* from = source.row(first) + byte;
+      uint16_t loaded[kBandRows];
 #pragma unroll
-  for (int half = 0; half < 8; ++half) {
-    words[half / 2] |= 2 * half < present_bytes ? uint32_t{halves[half]} << (half % 2 * 16U) : 0U;
+      for (int row = 0; row < kBandRows; ++row, from += source.stride) {
+        loaded[row] = row < present_rows ? *reinterpret_cast<const uint16_t*>(from) : 0;
+      }
+#pragma unroll
+      for (int row = 0; row < kBandRows; ++row) {
+        tile.at<uint16_t>(first + row, byte) = loaded[row];
+      }
+    }
   }
-  *reinterpret_cast<uint4*>(destination) = {words[0], words[1], words[2], words[3]};
 }
 
-// Fills the tile from the first `count` rows of `source`. Complete after ptx::wait_copies.
-__device__ __forceinline__ void copy_tile(const SharedTile& tile, const Rows& source, int count,
-                                          const Copiers& copiers) {
-  constexpr int kRowLanes = 8;
-  const bool aligned = source.aligned(kCopyBytes);
-  const int first_byte = copiers.index % kRowLanes * kCopyBytes;
+__device__ __forceinline__ void store_unaligned(const Tile& tile, const Rows& destination,
+                                                int count) {
 #pragma unroll 1
-  for (int row = copiers.index / kRowLanes; row < tile.rows; row += copiers.count / kRowLanes) {
-    std::byte* to = tile.data + row * tile.pitch;
-    const std::byte* from = source.row(row);
-    const int present = row < count ? source.width : 0;
-    if (aligned) {
-      const uint32_t address = ptx::shared_address(to);
-#pragma unroll 2
-      for (int byte = first_byte; byte < tile.width; byte += kRowLanes * kCopyBytes) {
-        ptx::copy_async_16(address + byte, from + byte, min(max(present - byte, 0), kCopyBytes));
+  for (int row = ptx::opaque(0); row < count; ++row) {
+#pragma unroll 1
+    for (int byte = 2 * lane_index(); byte < destination.width; byte += 2 * 32) {
+      *reinterpret_cast<uint16_t*>(destination.row(row) + byte) = tile.at<uint16_t>(row, byte);
+    }
+  }
+}
+
+// Fills kRows rows from the first `count` of `source`, and with zeros past those and past its
+// width. Complete after ptx::wait_copies. Unroll only for a width that is known at compile time.
+template <int kRows, int kRowLanes = 8, int kUnroll = 1>
+__device__ __forceinline__ void load_rows(const Tile& tile, const Rows& source, int count) {
+  if (!source.is_made_of(kCopyBytes)) {
+    load_unaligned<kRows>(tile, source, count);
+    return;
+  }
+  constexpr int kRowStep = 32 / kRowLanes;
+  constexpr int kByteStep = kRowLanes * kCopyBytes;
+  const int lane_row = lane_index() / kRowLanes;
+  const int lane_byte = lane_index() % kRowLanes * kCopyBytes;
+#pragma unroll kUnroll
+  for (int byte = 0; byte < tile.width; byte += kByteStep) {
+    const int present_rows = byte + lane_byte < source.width ? count - lane_row : 0;
+    const uint32_t to = ptx::shared_address(&tile.at<std::byte>(lane_row, lane_byte)) + byte;
+    const std::byte* from = source.row(lane_row) + lane_byte;
+#pragma unroll
+    for (int row = 0; row < kRows; row += kRowStep, from += kRowStep * source.stride) {
+      if (byte + kByteStep <= tile.width || byte + lane_byte < tile.width) {
+        ptx::copy_async_16(to + row * tile.pitch(), from + byte,
+                           row < present_rows ? kCopyBytes : 0);
       }
-    } else {
+    }
+  }
+}
+
+// Stores the first `count` of kRows rows, as far as the destination's width.
+template <int kRows, int kRowLanes = 8>
+__device__ __forceinline__ void store_rows(const Tile& tile, const Rows& destination, int count) {
+  if (!destination.is_made_of(kCopyBytes)) {
+    store_unaligned(tile, destination, min(count, kRows));
+    return;
+  }
+  constexpr int kRowStep = 32 / kRowLanes;
+  const int lane_row = lane_index() / kRowLanes;
 #pragma unroll 1
-      for (int byte = first_byte; byte < tile.width; byte += kRowLanes * kCopyBytes) {
-        copy_unaligned(to + byte, from + byte, present - byte);
+  for (int byte = lane_index() % kRowLanes * kCopyBytes; byte < destination.width;
+       byte += kRowLanes * kCopyBytes) {
+    std::byte* to = destination.row(lane_row) + byte;
+#pragma unroll
+    for (int row = 0; row < kRows; row += kRowStep, to += kRowStep * destination.stride) {
+      const uint4 piece = tile.at<uint4>(lane_row + row, byte);
+      if (row < count - lane_row) {
+        *reinterpret_cast<uint4*>(to) = piece;
       }
     }
   }

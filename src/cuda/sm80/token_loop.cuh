@@ -93,8 +93,8 @@ __device__ __forceinline__ void advance_column(const Problem& problem, const Sli
   }
 }
 
-__device__ __forceinline__ void run_tokens(const Problem& problem, const ScanShape& shape,
-                                           const Slice& slice, int begin, int end) {
+static __device__ __noinline__ void run_tokens(const Problem& problem, const ScanShape& shape,
+                                               Slice slice, int begin, int end) {
   const RestingState state(problem, shape);
   auto* channels = reinterpret_cast<TokenChannel*>(state.beside());
 #pragma unroll 1

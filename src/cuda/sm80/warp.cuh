@@ -20,12 +20,13 @@ inline constexpr bool kIsFloat = std::is_same_v<Element, float>;
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int thread_count() { return static_cast<int>(blockDim.x); }
-__device__ __forceinline__ int warp_index() { return thread_index() / 32; }
-__device__ __forceinline__ int lane_index() { return thread_index() % 32; }
+__device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / 32); }
+__device__ __forceinline__ int warp_count() { return static_cast<int>(blockDim.x / 32); }
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
 // An accumulator's element i is at row quad_index() + 8 (i / 2), column 2 quad_lane() + i % 2.
 __device__ __forceinline__ int quad_index() { return lane_index() / 4; }
-__device__ __forceinline__ int quad_lane() { return thread_index() % 4; }
+__device__ __forceinline__ int quad_lane() { return lane_index() % 4; }
 
 __device__ __forceinline__ float quad_sum(float x) {
   x += __shfl_xor_sync(kFullWarp, x, 1);
@@ -46,8 +47,12 @@ struct Rows {
   [[nodiscard]] __device__ __forceinline__ std::byte* row(int index) const {
     return data + index * stride;
   }
-  [[nodiscard]] __device__ __forceinline__ bool aligned(unsigned bytes) const {
-    return (reinterpret_cast<uintptr_t>(data) | static_cast<uintptr_t>(stride)) % bytes == 0;
+  [[nodiscard]] __device__ __forceinline__ Rows from_row(int index) const {
+    return {row(index), stride, width};
+  }
+  // Whether every row is whole, aligned pieces of this size.
+  [[nodiscard]] __device__ __forceinline__ bool is_made_of(uint32_t bytes) const {
+    return static_cast<uint32_t>(reinterpret_cast<uintptr_t>(data) | stride | width) % bytes == 0;
   }
 };
 
