@@ -6,6 +6,7 @@
 
 #include "errors.hpp"
 #include "scalars.hpp"
+#include "serving.hpp"
 
 namespace deltarule::python {
 namespace {
@@ -58,7 +59,8 @@ bool read_choice_option(std::string_view key, nb::handle value, deltarule_args& 
     return true;
   };
   if (key == "state_layout") {
-    return choose(args.state_layout, {{"kv", DELTARULE_STATE_KV}, {"vk", DELTARULE_STATE_VK}});
+    args.state_layout = read_state_layout(value);
+    return true;
   }
   if (key == "head_mapping") {
     return choose(args.head_mapping,
@@ -141,6 +143,12 @@ bool read_context_option(Call& call, std::string_view key, nb::handle value) {
 
 }  // namespace
 
+int32_t read_state_layout(nb::handle value) {
+  return value.is_none() ? 0
+                         : read_choice(value, "state_layout",
+                                       {{"kv", DELTARULE_STATE_KV}, {"vk", DELTARULE_STATE_VK}});
+}
+
 int32_t read_isa(nb::handle value, const char* name) {
   return read_choice(value, name,
                      {{"best", DELTARULE_ISA_BEST},
@@ -161,11 +169,13 @@ deltarule_args read_arguments(Call& call, const nb::tuple& inputs, const nb::dic
     const TensorField& input = kInputs[position];
     args.*input.field = call.view(inputs[position], input.name.data(), input.use);
   }
+  ServingOptions serving(call, args);
   for (const auto [keyword, value] : options) {
     const std::string_view key = read_text(keyword, "keyword");
-    const bool known =
-        read_tensor_option(call, key, value, args) || read_scalar_option(key, value, args) ||
-        read_choice_option(key, value, args) || read_context_option(call, key, value);
+    const bool known = read_tensor_option(call, key, value, args) ||
+                       read_scalar_option(key, value, args) ||
+                       read_choice_option(key, value, args) ||
+                       read_context_option(call, key, value) || serving.read(key, value);
     if (!known) {
       throw nb::type_error(("unexpected keyword argument '" + std::string(key) + "'").c_str());
     }

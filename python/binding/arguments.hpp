@@ -14,6 +14,7 @@ namespace deltarule::python {
 // for the default. Options of the context go to `call`.
 deltarule_args read_arguments(Call& call, const nb::tuple& inputs, const nb::dict& options);
 
+int32_t read_state_layout(nb::handle value);
 int32_t read_isa(nb::handle value, const char* name);
 
 inline int32_t device_of_isa(int32_t isa) {

@@ -7,6 +7,7 @@
 #include "call.hpp"
 #include "deltarule/deltarule.h"
 #include "scalars.hpp"
+#include "serving.hpp"
 
 namespace deltarule::python {
 namespace {
@@ -42,6 +43,7 @@ bool supports(nb::handle isa, nb::handle device_index) {
 NB_MODULE(_native, module) {
   module.def("forward", forward);
   module.def("plan_forward", plan_forward);
+  bind_serving(module);
   module.def("supports", supports);
   module.def("version", deltarule_version);
 }

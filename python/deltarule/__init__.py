@@ -3,7 +3,17 @@
 # _arrays imports PyTorch before _native loads, so that both use PyTorch's OpenMP runtime.
 from deltarule import _arrays, _native  # noqa: F401
 from deltarule._api import Fault, Plan, gated_delta_rule, plan, supports
+from deltarule._log import flush_log, new_log
 from deltarule._options import Options
 
 __version__ = _native.version()
-__all__ = ["Fault", "Options", "Plan", "gated_delta_rule", "plan", "supports"]
+__all__ = [
+    "Fault",
+    "Options",
+    "Plan",
+    "flush_log",
+    "gated_delta_rule",
+    "new_log",
+    "plan",
+    "supports",
+]

@@ -80,6 +80,19 @@ def gated_delta_rule(
             `checkpoint_positions` [N, C] tokens.
         faults: [1] int32; receives the `Fault` bits of sequences with bad index data.
         invariant: give a sequence the same bits in any batch.
+        parents: [N, D] for a tree of drafts: the earlier token that each follows, or -1.
+        accepted: [N]; 1 + the index of the last accepted draft of the previous call. Without a
+            log, the sequence starts from that draft's state in `token_states`.
+        log: from `new_log`; keeps recent tokens in place of states. See `flush_log`.
+        log_mode: "verify" logs the tokens as drafts; "decode" takes them as final, and writes the
+            state only when the log is full.
+        conv_weight, conv_bias: [C, W] and [C]: q, k and v first pass a causal convolution and SiLU.
+            The C channels are q's, then k's, then v's; W is at most 4.
+        conv_state: [N or slots, C, L], the last L >= W - 1 inputs; read with `initial_state` and
+            written with the final state.
+        norm_gate, norm_weight: [B, T, HV, V] and [V]: each head's output is RMS-normalised (with
+            `norm_epsilon`, 1e-6 by default), weighted, and multiplied by the gate's
+            `norm_activation`, "silu" or "sigmoid".
         algorithm: "auto", "recurrent", "chunked", or "reference" (float64, CPU only).
         isa: the newest instruction set to use.
         threads: CPU threads; OpenMP's (and so PyTorch's) number by default.

@@ -52,5 +52,5 @@ def forward(inputs: Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
     callers = option("out"), option("final_state"), option("token_states"), option("checkpoints")
     results = allocate_results(inputs, options)
     _native.forward(inputs, options)
-    _arrays.mark_written(*callers)
+    _arrays.mark_written(*callers, option("conv_state"))
     return results

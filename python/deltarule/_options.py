@@ -49,6 +49,19 @@ class Options(TypedDict, total=False):
     faults: Array | None
     invariant: bool
 
+    parents: Indices | None
+    accepted: Indices | None
+    log: Array | None
+    log_mode: Literal["verify", "decode"]
+
+    conv_weight: Array | None
+    conv_bias: Array | None
+    conv_state: Array | None
+    norm_gate: Array | None
+    norm_weight: Array | None
+    norm_activation: Literal["silu", "sigmoid"]
+    norm_epsilon: float | None
+
     algorithm: Algorithm
     isa: Isa
     threads: int | None

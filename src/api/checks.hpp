@@ -14,8 +14,6 @@ Status check_tokens(const deltarule_args& args, Problem& problem, Regions& regio
 Status check_results(const deltarule_args& args, Problem& problem, Regions& regions);
 // Every state, and the indices into their pools.
 Status check_states(const deltarule_args& args, Problem& problem, Regions& regions);
-// `drafts` and `layer`, if there is either.
-Status check_serving(const deltarule_args& args, Problem& problem, Regions& regions);
 
 // `types`, or any float type if the call is for the reference.
 inline TypeSet allowed_types(const deltarule_args& args, TypeSet types) {

@@ -2,6 +2,7 @@
 #include "api/boundary.hpp"
 #include "api/checks.hpp"
 #include "api/dispatch.hpp"
+#include "api/serving.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -12,6 +13,7 @@ struct ForwardCall {
   Problem problem;
   Regions regions;
   Route route;
+  ServingCall serving;
 };
 
 Status prepare(const deltarule_args* args, const deltarule_context* context, ForwardCall& call) {
@@ -21,11 +23,15 @@ Status prepare(const deltarule_args* args, const deltarule_context* context, For
   DELTARULE_TRY(check_results(call.args, call.problem, call.regions));
   DELTARULE_TRY(check_states(call.args, call.problem, call.regions));
   if (call.problem.has_serving) {
-    DELTARULE_TRY(check_serving(call.args, call.problem, call.regions));
+    DELTARULE_TRY(check_serving(call.args, call.serving, call.problem, call.regions));
   }
   DELTARULE_TRY(call.regions.check_overlap());
-  return choose_route(call.problem, static_cast<deltarule_algorithm>(call.args.algorithm),
-                      call.context, call.route);
+  const auto algorithm = static_cast<deltarule_algorithm>(call.args.algorithm);
+  if (call.problem.has_serving) {
+    return choose_serving_route(call.problem, algorithm, call.context, call.serving,
+                                call.route.plan);
+  }
+  return choose_route(call.problem, algorithm, call.context, call.route);
 }
 
 }  // namespace
@@ -46,6 +52,9 @@ deltarule_status deltarule_forward(const deltarule_args* args, const deltarule_c
   return detail::at_boundary([&] {
     detail::ForwardCall call;
     DELTARULE_TRY(detail::prepare(args, context, call));
+    if (call.problem.has_serving) {
+      return detail::run_serving(call.problem, call.serving, call.context, call.regions);
+    }
     return detail::run_route(call.problem, call.route, call.context, call.regions);
   });
 }

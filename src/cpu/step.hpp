@@ -10,7 +10,8 @@ struct Step {
   const Token* token = nullptr;
   const float* value = nullptr;  // the token's, from the block's first column on
   float* output = nullptr;
-  int keys = 0;  // keys and columns are multiples of kPadding
+  float* update = nullptr;  // receives u, unless null
+  int keys = 0;             // keys and columns are multiples of kPadding
   int columns = 0;
   float state_limit = 0;
   StateBlock source;  // source and target have one type and layout, and may be the same

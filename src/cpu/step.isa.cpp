@@ -162,6 +162,9 @@ class Stepper {
   [[nodiscard]] DELTARULE_INLINE Floats finish(int column, Floats recalled, Floats output) const {
     const Floats update = load(step_.value + column) - recalled;
     store(step_.output + column, multiply_add(broadcast(readers_.query_dot_key), update, output));
+    if (step_.update != nullptr) {
+      store(step_.update + column, update);
+    }
     return update;
   }
 

@@ -1,0 +1,101 @@
+// The log's entry points. A flush is a call with that log and no tokens.
+#include <string>
+
+#include "api/boundary.hpp"
+#include "api/checks.hpp"
+#include "api/serving.hpp"
+
+namespace deltarule::detail {
+namespace {
+
+bool is_head_dim(int64_t size) { return size >= 1 && size <= DELTARULE_MAX_HEAD_DIM; }
+
+Status check_flushed_pool(const deltarule_flush_args& args, Problem& problem, Regions& regions) {
+  DELTARULE_TRY(check_choice("state_layout", args.state_layout, DELTARULE_STATE_VK));
+  problem.state_layout = static_cast<deltarule_state_layout>(args.state_layout);
+  const bool keys_first = problem.state_layout == DELTARULE_STATE_KV;
+  const deltarule_tensor& state = args.state;
+  DELTARULE_TRY(
+      check_rows("state", state, kStateTypes,
+                 {{"slots"}, {"HV"}, {keys_first ? "K" : "V"}, {keys_first ? "V" : "K"}}));
+  for (const int64_t size : {state.shape[2], state.shape[3]}) {
+    if (!is_head_dim(size)) {
+      return invalid("state", "K and V from 1 to " + std::to_string(DELTARULE_MAX_HEAD_DIM), size);
+    }
+  }
+  if (state.shape[1] > kMaxCount) {
+    return invalid("state", "HV below 2^31", state.shape[1]);
+  }
+  problem.qk_heads = problem.value_heads = static_cast<int32_t>(state.shape[1]);
+  problem.key_dim = static_cast<int32_t>(state.shape[keys_first ? 2 : 3]);
+  problem.value_dim = static_cast<int32_t>(state.shape[keys_first ? 3 : 2]);
+  problem.initial_state = problem.final_state = state_view(state, problem.state_layout);
+  regions.add("state", state, Access::kWrite);
+  return check_log("log", args.log, LogUse::kFlush, problem, regions);
+}
+
+Status check_flushed_slots(const deltarule_flush_args& args, Problem& problem, Regions& regions) {
+  if ((args.flags & ~uint32_t{DELTARULE_HAS_PADDING_SLOT}) != 0) {
+    return invalid("flags", "0 or DELTARULE_HAS_PADDING_SLOT", args.flags);
+  }
+  problem.padding_slot = args.flags != 0 ? args.padding_slot : -1;
+  problem.sequences = problem.final_state.slots;
+  if (present(args.slots)) {
+    DELTARULE_TRY(check_tensor("slots", args.slots, kIndexTypes, {{"N"}}));
+    problem.sequences = args.slots.shape[0];
+    problem.read_slots = index_view(args.slots);
+    regions.add("slots", args.slots, Access::kRead);
+  }
+  if (problem.sequences > kMaxCount || problem.sequences * problem.value_heads > kMaxCount) {
+    return invalid("slots", "N x HV below 2^31", problem.sequences);
+  }
+  problem.batch = problem.sequences;
+  if (present(args.accepted)) {
+    DELTARULE_TRY(check_tensor("accepted", args.accepted, kIndexTypes, {{"N", problem.sequences}}));
+    problem.serving.accepted = index_view(args.accepted);
+    regions.add("accepted", args.accepted, Access::kRead);
+  }
+  if (present(args.faults)) {
+    DELTARULE_TRY(check_tensor("faults", args.faults, only(DELTARULE_I32), {{"words", 1}}));
+    problem.faults = static_cast<int32_t*>(args.faults.data);
+    regions.add("faults", args.faults, Access::kWrite);
+  }
+  return {};
+}
+
+Status flush_log(const deltarule_flush_args* given_args, const deltarule_context* given_context) {
+  deltarule_flush_args args;
+  deltarule_context context;
+  DELTARULE_TRY(read_struct("args", given_args, sizeof args, args));
+  DELTARULE_TRY(read_context(given_context, context));
+  Problem problem;
+  problem.has_serving = true;
+  problem.g.per_channel = true;  // as any entry may be
+  Regions regions;
+  DELTARULE_TRY(check_flushed_pool(args, problem, regions));
+  DELTARULE_TRY(check_flushed_slots(args, problem, regions));
+  DELTARULE_TRY(regions.check_overlap());
+  ServingCall call;
+  deltarule_plan plan;
+  DELTARULE_TRY(choose_serving_route(problem, DELTARULE_ALGORITHM_AUTO, context, call, plan));
+  return run_serving(problem, call, context, regions);
+}
+
+}  // namespace
+}  // namespace deltarule::detail
+
+namespace detail = deltarule::detail;
+
+int64_t deltarule_log_floats(int32_t key_dim, int32_t value_dim, int32_t capacity) {
+  if (!detail::is_head_dim(key_dim) || !detail::is_head_dim(value_dim) || capacity < 1 ||
+      capacity > DELTARULE_MAX_DRAFTS) {
+    return 0;
+  }
+  return detail::kLogHeaderFloats +
+         int64_t{capacity} * detail::log_entry_floats(key_dim, value_dim);
+}
+
+deltarule_status deltarule_flush_log(const deltarule_flush_args* args,
+                                     const deltarule_context* context) {
+  return detail::at_boundary([&] { return detail::flush_log(args, context); });
+}

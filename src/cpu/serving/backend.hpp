@@ -1,0 +1,16 @@
+// The CPU serving kernels' entry points. `isa` is one that cpu::choose has returned.
+#pragma once
+
+#include "core/problem.hpp"
+
+namespace deltarule::detail::cpu {
+
+// The recurrence with its drafts.
+void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_context& context);
+// Writes the convolved q, k and v to `convolved`, a dense [B, T, C] of q's type.
+void run_convolution(const Problem& problem, void* convolved, deltarule_isa isa,
+                     const deltarule_context& context);
+// Normalises and gates `out` in place.
+void run_gated_norm(const Problem& problem, deltarule_isa isa, const deltarule_context& context);
+
+}  // namespace deltarule::detail::cpu

@@ -1,0 +1,210 @@
+// The short convolution and the gated norm.
+#include "cpu/serving/kernels.hpp"
+#include "cpu/simd/convert.hpp"
+#include "cpu/simd/math.hpp"
+
+namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
+namespace {
+
+constexpr int kTaps = DELTARULE_MAX_CONV_WIDTH;
+constexpr int kRowsFetchedAhead = 8;
+
+using Row = float[DELTARULE_MAX_HEAD_DIM];
+
+// Some channels of one slot of a ChannelView. Its columns are the last of kTaps rows.
+class ChannelBlock {
+ public:
+  ChannelBlock(const ChannelView& view, int64_t slot, int first_channel, int count)
+      : view_(view), first_(view.offset(slot, first_channel)), count_(count) {}
+
+  void read(Row* rows) const {
+    if (is_interleaved()) {
+      alignas(kCacheLine) float block[kTaps * DELTARULE_MAX_HEAD_DIM];
+      load_row(view_.data, view_.dtype, first_, count_ * view_.columns, block);
+      each_interleaved(block, rows, [](float packed, float& element) { element = packed; });
+      return;
+    }
+    for (int column = 0; column < view_.columns; ++column) {
+      float* row = rows[kTaps - view_.columns + column];
+      if (view_.channel_stride == 1) {
+        load_row(view_.data, view_.dtype, offset(0, column), count_, row);
+        continue;
+      }
+      for (int channel = 0; channel < count_; ++channel) {
+        row[channel] = load_element(view_.data, view_.dtype, offset(channel, column));
+      }
+    }
+  }
+
+  void write(Row* rows) const {
+    if (is_interleaved()) {
+      alignas(kCacheLine) float block[kTaps * DELTARULE_MAX_HEAD_DIM];
+      each_interleaved(block, rows, [](float& packed, float element) { packed = element; });
+      store_row(view_.data, view_.dtype, first_, count_ * view_.columns, block);
+      return;
+    }
+    for (int column = 0; column < view_.columns; ++column) {
+      const float* row = rows[kTaps - view_.columns + column];
+      if (view_.channel_stride == 1) {
+        store_row(view_.data, view_.dtype, offset(0, column), count_, row);
+        continue;
+      }
+      for (int channel = 0; channel < count_; ++channel) {
+        alignas(kCacheLine) const float element[kLanes] = {row[channel]};
+        store_row(view_.data, view_.dtype, offset(channel, column), 1, element);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] int64_t offset(int channel, int column) const {
+    return first_ + channel * view_.channel_stride + column * view_.column_stride;
+  }
+  [[nodiscard]] bool is_interleaved() const {
+    return view_.columns >= kTaps - 1 && view_.column_stride == 1 &&
+           view_.channel_stride == view_.columns;
+  }
+
+  // A constant count of columns lets the compiler shuffle whole vectors.
+  template <int kColumns, typename Move>
+  void each_of(float* __restrict block, Row* __restrict rows, Move move) const {
+    const int count = count_;
+    for (int channel = 0; channel < count; ++channel) {
+      for (int column = 0; column < kColumns; ++column) {
+        move(block[channel * kColumns + column], rows[kTaps - kColumns + column][channel]);
+      }
+    }
+  }
+  template <typename Move>
+  void each_interleaved(float* block, Row* rows, Move move) const {
+    if (view_.columns == kTaps) {
+      each_of<kTaps>(block, rows, move);
+    } else {
+      each_of<kTaps - 1>(block, rows, move);
+    }
+  }
+
+  const ChannelView& view_;
+  int64_t first_;
+  int count_;
+};
+
+// One head of q, k or v.
+struct InputHead {
+  const TokenView* view;
+  int head;
+  int first_channel;
+  int count;
+};
+
+InputHead input_head(const Problem& problem, int head) {
+  if (head < 2 * problem.qk_heads) {
+    return {head < problem.qk_heads ? &problem.q : &problem.k, head % problem.qk_heads,
+            head * problem.key_dim, problem.key_dim};
+  }
+  const int value_head = head - 2 * problem.qk_heads;
+  return {&problem.v, value_head,
+          2 * problem.qk_heads * problem.key_dim + value_head * problem.value_dim,
+          problem.value_dim};
+}
+
+void clear(Row* rows, int count) {
+  for (int tap = 0; tap < kTaps; ++tap) {
+    __builtin_memset(rows[tap], 0, sizeof(float) * round_up(count, kLanes));
+  }
+}
+
+void fetch_row(const TokenView& view, int64_t offset, int count) {
+  const int bytes = element_bytes(view.dtype);
+  for (int byte = 0; byte < count * bytes; byte += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(view.data) + offset * bytes + byte);
+  }
+}
+
+}  // namespace
+
+void convolve_head(const Problem& problem, const Sequence& sequence, int32_t head,
+                   void* convolved) {
+  const Convolution& convolution = problem.serving.convolution;
+  const auto [view, head_in_view, first_channel, count] = input_head(problem, head);
+  alignas(kCacheLine) Row weights[kTaps];
+  alignas(kCacheLine) Row biases[kTaps];
+  alignas(kCacheLine) Row window[kTaps];  // a ring: token t is row t % kTaps
+  clear(weights, count);
+  clear(biases, count);
+  clear(window, count);
+  ChannelBlock(convolution.weight, 0, first_channel, count).read(weights);
+  ChannelBlock(convolution.bias, 0, first_channel, count).read(biases);
+  if (sequence.read_slot >= 0) {
+    ChannelBlock(convolution.state, sequence.read_slot, first_channel, count).read(window);
+  }
+
+  int64_t input = sequence.batch * view->batch_stride + sequence.first_row * view->token_stride +
+                  head_in_view * view->head_stride;
+  int64_t output =
+      (sequence.batch * problem.tokens + sequence.first_row) * convolution.channels + first_channel;
+  for (int64_t token = 0; token < sequence.length; ++token) {
+    if (token + kRowsFetchedAhead < sequence.length) {
+      fetch_row(*view, input + kRowsFetchedAhead * view->token_stride, count);
+    }
+    load_row(view->data, view->dtype, input, count, window[token % kTaps]);
+    alignas(kCacheLine) Row result;
+    for (int at = 0; at < count; at += kLanes) {
+      Floats total = load(biases[kTaps - 1] + at);
+      for (int tap = kTaps - convolution.weight.columns; tap < kTaps; ++tap) {
+        total = multiply_add(load(weights[tap] + at), load(window[(token + 1 + tap) % kTaps] + at),
+                             total);
+      }
+      store(result + at, total * sigmoid(total));
+    }
+    store_row(convolved, view->dtype, output, count, result);
+    input += view->token_stride;
+    output += convolution.channels;
+  }
+
+  if (sequence.write_slot >= 0) {
+    alignas(kCacheLine) Row history[kTaps];
+    for (int tap = 0; tap < kTaps; ++tap) {
+      __builtin_memcpy(history[tap], window[(sequence.length + tap) % kTaps],
+                       sizeof(float) * round_up(count, kLanes));
+    }
+    ChannelBlock(convolution.state, sequence.write_slot, first_channel, count).write(history);
+  }
+}
+
+void gate_rows(const Problem& problem, int64_t begin, int64_t end) {
+  const GatedNorm& norm = problem.serving.norm;
+  const int count = problem.value_dim;
+  alignas(kCacheLine) Row weights;
+  alignas(kCacheLine) Row values;
+  alignas(kCacheLine) Row gates;
+  if (norm.weight.present()) {
+    load_row(norm.weight.data, norm.weight.dtype, 0, count, weights);
+  }
+  for (int64_t item = begin; item < end; ++item) {
+    const auto head = static_cast<int32_t>(item % problem.value_heads);
+    const int64_t row = item / problem.value_heads % problem.tokens;
+    const int64_t batch = item / problem.value_heads / problem.tokens;
+    const int64_t output = problem.out.offset(batch, row, head);
+    load_row(problem.out.data, problem.out.dtype, output, count, values);
+    load_row(norm.gate.data, norm.gate.dtype, norm.gate.offset(batch, row, head), count, gates);
+    Floats squares{};
+    for (int at = 0; at < count; at += kLanes) {
+      squares = multiply_add(load(values + at), load(values + at), squares);
+    }
+    const float factor =
+        1.0F / __builtin_sqrtf(sum(squares) / static_cast<float>(count) + norm.epsilon);
+    for (int at = 0; at < count; at += kLanes) {
+      const Floats value = load(values + at);
+      const Floats raw = load(gates + at);
+      const Floats gate =
+          norm.activation == DELTARULE_NORM_SILU ? raw * sigmoid(raw) : sigmoid(raw);
+      const Floats weight = norm.weight.present() ? load(weights + at) : broadcast(1.0F);
+      // The zeros of a skipped row stay zeros, whatever its gates hold.
+      store(values + at, value == 0.0F ? Floats{} : value * factor * weight * gate);
+    }
+    store_row(problem.out.data, problem.out.dtype, output, count, values);
+  }
+}
+
+}  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

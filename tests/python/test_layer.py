@@ -1,0 +1,255 @@
+"""The convolution and the gated norm around the recurrence, against PyTorch's in float64."""
+
+import itertools
+
+import pytest
+import torch
+from torch.nn import functional
+
+import deltarule
+from harness import (
+    BF16,
+    BOUND,
+    CUDA,
+    F32,
+    make_call,
+    on,
+    poison,
+    relative_error,
+    same_bits,
+    select_tokens,
+    to_device,
+    with_poisoned_results,
+)
+from serving_harness import advance, on_each_isa
+
+# The convolved q, k and v, and the output before its norm, may each be rounded to the input type.
+LAYER_BOUND = {dtype: 1.5 * bound for dtype, bound in BOUND.items()}
+
+
+def packed_inputs(call):
+    return torch.cat([call[name].flatten(2) for name in "qkv"], dim=-1)
+
+
+def split_like(packed, call):
+    parts = packed.split([call[name].shape[2:].numel() for name in "qkv"], dim=-1)
+    return {
+        name: x.unflatten(-1, call[name].shape[2:]) for name, x in zip("qkv", parts, strict=True)
+    }
+
+
+def make_layer(variant="gdn", dtype=BF16, *, width=4, history=4, **shape):
+    """A call whose q, k and v are slices of one projection, with every fused option on."""
+    call = make_call(variant, dtype, l2_norm=True, beta_activation="sigmoid", **shape)
+    projection = torch.randn(packed_inputs(call).shape).to(dtype)
+    channels, heads = projection.shape[-1], call["v"].shape[2]
+    if "g" in call:
+        call |= {"gate_activation": "softplus", "a_log": torch.rand(heads) - 3}
+    return (call | split_like(projection, call)) | {
+        "conv_weight": (0.5 * torch.randn(channels, width)).to(dtype),
+        "conv_bias": 0.1 * torch.randn(channels),
+        "conv_state": torch.randn(len(call["initial_state"]), channels, history).to(dtype),
+        "norm_gate": torch.randn(call["v"].shape).to(dtype),
+        "norm_weight": (1 + torch.rand(call["v"].shape[-1])).to(dtype),
+    }
+
+
+def without(call, *names):
+    return {name: value for name, value in call.items() if name not in names}
+
+
+def convolve(call, inputs, history):
+    """[T, C] inputs after a [C, L] history: the convolved inputs, and the next history."""
+    weight, bias = call["conv_weight"].double(), call.get("conv_bias", torch.zeros(()))
+    line = torch.cat([functional.pad(history.double(), (4, 0)), inputs.double().T], dim=1)
+    windows = line.unfold(1, weight.shape[1], 1)
+    total = (windows[:, windows.shape[1] - len(inputs) :] * weight[:, None]).sum(-1).T + bias
+    return functional.silu(total), line[:, line.shape[1] - history.shape[1] :]
+
+
+def gated_norm(call, out, gate):
+    activation = torch.sigmoid if call.get("norm_activation") == "sigmoid" else functional.silu
+    normalised = functional.rms_norm(out, out.shape[-1:], eps=call.get("norm_epsilon", 1e-6))
+    return normalised * call.get("norm_weight", 1) * activation(gate.double())
+
+
+def expected_layer(call):
+    """The output, final states and histories of a call without slots."""
+    batch_size, tokens = call["v"].shape[:2]
+    spans = [(batch, 0, tokens) for batch in range(batch_size)]
+    if "cu_seqlens" in call:
+        spans = [(0, *span) for span in itertools.pairwise(call["cu_seqlens"].tolist())]
+    inputs, out = packed_inputs(call).double(), torch.zeros(call["v"].shape, dtype=torch.float64)
+    no_histories = torch.zeros(len(spans), inputs.shape[-1], 0)
+    states, histories = [], list(call.get("conv_state", no_histories))
+    for index, (batch, begin, end) in enumerate(spans):
+        if "conv_weight" in call:
+            rows = inputs[batch, begin:end]
+            rows[:], histories[index] = convolve(call, rows, histories[index])
+        convolved = call | split_like(inputs, call)
+        outputs, state = advance(convolved, batch, range(begin, end), call["initial_state"][index])
+        if "norm_gate" in call:
+            outputs = gated_norm(call, outputs, call["norm_gate"][batch, begin:end])
+        out[batch, begin:end] = outputs
+        states.append(state)
+    return {"out": out, "final_state": torch.stack(states), "conv_state": torch.stack(histories)}
+
+
+def run_layer(backend, call):
+    call = backend.options | to_device(with_poisoned_results(call), backend.device)
+    deltarule.gated_delta_rule(**call)
+    return {name: call[name].cpu() for name in ("out", "final_state", "conv_state") if name in call}
+
+
+def assert_matches(actual, expected, dtype):
+    assert relative_error(actual["out"], expected["out"]) < LAYER_BOUND[dtype]
+    assert relative_error(actual["final_state"], expected["final_state"]) < LAYER_BOUND[dtype]
+    if "conv_state" in actual:
+        assert torch.equal(actual["conv_state"].double(), expected["conv_state"])
+
+
+def check_layer(backend, call):
+    assert_matches(run_layer(backend, call), expected_layer(call), call["q"].dtype)
+
+
+DECODE_AND_PREFILL = pytest.mark.parametrize("tokens", [1, 3, 70])
+
+
+@on_each_isa
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_variants_and_types(tokens, variant, dtype, backend):
+    check_layer(backend, make_layer(variant, dtype, batch=2, tokens=tokens))
+
+
+@on_each_isa
+@DECODE_AND_PREFILL
+@pytest.mark.parametrize("width, history", [(1, 0), (2, 1), (2, 4), (3, 2), (4, 3)])
+def test_widths(width, history, tokens, backend):
+    shape = {"tokens": tokens, "dims": (20, 33)}
+    check_layer(backend, make_layer(dtype=F32, width=width, history=history, **shape))
+
+
+@on_each_isa
+@pytest.mark.parametrize("tokens", [2, 20])
+@pytest.mark.parametrize("mapping", ["grouped", "tiled"])
+@pytest.mark.parametrize(
+    "heads, dims",
+    [((2, 2), (96, 192)), ((2, 6), (64, 64)), ((2, 20), (5, 3)), ((1, 2), (300, 290))],
+)
+def test_heads_and_sizes(heads, dims, mapping, tokens, backend):
+    shape = {"heads": heads, "dims": dims, "head_mapping": mapping, "state_layout": "vk"}
+    check_layer(backend, make_layer(dtype=F32, tokens=tokens, **shape))
+
+
+@on_each_isa
+@DECODE_AND_PREFILL
+@pytest.mark.parametrize(
+    "absent",
+    [
+        ("conv_bias", "norm_weight"),
+        ("conv_state",),
+        ("conv_weight", "conv_bias", "conv_state"),
+        ("norm_gate", "norm_weight"),
+    ],
+    ids="+".join,
+)
+def test_parts_are_optional(absent, tokens, backend):
+    options = {"norm_activation": "sigmoid", "norm_epsilon": 0.01}
+    call = make_layer(dtype=F32, tokens=tokens, dims=(32, 32), **options)
+    check_layer(backend, without(call, *absent))
+
+
+@on_each_isa
+@DECODE_AND_PREFILL
+@pytest.mark.parametrize("spread", [1, 2])
+def test_weights_and_histories_take_any_strides(spread, tokens, backend):
+    call = make_layer(batch=2, tokens=tokens, dims=(32, 32), history=3)
+    for name in ("conv_weight", "conv_state"):
+        call[name] = call[name].mT.repeat_interleave(spread, -1).contiguous()[..., ::spread].mT
+    check_layer(backend, call)
+
+
+@on_each_isa
+@pytest.mark.parametrize("lengths", [[2, 0, 1, 3], [0, 70, 1, 2, 0, 17]])
+def test_packed_sequences_do_not_mix(lengths, backend):
+    call = make_layer(dtype=F32, lengths=[1, *lengths, 1], dims=(32, 32))
+    call |= {name: call[name][1:-1] for name in ("cu_seqlens", "initial_state", "conv_state")}
+    for name in ("q", "k", "v", "norm_gate"):
+        call[name][:, [0, -1]] = float("nan")
+    check_layer(backend, call)
+
+
+@on_each_isa
+@DECODE_AND_PREFILL
+def test_histories_follow_the_slots_of_the_states(tokens, backend):
+    call = make_layer(dtype=F32, batch=3, tokens=tokens, dims=(32, 32))
+    call["initial_state"][2] = call["conv_state"][2] = 0
+    expected = expected_layer(call)
+    expected["out"][1] = 0
+    for name, given in (("final_state", "initial_state"), ("conv_state", "conv_state")):
+        pool = torch.cat([call[given][:1], poison(3, *call[given].shape[1:])])
+        call[name] = call[given] = pool
+        expected[name] = torch.stack([pool[0], pool[1], expected[name][0], expected[name][2]])
+    call |= {"read_slots": [0, -1, 3], "write_slots": [2, 1, 3], "has_initial_state": [1, 1, 0]}
+    actual = run_layer(backend, call)
+    for name, tensor in actual.items():
+        assert relative_error(tensor, expected[name]) < LAYER_BOUND[F32]
+
+
+@on_each_isa
+@pytest.mark.parametrize("deferred", [False, True])
+def test_decode_continues_a_prefill(deferred, backend):
+    call = make_layer(dtype=F32, batch=2, tokens=26, heads=(2, 4), dims=(64, 64))
+    expected = expected_layer(call)
+    call = backend.options | to_device(call, backend.device)
+    pool = call["final_state"] = call["initial_state"]
+    log, outputs = deltarule.new_log(pool, 4), []
+    for begin, end in itertools.pairwise([0, *range(20, 27)]):
+        rows = (slice(None), slice(begin, end))
+        step = select_tokens(call, rows) | {"norm_gate": call["norm_gate"][rows]}
+        step |= {"log": log, "log_mode": "decode"} if deferred and begin > 0 else {}
+        outputs.append(deltarule.gated_delta_rule(**step)[0])
+    deltarule.flush_log(pool, log)
+    actual = {"out": torch.cat(outputs, 1), "final_state": pool, "conv_state": call["conv_state"]}
+    assert_matches(to_device(actual, "cpu"), expected, F32)
+
+
+@on_each_isa
+def test_invariant_mode_covers_the_layer(backend):
+    call = make_layer(lengths=[1, 70], invariant=True)
+    alone = select_tokens(call, (slice(None), slice(1))) | {"norm_gate": call["norm_gate"][:, :1]}
+    alone |= {name: call[name][:1] for name in ("initial_state", "conv_state")}
+    together, alone = run_layer(backend, call), run_layer(backend, without(alone, "cu_seqlens"))
+    assert same_bits(alone["out"], together["out"][:, :1])
+    assert same_bits(alone["final_state"], together["final_state"][:1])
+
+
+@on([CUDA])
+def test_a_decode_layer_is_one_kernel_without_workspace(backend):
+    call = to_device(make_layer(batch=2, tokens=1), backend.device)
+    assert deltarule.plan(**call) == ("cuda_layer", "recurrent", 0)
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"conv_weight": torch.zeros(31, 4)}, "conv_weight: expected shape"),
+        ({"conv_weight": torch.zeros(32, 5)}, "conv_weight: expected W from 1 to 4"),
+        ({"conv_weight": None}, "conv_bias: .*conv_weight"),
+        ({"conv_state": torch.zeros(1, 32, 2)}, "conv_state: expected L from 3 to 4"),
+        ({"conv_state": torch.zeros(2, 32, 3)}, "conv_state: expected shape"),
+        ({"conv_state": torch.zeros(1, 1, 3).expand(1, 32, 3)}, "conv_state: "),
+        ({"token_states": torch.zeros(1, 2, 2, 8, 8)}, "token_states: not supported"),
+        ({"parents": [[-1, 0]]}, "parents: not supported"),
+        ({"norm_gate": None}, "norm_weight: .*norm_gate"),
+        ({"norm_gate": torch.zeros(1, 2, 1, 8)}, "norm_gate: expected shape"),
+        ({"norm_weight": torch.zeros(7)}, "norm_weight: expected shape"),
+        ({"norm_activation": "relu"}, "norm_activation: expected"),
+        ({"norm_epsilon": 0.0}, "norm_epsilon: expected"),
+        ({"norm_epsilon": -1.0}, "norm_epsilon: expected"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(options, message):
+    with pytest.raises(ValueError, match=message):
+        deltarule.gated_delta_rule(**make_layer(tokens=2, dims=(8, 8)) | options)
