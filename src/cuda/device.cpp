@@ -2,9 +2,12 @@
 
 #include <cuda_runtime.h>
 
+#include <map>
+#include <mutex>
 #include <vector>
 
 #include "api/tensor_checks.hpp"
+#include "cuda/driver.hpp"
 #include "cuda/launch.cuh"
 
 namespace deltarule::detail::gpu {
@@ -34,6 +37,33 @@ Machine survey() {
                              .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
   }
   return machine;
+}
+
+// The runtime's cudaSetDevice cannot be undone: it replaces a context of the caller's own with the
+// primary one, and going back to a device that the thread had never used creates a context there.
+struct ContextCalls {
+  PFN_cuCtxGetCurrent_v4000 current = driver_function<decltype(current)>("cuCtxGetCurrent");
+  PFN_cuCtxPushCurrent_v4000 push = driver_function<decltype(push)>("cuCtxPushCurrent");
+  PFN_cuCtxPopCurrent_v4000 pop = driver_function<decltype(pop)>("cuCtxPopCurrent");
+  PFN_cuDevicePrimaryCtxRetain_v7000 retain =
+      driver_function<decltype(retain)>("cuDevicePrimaryCtxRetain");
+};
+
+const ContextCalls& context_calls() {
+  static const ContextCalls calls;
+  return calls;
+}
+
+// Retained once and for good, as the runtime does. Null on failure.
+CUcontext primary_context(int32_t device) {
+  static std::mutex mutex;
+  static std::map<int32_t, CUcontext> contexts;
+  const std::scoped_lock lock(mutex);
+  CUcontext& context = contexts[device];
+  if (context == nullptr && context_calls().retain(&context, device) != CUDA_SUCCESS) {
+    context = nullptr;
+  }
+  return context;
 }
 
 }  // namespace
@@ -79,17 +109,26 @@ Status check_pointer(const char* name, const void* pointer, int32_t device, void
 }
 
 Status DeviceScope::enter(int32_t device) {
+  const ContextCalls& calls = context_calls();
+  CUcontext context = nullptr;
   int current = 0;
-  DELTARULE_TRY(cuda_status(cudaGetDevice(&current), "reading the current device"));
-  // Even if it is current already: a new thread has no context until this call binds one.
-  DELTARULE_TRY(cuda_status(cudaSetDevice(device), "selecting the device"));
-  earlier_ = current == device ? -1 : current;
+  if (calls.current(&context) == CUDA_SUCCESS && context != nullptr &&
+      cudaGetDevice(&current) == cudaSuccess && current == device) {
+    return {};
+  }
+  context = primary_context(device);
+  pushed_ = context != nullptr && calls.push(context) == CUDA_SUCCESS;
+  if (!pushed_) {
+    return {DELTARULE_DEVICE_ERROR,
+            "context.device_index: the driver gave no context on device " + std::to_string(device)};
+  }
   return {};
 }
 
 DeviceScope::~DeviceScope() {
-  if (earlier_ >= 0) {
-    static_cast<void>(cudaSetDevice(earlier_));
+  if (pushed_) {
+    CUcontext ours = nullptr;
+    static_cast<void>(context_calls().pop(&ours));
   }
 }
 

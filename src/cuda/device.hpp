@@ -19,7 +19,8 @@ bool is_capturing(void* stream);
 // Kernels on `device` can use this pointer.
 Status check_pointer(const char* name, const void* pointer, int32_t device, void* stream);
 
-// Makes a device current on this thread, and restores the earlier one at the end of the scope.
+// Makes a device current on this thread until the end of the scope. A context that is current on it
+// already, such as a green context, stays so. find_chip() has accepted the device.
 class DeviceScope {
  public:
   DeviceScope() = default;
@@ -30,7 +31,7 @@ class DeviceScope {
   Status enter(int32_t device);
 
  private:
-  int earlier_ = -1;
+  bool pushed_ = false;
 };
 
 }  // namespace deltarule::detail::gpu

@@ -34,6 +34,21 @@ cudaMemPool_t pool_of(int32_t device) {
   return pool;
 }
 
+// While any thread captures a graph in the global mode, allocating or freeing would fail and spoil
+// that capture, unless this thread declares that its own work is no part of it.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { exchange(); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { exchange(); }
+
+ private:
+  void exchange() { static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode_)); }
+
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 cudaError_t allocate(void** data, size_t bytes, int32_t device, cudaStream_t stream) {
   // A graph owns the memory that it allocates, whatever the pool.
   if (is_capturing(stream)) {
@@ -47,6 +62,7 @@ cudaError_t allocate(void** data, size_t bytes, int32_t device, cudaStream_t str
 }  // namespace
 
 StreamMemory::StreamMemory(size_t bytes, int32_t device, void* stream) : stream_(stream) {
+  const RelaxedCapture relaxed;
   if (allocate(&data_, bytes, device, static_cast<cudaStream_t>(stream)) != cudaSuccess) {
     static_cast<void>(cudaGetLastError());
     data_ = nullptr;
@@ -55,6 +71,7 @@ StreamMemory::StreamMemory(size_t bytes, int32_t device, void* stream) : stream_
 
 StreamMemory::~StreamMemory() {
   if (data_ != nullptr) {
+    const RelaxedCapture relaxed;
     static_cast<void>(cudaFreeAsync(data_, static_cast<cudaStream_t>(stream_)));
   }
 }
