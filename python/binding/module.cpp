@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "arguments.hpp"
+#include "backward.hpp"
 #include "call.hpp"
 #include "deltarule/deltarule.h"
 #include "scalars.hpp"
@@ -44,6 +45,7 @@ NB_MODULE(_native, module) {
   module.def("forward", forward);
   module.def("plan_forward", plan_forward);
   bind_serving(module);
+  bind_backward(module);
   module.def("supports", supports);
   module.def("version", deltarule_version);
 }

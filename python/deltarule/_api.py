@@ -11,6 +11,9 @@ from deltarule._options import Algorithm, ArrayT, Isa, Options
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+if _arrays.TORCH_TENSOR:
+    from deltarule import _autograd
+
 
 class Fault(enum.IntFlag):
     """Faults in index data, as ORed into `faults`. Each skips its sequence."""
@@ -48,7 +51,8 @@ def gated_delta_rule(
         out = scale * S^T q
 
     The gates' shapes select the variant: DeltaNet, Gated DeltaNet, KDA or GDN-2. HG below is H or
-    HV. A CUDA call runs on the current stream, and a CUDA graph can capture it.
+    HV. A CUDA call runs on the current stream, and a CUDA graph can capture it. With PyTorch it is
+    differentiable, and works under autocast and `torch.compile`.
 
     Args:
         q, k: [B, T, H, K]; float32, bfloat16 or float16.
@@ -107,8 +111,13 @@ def gated_delta_rule(
     inputs = q, k, v, g, beta, w
     keywords: dict[str, Any] = options  # type: ignore[assignment]
     option = keywords.get
-    if _arrays.needs_gradient(*inputs, option("initial_state"), option("a_log"), option("dt_bias")):
-        raise ValueError("gradients are not supported: call this under torch.no_grad()")
+    if _arrays.TORCH_TENSOR and (
+        _autograd.is_involved()
+        or _arrays.needs_gradient(
+            *inputs, option("initial_state"), option("a_log"), option("dt_bias")
+        )
+    ):
+        return _autograd.call(inputs, keywords)
     return _eager.forward(inputs, keywords)
 
 

@@ -217,11 +217,15 @@ Status check_results(const deltarule_args& args, Problem& problem, Regions& regi
                             {"HV", problem.value_heads},
                             {"V", problem.value_dim}}));
   problem.out = token_view(args.out, problem.value_heads, args.head_mapping);
+  regions.add("out", args.out, Access::kWrite);
+  return check_faults(args, problem, regions);
+}
+
+Status check_faults(const deltarule_args& args, Problem& problem, Regions& regions) {
   if (present(args.faults)) {
     DELTARULE_TRY(check_tensor("faults", args.faults, only(DELTARULE_I32), {{"words", 1}}));
     problem.faults = static_cast<int32_t*>(args.faults.data);
   }
-  regions.add("out", args.out, Access::kWrite);
   regions.add("faults", args.faults, Access::kWrite);
   return {};
 }

@@ -12,6 +12,7 @@ namespace deltarule::detail {
 Status check_tokens(const deltarule_args& args, Problem& problem, Regions& regions);
 // `out` and `faults`.
 Status check_results(const deltarule_args& args, Problem& problem, Regions& regions);
+Status check_faults(const deltarule_args& args, Problem& problem, Regions& regions);
 // Every state, and the indices into their pools.
 Status check_states(const deltarule_args& args, Problem& problem, Regions& regions);
 

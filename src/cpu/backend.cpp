@@ -52,10 +52,6 @@ void zero_rows(const Problem& problem, int64_t batch, Range rows) {
   }
 }
 
-struct alignas(64) CacheLine {
-  std::byte bytes[64];
-};
-
 // Short sequences are shared out in fixed runs, so that a thread finds the same states in its
 // cache from call to call, and reads neighbouring heads in order.
 void run_short_sequences(const Problem& problem, const Schedule& schedule, deltarule_isa isa,

@@ -39,6 +39,9 @@ struct alignas(kCacheLine) Chunk {
   }
 };
 
+// For `chunk.tokens` as TokenStream::read leaves them: finds the overlaps, and decays the rows.
+void fold_decays(int keys, Chunk& chunk);
+
 // The chunk that starts at position `first` of the stream.
 void prepare_chunk(const Problem& problem, const TokenStream& stream, int64_t first, Chunk& chunk);
 

@@ -109,6 +109,11 @@ void apply_scalar_factors(const ScalarFactors& factors, int keys, Chunk& chunk) 
 
 }  // namespace
 
+void fold_decays(int keys, Chunk& chunk) {
+  find_overlaps<true>(keys, chunk);
+  decay_rows_from_start(keys, chunk);
+}
+
 void prepare_chunk(const Problem& problem, const TokenStream& stream, int64_t first, Chunk& chunk) {
   const int keys = round_up(problem.key_dim, kPadding);
   const bool limited = problem.state_limit > 0;
@@ -130,8 +135,7 @@ void prepare_chunk(const Problem& problem, const TokenStream& stream, int64_t fi
     chunk.erase.scales[token] = chunk.query.scales[token] = chunk.key.scales[token] = 1;
   }
   chunk.largest_key = limited ? largest_key(chunk, keys, chunk.key.scales) : 0;
-  find_overlaps<true>(keys, chunk);
-  decay_rows_from_start(keys, chunk);
+  fold_decays(keys, chunk);
 }
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

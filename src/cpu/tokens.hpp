@@ -76,6 +76,9 @@ class TokenStream {
     }
   }
 
+  [[nodiscard]] float gate_rate() const { return gate_rate_; }
+  [[nodiscard]] const float* gate_bias() const { return gate_bias_; }
+
  private:
   void read_scalar_decays(int64_t first, int count, TokenScalars& decays) const;
   void read_query_and_key(int64_t position, Token& token) const;

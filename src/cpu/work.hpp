@@ -15,6 +15,11 @@ inline constexpr int kChunkTokens = 8;
 // Heads are split at multiples of this many value columns, which every tile width divides.
 inline constexpr int kColumnUnit = 32;
 
+// The unit of scratch memory.
+struct alignas(64) CacheLine {
+  std::byte bytes[64];
+};
+
 // Some value columns of one head of one sequence. Columns never mix, so a column's bits do not
 // depend on how its head is split.
 struct Work {

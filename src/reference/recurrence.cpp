@@ -8,24 +8,10 @@
 namespace deltarule::detail::reference {
 namespace {
 
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double softplus(double x) { return std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x))); }
 
-double parameter(const ParameterView& view, int32_t head, int32_t channel) {
-  const int64_t index = head * view.head_stride + channel * view.channel_stride;
-  return view.present() ? load(view.data, view.dtype, index) : 0;
-}
-
 double activate_gate(const Problem& problem, double g, int32_t value_head, int32_t channel) {
-  if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY) {
-    const int32_t head = problem.g.head_of(value_head);
-    const double rate = std::exp(parameter(problem.a_log, head, 0));
-    const double biased = g + parameter(problem.dt_bias, head, channel);
-    g = problem.gate_activation == DELTARULE_GATE_SOFTPLUS
-            ? -rate * softplus(biased)
-            : problem.gate_lower_bound * sigmoid(rate * biased);
-  }
-  return std::min<double>(g, problem.gate_cap);
+  return std::min<double>(uncapped_gate(problem, g, value_head, channel), problem.gate_cap);
 }
 
 double activate_beta(const Problem& problem, double beta) {
@@ -36,6 +22,25 @@ double activate_beta(const Problem& problem, double beta) {
 }
 
 }  // namespace
+
+double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+double parameter(const ParameterView& view, int32_t head, int32_t channel) {
+  const int64_t index = head * view.head_stride + channel * view.channel_stride;
+  return view.present() ? load(view.data, view.dtype, index) : 0;
+}
+
+double uncapped_gate(const Problem& problem, double g, int32_t value_head, int32_t channel) {
+  if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY) {
+    const int32_t head = problem.g.head_of(value_head);
+    const double rate = std::exp(parameter(problem.a_log, head, 0));
+    const double biased = g + parameter(problem.dt_bias, head, channel);
+    g = problem.gate_activation == DELTARULE_GATE_SOFTPLUS
+            ? -rate * softplus(biased)
+            : problem.gate_lower_bound * sigmoid(rate * biased);
+  }
+  return g;
+}
 
 void read_row(const TokenView& view, Place place, int32_t count, double absent, Row& row) {
   const int64_t offset = view.offset(place.batch, place.row, place.head);

@@ -23,6 +23,10 @@ struct Place {
   int32_t head = 0;  // a value head
 };
 
+double sigmoid(double x);
+double parameter(const ParameterView& view, int32_t head, int32_t channel);  // 0 if absent
+double uncapped_gate(const Problem& problem, double g, int32_t value_head, int32_t channel);
+
 // `count` channels of a tensor. A scalar gate is repeated, and an absent one reads as `absent`.
 void read_row(const TokenView& view, Place place, int32_t count, double absent, Row& row);
 void write_row(const TokenView& view, Place place, int32_t count, const Row& row);

@@ -2,6 +2,7 @@
 #include <cstddef>
 #include <cstring>
 
+#include "deltarule/backward.h"
 #include "support.hpp"
 
 namespace deltarule::test {
@@ -57,6 +58,22 @@ TEST(Abi, ArgsLayout) {
   EXPECT_FIELD(deltarule_args, padding_slot, 2064, 8);
   EXPECT_FIELD(deltarule_args, drafts, 2072, 8);
   EXPECT_FIELD(deltarule_args, layer, 2080, 8);
+}
+
+TEST(Abi, GradientsLayout) {
+  EXPECT_EQ(sizeof(deltarule_gradients), 1064);
+  EXPECT_FIELD(deltarule_gradients, struct_size, 0, 4);
+  EXPECT_FIELD(deltarule_gradients, out, 8, 96);
+  EXPECT_FIELD(deltarule_gradients, final_state, 104, 96);
+  EXPECT_FIELD(deltarule_gradients, q, 200, 96);
+  EXPECT_FIELD(deltarule_gradients, k, 296, 96);
+  EXPECT_FIELD(deltarule_gradients, v, 392, 96);
+  EXPECT_FIELD(deltarule_gradients, g, 488, 96);
+  EXPECT_FIELD(deltarule_gradients, beta, 584, 96);
+  EXPECT_FIELD(deltarule_gradients, w, 680, 96);
+  EXPECT_FIELD(deltarule_gradients, a_log, 776, 96);
+  EXPECT_FIELD(deltarule_gradients, dt_bias, 872, 96);
+  EXPECT_FIELD(deltarule_gradients, initial_state, 968, 96);
 }
 
 TEST(Abi, ContextAndPlanLayouts) {

@@ -1,5 +1,6 @@
 # Pins the shared library's symbols, and checks that it loads without CUDA's libraries.
 set(released
+    deltarule_backward
     deltarule_burn_fused_recurrent
     deltarule_flush_log
     deltarule_forward
@@ -7,6 +8,7 @@ set(released
     deltarule_ik_delta_net_f32_cpu
     deltarule_last_error
     deltarule_log_floats
+    deltarule_plan_backward
     deltarule_plan_forward
     deltarule_supports
     deltarule_version)

@@ -33,4 +33,4 @@ def call_with_any_types(
     g, beta, w = _either(g, dtype), _either(beta, dtype), _either(w, dtype)
     initial_state = _either(initial_state, torch.bfloat16)
     out, state = gated_delta_rule(q, k, v, g, beta, w, initial_state=initial_state, **options)
-    return out if out_like.dtype == dtype else out.to(out_like.dtype), state
+    return out if out_like.dtype == out.dtype else out.to(out_like.dtype), state

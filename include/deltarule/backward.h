@@ -1,0 +1,55 @@
+/* The gradients of deltarule_forward. */
+#ifndef DELTARULE_BACKWARD_H
+#define DELTARULE_BACKWARD_H
+
+#include "deltarule/deltarule.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The gradient of a loss with respect to the field of deltarule_args that has the same name. Each
+ * has that field's shape, and strides of its own. */
+typedef struct deltarule_gradients {
+  uint32_t struct_size;
+  uint32_t reserved;
+
+  /* Read. */
+  deltarule_tensor out;         /* q's type */
+  deltarule_tensor final_state; /* absent (zero), f32 or bf16 */
+
+  /* Overwritten, each in its argument's type. Absent: not wanted. Rows outside every sequence get
+   * zero. A gate that several value heads share gets the sum over them. */
+  deltarule_tensor q;
+  deltarule_tensor k;
+  deltarule_tensor v;
+  deltarule_tensor g;
+  deltarule_tensor beta;
+  deltarule_tensor w;
+  deltarule_tensor a_log;
+  deltarule_tensor dt_bias;
+  /* f32 or bf16, whether or not the forward had an initial state. Alone, it costs far less. */
+  deltarule_tensor initial_state;
+} deltarule_gradients;
+
+/* Checks the arguments, and says which kernel would run and how much workspace it needs. */
+DELTARULE_API deltarule_status deltarule_plan_backward(const deltarule_args* args,
+                                                       const deltarule_gradients* gradients,
+                                                       const deltarule_context* context,
+                                                       deltarule_plan* plan);
+
+/* `args` are the forward's. The states between are computed again, so nothing else need be kept:
+ * `args.out` and `args.final_state` are not read and may be absent. Slots, token states,
+ * checkpoints, drafts, the fused layer and the state limit are refused.
+ *
+ * Every run gives the same bits. A refused call has written nothing. A CUDA call only enqueues
+ * work: it does not allocate or synchronise, and a CUDA graph can capture it. */
+DELTARULE_API deltarule_status deltarule_backward(const deltarule_args* args,
+                                                  const deltarule_gradients* gradients,
+                                                  const deltarule_context* context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

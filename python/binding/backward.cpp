@@ -1,0 +1,59 @@
+// deltarule_backward on Python arrays.
+#include "backward.hpp"
+
+#include <iterator>
+#include <string>
+
+#include "arguments.hpp"
+#include "deltarule/backward.h"
+#include "errors.hpp"
+
+namespace deltarule::python {
+namespace {
+
+struct GradientField {
+  const char* name;
+  deltarule_tensor deltarule_gradients::*field;
+  Use use;
+};
+
+constexpr GradientField kGradients[] = {
+    {"gradients.out", &deltarule_gradients::out, Use::kChannels},
+    {"gradients.final_state", &deltarule_gradients::final_state, Use::kChannels},
+    {"gradients.q", &deltarule_gradients::q, Use::kWrite},
+    {"gradients.k", &deltarule_gradients::k, Use::kWrite},
+    {"gradients.v", &deltarule_gradients::v, Use::kWrite},
+    {"gradients.g", &deltarule_gradients::g, Use::kWrite},
+    {"gradients.beta", &deltarule_gradients::beta, Use::kWrite},
+    {"gradients.w", &deltarule_gradients::w, Use::kWrite},
+    {"gradients.a_log", &deltarule_gradients::a_log, Use::kWrite},
+    {"gradients.dt_bias", &deltarule_gradients::dt_bias, Use::kWrite},
+    {"gradients.initial_state", &deltarule_gradients::initial_state, Use::kWrite},
+};
+
+// `arrays` are in the order of deltarule_gradients. Returns the kernel's name.
+const char* backward(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& arrays) {
+  if (arrays.size() != std::size(kGradients)) {
+    raise_value("gradients", "one for each field", std::to_string(arrays.size()) + " items");
+  }
+  Call call;
+  const deltarule_args args = read_arguments(call, inputs, options);
+  auto& gradients = call.extension<deltarule_gradients>();
+  for (size_t position = 0; position < std::size(kGradients); ++position) {
+    const GradientField& gradient = kGradients[position];
+    gradients.*gradient.field = call.view(arrays[position], gradient.name, gradient.use);
+  }
+  auto& plan = call.extension<deltarule_plan>();
+  Call::raise_unless_ok(deltarule_plan_backward(&args, &gradients, &call.context(), &plan));
+  call.reserve_workspace(plan.workspace_bytes);
+  call.run([&](const deltarule_context* context) {
+    return deltarule_backward(&args, &gradients, context);
+  });
+  return plan.kernel;
+}
+
+}  // namespace
+
+void bind_backward(nb::module_& module) { module.def("backward", backward); }
+
+}  // namespace deltarule::python

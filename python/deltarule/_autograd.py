@@ -1,0 +1,149 @@
+"""Calls that PyTorch takes part in: under autograd, autocast or `torch.compile`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from deltarule import _arrays, _eager, _gradients, _ops
+from deltarule._gradients import DIFFERENTIABLE, INPUTS, SETTINGS, TENSORS
+from deltarule._options import Options
+
+_KEYWORDS = frozenset(Options.__annotations__)
+_PURE = frozenset((*TENSORS, *SETTINGS, "output_final_state"))
+_FORWARD_ONLY = ("output_final_state", "faults", "workspace")
+_WRITTEN = ("out", "final_state", "token_states", "checkpoints", "faults", "workspace")
+_SCALARS = (*SETTINGS, *_ops.SERVING_SETTINGS)
+
+
+def is_involved() -> bool:
+    """Whether a call with no input that requires a gradient must still come here."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+    )
+
+
+def call(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
+    """`gated_delta_rule`."""
+    if not isinstance(inputs[0], Tensor):
+        return _eager.forward(inputs, options)
+    given = given_arguments(inputs, options)
+    records = _arrays.needs_gradient(*[given.get(name) for name in DIFFERENTIABLE])
+    compiling = torch.compiler.is_compiling()
+    if records:
+        refuse_all_but(given, () if compiling else _FORWARD_ONLY)
+    tensors = [given.get(name) for name in TENSORS]
+    if compiling and all(name in _PURE for name in given):
+        wants_state = bool(given.get("output_final_state"))
+        out, state = _ops.forward(*tensors, wants_state, **settings_of(given))
+        return out, state if wants_state else None
+    if records:
+        extras = {name: given[name] for name in _FORWARD_ONLY if name in given}
+        return _Differentiable.apply(settings_of(given), extras, *tensors)  # type: ignore
+    q, k, v, g, beta, w = [given.pop(name, None) for name in INPUTS]
+    return (_record_writes if compiling else _eager.forward)((q, k, v, g, beta, w), given)
+
+
+def given_arguments(inputs: _eager.Inputs, options: dict[str, Any]) -> dict[str, Any]:
+    """Every argument that is not None, after autocast, with lists of indices as tensors."""
+    given = {}
+    for name, value in (*zip(INPUTS, inputs, strict=True), *options.items()):
+        if name not in _KEYWORDS and name not in INPUTS:
+            raise TypeError(f"unexpected keyword argument '{name}'")
+        if isinstance(value, (list, tuple)) and name not in (*DIFFERENTIABLE, *_SCALARS):
+            given[name] = _as_indices(value, name, inputs[0])
+        elif value is not None:
+            given[name] = value
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(given)
+    return given if "out" in given else given | _autocast(given)
+
+
+def settings_of(given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in SETTINGS if name in given}
+
+
+def refuse_all_but(given: dict[str, Any], also: tuple[str, ...]) -> None:
+    """Refuses what has no gradient, and what is not a tensor but should be."""
+    for name, value in given.items():
+        if name not in _PURE and name not in also:
+            raise ValueError(
+                f"{name}: expected None in a call that needs a gradient, since it has none "
+                "(outside training, use torch.no_grad())"
+            )
+        if name in TENSORS and not isinstance(value, Tensor):
+            raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
+
+
+def _as_indices(values: Any, name: str, like: Tensor) -> Any:
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, device=like.device)
+    return _arrays.indices(values, name, like)
+
+
+def _refuse_tangents(given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise NotImplementedError(f"{name}: deltarule has no forward-mode derivatives")
+
+
+def _autocast(given: dict[str, Any]) -> dict[str, Tensor]:
+    """q, k and v take autocast's type, as in attention. Gates are never narrowed."""
+    device = given["q"].device.type
+    if not torch.is_autocast_enabled(device):
+        return {}
+    dtype = torch.get_autocast_dtype(device)
+    casts = {}
+    for name in INPUTS:
+        tensor = given.get(name)
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.itemsize == 8:
+            continue
+        if tensor.dtype != dtype:
+            casts[name] = tensor.to(dtype if name in ("q", "k", "v") else torch.float32)
+    return casts
+
+
+def _record_writes(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Under `torch.compile`, a call that writes into the caller's tensors."""
+    results = _eager.allocate_results(inputs, options)
+    scalars = {name: options.pop(name) for name in _SCALARS if name in options}
+    read = {name: x for name, x in zip(INPUTS, inputs, strict=True) if x is not None} | options
+    if not all(isinstance(value, Tensor) for value in read.values()):
+        return torch.compiler.disable(_eager.forward)(inputs, options | scalars)  # type: ignore
+    written = {}
+    for name in _WRITTEN:
+        if name in read:  # an operator may not be given one tensor to both read and write
+            tensor = read[name]
+            keywords = [keyword for keyword, other in read.items() if other is tensor]
+            written["=".join(keywords)] = tensor
+            read = {keyword: other for keyword, other in read.items() if keyword not in keywords}
+    names = " ".join([*read, *written])
+    _ops.forward_into(list(read.values()), list(written.values()), names, **scalars)
+    return results
+
+
+class _Differentiable(torch.autograd.Function):
+    """Eager calls go round the dispatcher. Only the inputs are kept for the backward."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: dict[str, Any], extras: dict[str, Any], *tensors: Any) -> Any:
+        ctx.settings = settings
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return _gradients.forward(tensors, settings | extras)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_final_state: Tensor | None) -> Any:
+        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
+        # With create_graph=True, the operator leaves a node that refuses to be differentiated.
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            gradients = _ops.recorded_backward(tensors, ctx.settings, d_out, d_final_state, wanted)
+        else:
+            gradients = _gradients.allocate_gradients(tensors, wanted)
+            _gradients.backward(tensors, ctx.settings, d_out, d_final_state, gradients)
+        return None, None, *gradients, None

@@ -1,0 +1,59 @@
+// The checked description of a backward call's gradients, which goes with a Problem.
+#pragma once
+
+#include <initializer_list>
+
+#include "core/sequence.hpp"
+
+namespace deltarule::detail {
+
+struct Gradients {
+  TokenView out;
+  StateView final_state;
+
+  TokenView q, k, v, g, beta, w;
+  ParameterView a_log, dt_bias;  // written, though the view is const
+  StateView initial_state;
+
+  [[nodiscard]] DELTARULE_SHARED bool wants_parameters() const {
+    return a_log.present() || dt_bias.present();
+  }
+  // The initial state's gradient alone needs none of the forward's states.
+  [[nodiscard]] DELTARULE_SHARED bool needs_states() const {
+    return q.present() || k.present() || v.present() || g.present() || beta.present() ||
+           w.present() || wants_parameters();
+  }
+
+  // Calls body(view, its channels if it is per channel) for each gradient with a row per token.
+  template <typename Body>
+  DELTARULE_SHARED void for_token_gradients(const Problem& problem, const Body& body) const {
+    for (const TokenView* view : {&q, &k, &v, &g, &beta, &w}) {
+      body(*view, view == &v || view == &w ? problem.value_dim : problem.key_dim);
+    }
+  }
+};
+
+// Calls body(begin, end) for each run of a packed batch's rows that no sound sequence covers.
+template <typename Body>
+DELTARULE_SHARED void for_rows_between_sequences(const Problem& problem, const Body& body) {
+  int64_t done = 0;
+  for (int64_t index = 0; index < problem.sequences; ++index) {
+    if (const Sequence sequence = resolve_sequence(problem, index); !sequence.skipped) {
+      const int64_t end = sequence.first_row + sequence.length;
+      body(done, sequence.first_row);
+      done = end > done ? end : done;
+    }
+  }
+  body(done, problem.tokens);
+}
+
+// Value head number `index` of those that share `head` of `view`.
+DELTARULE_SHARED int32_t sibling_head(const TokenView& view, int32_t head, int32_t index) {
+  return view.head_divisor > 1 ? head * view.head_divisor + index : head + index * view.heads;
+}
+
+// Under this log decay, a gate's own gradient is smaller than the rounding of the terms that cancel
+// in it. It is then exactly zero, so that a huge gate cannot magnify noise into a_log's gradient.
+inline constexpr float kNegligibleLogDecay = -24;
+
+}  // namespace deltarule::detail

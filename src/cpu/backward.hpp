@@ -1,0 +1,12 @@
+// The CPU backward's entry point. `choice` is that of the chunked forward.
+#pragma once
+
+#include "core/gradients.hpp"
+#include "cpu/backend.hpp"
+
+namespace deltarule::detail::cpu {
+
+Status backward(const Problem& problem, const Gradients& gradients, const Choice& choice,
+                const deltarule_context& context);
+
+}  // namespace deltarule::detail::cpu

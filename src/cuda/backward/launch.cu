@@ -1,0 +1,38 @@
+// The backward is three passes: prepare each chunk, scan each sequence both ways, and then form
+// each chunk's gradients. No sum uses atomics, so every run gives the same bits.
+#include "cuda/backward/launch.hpp"
+#include "cuda/backward/work.cuh"
+
+namespace deltarule::detail::gpu {
+
+Status launch_backward(const Problem& problem, const Gradients& gradients, const Queue& queue) {
+  backward::Work work{problem, gradients, {}};
+  DELTARULE_TRY(backward::make_plan(problem, gradients, queue.chip, queue.workspace, work.plan));
+  const bool per_channel = work.plan.per_channel;
+  const bool has_chunks = work.plan.chunk_slots > 0;
+  const bool packed = problem.cu_seqlens.present();
+  if (packed) {
+    DELTARULE_TRY(launch_index(work, queue));
+  }
+  if (has_chunks) {
+    DELTARULE_TRY(launch_copies(work, queue));
+    DELTARULE_TRY(per_channel ? launch_channel_prepare(work, queue)
+                              : launch_scalar_prepare(work, queue));
+  }
+  if (problem.sequences > 0) {
+    DELTARULE_TRY(launch_scans(work, queue));
+  }
+  if (!gradients.needs_states()) {
+    return {};
+  }
+  if (has_chunks) {
+    DELTARULE_TRY(per_channel ? launch_channel_gradients(work, queue)
+                              : launch_scalar_gradients(work, queue));
+  }
+  if (packed) {
+    DELTARULE_TRY(launch_clear(work, queue));
+  }
+  return launch_sums(work, queue);
+}
+
+}  // namespace deltarule::detail::gpu

@@ -1,0 +1,11 @@
+// The GPU backward's entry point. The caller has checked the call and selected the device.
+#pragma once
+
+#include "core/gradients.hpp"
+#include "cuda/backend.hpp"
+
+namespace deltarule::detail::gpu {
+
+Status launch_backward(const Problem& problem, const Gradients& gradients, const Queue& queue);
+
+}  // namespace deltarule::detail::gpu

@@ -1,0 +1,234 @@
+#include "plan/backward.hpp"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+namespace deltarule::detail::backward {
+namespace {
+
+constexpr int kMostStages = 4;
+
+// Hands out the workspace. What only the scans read may instead borrow a dense gradient, since
+// those are written after the scans.
+class Arena {
+ public:
+  Arena(const Problem& problem, const Gradients& gradients, void* workspace)
+      : start_(reinterpret_cast<uintptr_t>(workspace)),
+        loans_{loan_of(problem, gradients.q), loan_of(problem, gradients.k),
+               loan_of(problem, gradients.g)} {}
+
+  template <typename Element>
+  Element* take(int64_t count) {
+    const uintptr_t address = start_ + used_;
+    used_ += aligned(count * sizeof(Element));
+    return reinterpret_cast<Element*>(address);  // NOLINT(performance-no-int-to-ptr)
+  }
+
+  template <typename Element>
+  Element* take_for_scans(int64_t count) {
+    const size_t bytes = aligned(count * sizeof(Element));
+    for (Loan& loan : loans_) {
+      if (bytes <= loan.bytes) {
+        loan.bytes -= bytes;
+        return reinterpret_cast<Element*>(loan.start +
+                                          loan.bytes);  // NOLINT(performance-no-int-to-ptr)
+      }
+    }
+    return take<Element>(count);
+  }
+
+  [[nodiscard]] size_t used() const { return used_; }
+
+ private:
+  struct Loan {
+    uintptr_t start = 0;
+    size_t bytes = 0;
+  };
+
+  static size_t aligned(size_t bytes) {
+    return ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment;
+  }
+
+  static Loan loan_of(const Problem& problem, const TokenView& view) {
+    const auto start = reinterpret_cast<uintptr_t>(view.data);
+    const int64_t row = int64_t{view.heads} * problem.key_dim;
+    const bool dense = view.per_channel && view.head_stride == problem.key_dim &&
+                       view.token_stride == row && view.batch_stride == problem.tokens * row;
+    if (!dense || start % kWorkspaceAlignment != 0) {
+      return {};
+    }
+    const size_t bytes = problem.batch * problem.tokens * row * element_bytes(view.dtype);
+    return {start, bytes - bytes % kWorkspaceAlignment};
+  }
+
+  uintptr_t start_;
+  size_t used_ = 0;
+  std::array<Loan, 3> loans_;
+};
+
+int stages_that_fit(const Chip& chip, int stage_bytes) {
+  return std::min(kMostStages, chip.shared_bytes / stage_bytes);
+}
+
+// Sets the planes and the scan's shape. Shapes that do not fit take the one general scan.
+void choose_scan(const Problem& problem, const Chip& chip, Plan& plan) {
+  plan.planes = problem.q.dtype == DELTARULE_BF16 ? 1 : 2;
+  const int keys = problem.key_dim <= 128 ? 128 : 256;
+  const auto stages = [&](int warps) {
+    return stages_that_fit(chip,
+                           ScanStage(plan.planes, keys, warps * kBlock, plan.per_channel).bytes);
+  };
+  if (problem.key_dim > 256 / plan.planes || stages(4) == 0) {
+    plan.planes = 2;
+    plan.scan = {0, 4, stages_that_fit(chip, ScanStage(2, 0, 4 * kBlock, plan.per_channel).bytes)};
+    return;
+  }
+  // Wide blocks load the keys half as often, but narrow ones may be needed to fill the chip.
+  const int64_t narrow_blocks =
+      2 * problem.sequences * problem.value_heads * ceil_div(plan.value_blocks, 4);
+  const bool wide = plan.planes * keys == 128 && plan.value_blocks > 4 &&
+                    narrow_blocks > chip.multiprocessors && stages(8) > 1;
+  const int warps = wide ? 8 : 4;
+  plan.scan = {keys, warps, stages(warps)};
+}
+
+bool is_ready(const TokenView& view, int32_t columns, const Plan& plan) {
+  return plan.planes == 1 && view.dtype == DELTARULE_BF16 &&
+         reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
+         (columns | view.batch_stride | view.token_stride | view.head_stride) % kPiece == 0;
+}
+
+Rows rows_in_place(const TokenView& view, int32_t columns) {
+  return {.data = static_cast<uint16_t*>(view.data),
+          .batch_stride = view.batch_stride,
+          .token_stride = view.token_stride,
+          .head_stride = view.head_stride,
+          .columns = columns};
+}
+
+Rows new_rows(const Problem& problem, const Plan& plan, int32_t heads, int32_t channels,
+              bool for_scans, Arena& arena) {
+  Rows rows;
+  rows.columns = ceil_div(channels, kPiece) * kPiece;
+  rows.plane_stride = rows.columns;
+  rows.head_stride = plan.planes * rows.plane_stride;
+  rows.token_stride = heads * rows.head_stride;
+  rows.batch_stride = problem.tokens * rows.token_stride;
+  const int64_t count = problem.batch * rows.batch_stride;
+  rows.data = for_scans ? arena.take_for_scans<uint16_t>(count) : arena.take<uint16_t>(count);
+  return rows;
+}
+
+Rows input_rows(const Problem& problem, const Plan& plan, const TokenView& view, int32_t channels,
+                Arena& arena) {
+  if (is_ready(view, channels, plan)) {
+    return rows_in_place(view, channels);
+  }
+  Rows rows = new_rows(problem, plan, view.heads, channels, false, arena);
+  rows.is_copy = true;
+  return rows;
+}
+
+GateTarget gate_target(const Problem& problem, const TokenView& gradient, int32_t width,
+                       Arena& arena) {
+  if (!gradient.present() ||
+      (gradient.heads == problem.value_heads && (gradient.per_channel || width == 1))) {
+    return {gradient, 0};
+  }
+  const int64_t row = int64_t{problem.value_heads} * width;
+  return {{.data = arena.take<float>(problem.batch * problem.tokens * row),
+           .batch_stride = problem.tokens * row,
+           .token_stride = row,
+           .head_stride = width,
+           .heads = problem.value_heads,
+           .dtype = DELTARULE_F32,
+           .per_channel = true},
+          width};
+}
+
+void place_scan_inputs(const Problem& problem, const Gradients& gradients, Plan& plan,
+                       Arena& arena) {
+  const int64_t records = plan.chunk_slots * problem.value_heads;
+  if (problem.cu_seqlens.present()) {
+    plan.chunks = arena.take<Chunk>(plan.chunk_slots);
+  }
+  if (plan.per_channel) {
+    for (Rows* rows : {&plan.query, &plan.key, &plan.erase}) {
+      *rows = new_rows(problem, plan, problem.value_heads, problem.key_dim, true, arena);
+    }
+  } else {
+    plan.query = input_rows(problem, plan, problem.q, problem.key_dim, arena);
+    plan.erase = plan.key = input_rows(problem, plan, problem.k, problem.key_dim, arena);
+  }
+  plan.d_out = input_rows(problem, plan, gradients.out, problem.value_dim, arena);
+  plan.inverses = arena.take_for_scans<std::byte>(records * triangle_bytes(kInversePlanes));
+  plan.attention = arena.take_for_scans<std::byte>(records * triangle_bytes(plan.planes));
+  plan.scan_scales = arena.take_for_scans<float>(records * plan.scan_scale_count());
+  plan.gates = arena.take<TokenGates>(records);
+}
+
+void place_gradient_inputs(const Problem& problem, const Gradients& gradients, Plan& plan,
+                           Arena& arena) {
+  const int64_t records = plan.chunk_slots * problem.value_heads;
+  const int32_t keys = problem.key_dim;
+  const int32_t values = problem.value_dim;
+  plan.value = input_rows(problem, plan, problem.v, values, arena);
+  plan.update = new_rows(problem, plan, problem.value_heads, values, false, arena);
+  plan.d_residual = is_ready(gradients.v, values, plan)
+                        ? rows_in_place(gradients.v, values)
+                        : new_rows(problem, plan, problem.value_heads, values, false, arena);
+  plan.states = arena.take<std::byte>(records * plan.state_bytes());
+  plan.adjoints = arena.take<std::byte>(records * plan.state_bytes());
+
+  plan.d_g = gate_target(problem, gradients.g, plan.per_channel ? keys : plan.spans, arena);
+  plan.d_beta =
+      gate_target(problem, gradients.beta, problem.beta.per_channel ? keys : plan.spans, arena);
+  plan.d_w = gate_target(problem, gradients.w, values, arena);
+  if (gradients.wants_parameters()) {
+    plan.parameter_parts = plan.per_channel ? kChunkBlocks * keys : plan.spans;
+    plan.d_a_log = arena.take<float>(records * plan.parameter_parts);
+    plan.d_dt_bias = arena.take<float>(records * plan.parameter_parts);
+  }
+}
+
+}  // namespace
+
+Status make_plan(const Problem& problem, const Gradients& gradients, const Chip& chip,
+                 void* workspace, Plan& plan) {
+  plan.per_channel = problem.variant != Variant::kScalar;
+  plan.key_blocks = ceil_div(problem.key_dim, kBlock);
+  plan.value_blocks = ceil_div(problem.value_dim, kBlock);
+  // A packed sequence's chunks start at slot first_row / kChunk + its index, so none collide.
+  plan.chunk_slots = problem.cu_seqlens.present()
+                         ? problem.tokens / kChunk + problem.sequences
+                         : problem.batch * ceil_div<int64_t>(problem.tokens, kChunk);
+  constexpr int64_t kMostRecords = INT32_MAX / 16;
+  if (std::max(plan.chunk_slots, problem.sequences) * problem.value_heads > kMostRecords) {
+    return {DELTARULE_UNSUPPORTED, "v: expected at most 2^27 chunks over all heads, got more"};
+  }
+
+  choose_scan(problem, chip, plan);
+  const GradientShape shape{plan.planes, plan.per_channel};
+  plan.spans = ceil_div(problem.key_dim, shape.span());
+  plan.gradient_stages = kMostStages;
+  while (plan.gradient_stages > 0 && shape.shared_bytes(plan.gradient_stages) > chip.shared_bytes) {
+    --plan.gradient_stages;
+  }
+  if (chip.capability < 80 || plan.gradient_stages == 0) {
+    return {DELTARULE_UNSUPPORTED,
+            "context.device_index: expected a GPU of compute capability 8.0 or later with " +
+                std::to_string(shape.shared_bytes(1)) +
+                " bytes of shared memory a block, got less"};
+  }
+
+  Arena arena(problem, gradients, workspace);
+  place_scan_inputs(problem, gradients, plan, arena);
+  if (gradients.needs_states()) {
+    place_gradient_inputs(problem, gradients, plan, arena);
+  }
+  plan.workspace_bytes = arena.used();
+  return {};
+}
+
+}  // namespace deltarule::detail::backward

@@ -1,0 +1,78 @@
+// Chooses the GPU backward's kernels and lays out what they pass to each other.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/gradients.hpp"
+#include "core/sequence.hpp"
+#include "plan/backward_layout.hpp"
+#include "plan/plan.hpp"
+
+namespace deltarule::detail::backward {
+
+// bf16 rows of whole, aligned pieces: the caller's tensor if it is like that, else workspace.
+struct Rows {
+  uint16_t* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  int64_t plane_stride = 0;
+  int32_t columns = 0;
+  bool is_copy = false;  // of an input, and so must be filled first
+};
+
+// Where the gradient kernel puts a gate's gradient: in its place, or with `width` numbers for each
+// value head, which a later kernel sums.
+struct GateTarget {
+  TokenView view;
+  int32_t width = 0;  // 0: in its place
+};
+
+struct ScanPlan {
+  int32_t keys = 0;  // the key channels in a stage, or 0 if they stay in global memory
+  int32_t warps = 0;
+  int32_t stages = 0;
+};
+
+// Arrays of records are [chunk slot, value head].
+struct Plan {
+  int32_t planes = 1;
+  bool per_channel = false;
+  int32_t key_blocks = 0;
+  int32_t value_blocks = 0;
+  int32_t spans = 0;
+  int32_t gradient_stages = 0;
+  int64_t chunk_slots = 0;
+  ScanPlan scan;
+  size_t workspace_bytes = 0;
+
+  Chunk* chunks = nullptr;  // packed batches only
+  // With per-channel gates the first three are decayed, and have a row for each value head.
+  Rows query, key, erase, value, d_out;
+  Rows update, d_residual;  // U and dR
+  std::byte* inverses = nullptr;
+  std::byte* attention = nullptr;
+  float* scan_scales = nullptr;
+  TokenGates* gates = nullptr;
+  std::byte* states = nullptr;    // S before each chunk: [value block, key block] of packed blocks
+  std::byte* adjoints = nullptr;  // dS after it
+
+  GateTarget d_g, d_beta, d_w;
+  int32_t parameter_parts = 0;  // in a record of either of these
+  float* d_a_log = nullptr;
+  float* d_dt_bias = nullptr;
+
+  [[nodiscard]] DELTARULE_SHARED int64_t state_bytes() const {
+    return int64_t{key_blocks} * value_blocks * planes * kBlockBytes;
+  }
+  [[nodiscard]] DELTARULE_SHARED int32_t scan_scale_count() const {
+    return static_cast<int32_t>(sizeof(ScanScales) / sizeof(float)) + key_blocks * kBlock;
+  }
+};
+
+// `workspace` may be null if only the sizes are wanted.
+Status make_plan(const Problem& problem, const Gradients& gradients, const Chip& chip,
+                 void* workspace, Plan& plan);
+
+}  // namespace deltarule::detail::backward
