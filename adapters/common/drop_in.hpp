@@ -21,6 +21,6 @@ Element* advanced(Element* pointer, int64_t elements) {
 }
 
 // Checks every call, then runs them in order. Finds workspace if the context has too little.
-Status run_drop_in(std::span<deltarule_args> calls, deltarule_context context);
+Status run_drop_in(std::span<deltarule_args> calls, const deltarule_context& context);
 
 }  // namespace deltarule::detail
