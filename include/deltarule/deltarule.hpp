@@ -1,4 +1,4 @@
-// A typed layer over deltarule.h, for C++17 and later. Refusals become exceptions.
+// A typed layer over the C headers, for C++17 and later. Refusals become exceptions.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,9 @@
 #include <stdexcept>
 #include <type_traits>
 
+#include "deltarule/backward.h"
 #include "deltarule/deltarule.h"
+#include "deltarule/serving.h"
 
 struct __half;
 struct __nv_bfloat16;
@@ -72,6 +74,14 @@ struct View : deltarule_tensor {
   }
 };
 
+// A struct of the C ABI with its size set, and every other field zero.
+template <typename Struct>
+Struct defaults() {
+  Struct result{};
+  result.struct_size = sizeof(Struct);
+  return result;
+}
+
 // The required tensors. Assign the optional fields of deltarule_args afterwards.
 struct Args : deltarule_args {
   template <typename Query, typename Key, typename Value, typename Element>
@@ -110,8 +120,7 @@ struct Args : deltarule_args {
 };
 
 inline deltarule_context cpu_context(int32_t threads = 0) {
-  deltarule_context context{};
-  context.struct_size = sizeof(context);
+  auto context = defaults<deltarule_context>();
   context.threads = threads;
   return context;
 }
@@ -144,14 +153,31 @@ inline void check(deltarule_status status) {
 
 [[nodiscard]] inline deltarule_plan plan_forward(const deltarule_args& args,
                                                  const deltarule_context& context = cpu_context()) {
-  deltarule_plan plan{};
-  plan.struct_size = sizeof(plan);
+  auto plan = defaults<deltarule_plan>();
   check(deltarule_plan_forward(&args, &context, &plan));
   return plan;
 }
 
 inline void forward(const deltarule_args& args, const deltarule_context& context = cpu_context()) {
   check(deltarule_forward(&args, &context));
+}
+
+[[nodiscard]] inline deltarule_plan plan_backward(
+    const deltarule_args& args, const deltarule_gradients& gradients,
+    const deltarule_context& context = cpu_context()) {
+  auto plan = defaults<deltarule_plan>();
+  check(deltarule_plan_backward(&args, &gradients, &context, &plan));
+  return plan;
+}
+
+inline void backward(const deltarule_args& args, const deltarule_gradients& gradients,
+                     const deltarule_context& context = cpu_context()) {
+  check(deltarule_backward(&args, &gradients, &context));
+}
+
+inline void flush_log(const deltarule_flush_args& args,
+                      const deltarule_context& context = cpu_context()) {
+  check(deltarule_flush_log(&args, &context));
 }
 
 }  // namespace deltarule

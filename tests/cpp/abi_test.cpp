@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "deltarule/backward.h"
+#include "deltarule/serving.h"
 #include "support.hpp"
 
 namespace deltarule::test {
@@ -96,6 +97,35 @@ TEST(Abi, ContextAndPlanLayouts) {
   EXPECT_FIELD(deltarule_plan, kernel, 16, 8);
 }
 
+TEST(Abi, ServingLayouts) {
+  EXPECT_EQ(sizeof(deltarule_drafts), 296);
+  EXPECT_FIELD(deltarule_drafts, struct_size, 0, 4);
+  EXPECT_FIELD(deltarule_drafts, log_mode, 4, 4);
+  EXPECT_FIELD(deltarule_drafts, parents, 8, 96);
+  EXPECT_FIELD(deltarule_drafts, accepted, 104, 96);
+  EXPECT_FIELD(deltarule_drafts, log, 200, 96);
+  EXPECT_EQ(sizeof(deltarule_layer), 496);
+  EXPECT_FIELD(deltarule_layer, struct_size, 0, 4);
+  EXPECT_FIELD(deltarule_layer, norm_activation, 4, 4);
+  EXPECT_FIELD(deltarule_layer, conv_weight, 8, 96);
+  EXPECT_FIELD(deltarule_layer, conv_bias, 104, 96);
+  EXPECT_FIELD(deltarule_layer, conv_state, 200, 96);
+  EXPECT_FIELD(deltarule_layer, norm_gate, 296, 96);
+  EXPECT_FIELD(deltarule_layer, norm_weight, 392, 96);
+  EXPECT_FIELD(deltarule_layer, norm_epsilon, 488, 8);
+  EXPECT_EQ(sizeof(deltarule_flush_args), 504);
+  EXPECT_FIELD(deltarule_flush_args, struct_size, 0, 4);
+  EXPECT_FIELD(deltarule_flush_args, flags, 4, 4);
+  EXPECT_FIELD(deltarule_flush_args, state, 8, 96);
+  EXPECT_FIELD(deltarule_flush_args, log, 104, 96);
+  EXPECT_FIELD(deltarule_flush_args, slots, 200, 96);
+  EXPECT_FIELD(deltarule_flush_args, accepted, 296, 96);
+  EXPECT_FIELD(deltarule_flush_args, faults, 392, 96);
+  EXPECT_FIELD(deltarule_flush_args, padding_slot, 488, 8);
+  EXPECT_FIELD(deltarule_flush_args, state_layout, 496, 4);
+  EXPECT_FIELD(deltarule_flush_args, reserved, 500, 4);
+}
+
 // The enumerators count up from `first`.
 void expect_numbered(int first, std::initializer_list<int> enumerators) {
   for (const int enumerator : enumerators) {
@@ -125,6 +155,8 @@ TEST(Abi, Enumerators) {
   expect_numbered(0, {DELTARULE_CPU, DELTARULE_CUDA});
   expect_numbered(
       0, {DELTARULE_ISA_BEST, DELTARULE_ISA_BASELINE, DELTARULE_ISA_AVX2, DELTARULE_ISA_AVX512});
+  expect_numbered(0, {DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE});
+  expect_numbered(0, {DELTARULE_NORM_SILU, DELTARULE_NORM_SIGMOID});
   expect_numbered(80, {DELTARULE_ISA_SM80});
   expect_numbered(90, {DELTARULE_ISA_SM90});
   expect_bits({DELTARULE_L2_NORM_QK, DELTARULE_HAS_SCALE, DELTARULE_HAS_PADDING_SLOT,
