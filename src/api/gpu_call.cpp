@@ -4,15 +4,6 @@
 
 namespace deltarule::detail {
 
-Status select_chip(const deltarule_context& context, Chip& chip) {
-  if constexpr (gpu::kHasCuda) {
-    return gpu::find_chip(context.device_index, chip);
-  } else {
-    return {DELTARULE_UNSUPPORTED,
-            "context.device: expected the CPU, since this build was made without nvcc, got CUDA"};
-  }
-}
-
 Status check_workspace(const deltarule_context& context, size_t aligned_bytes,
                        const Regions& regions) {
   const size_t needed = padded_workspace(aligned_bytes);

@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 # One static program, so that it can be copied to a machine that has a GPU and no GoogleTest.
-file(GLOB test_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB test_sources CONFIGURE_DEPENDS *.cpp random/*.cpp)
 if(DELTARULE_WITH_CUDA)
   file(GLOB cuda_test_sources CONFIGURE_DEPENDS cuda/*.cpp)
 endif()

@@ -1,0 +1,124 @@
+// A libFuzzer target in two halves. It builds a small valid call with arbitrary indices and runs it
+// on the CPU, where a sanitizer sees any stray access. Then it overwrites fields with arbitrary
+// values, and checks and plans the result for the CPU and for several GPUs.
+#include <fuzzer/FuzzedDataProvider.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+
+#include "../cpp/random/call.hpp"
+#include "api/gpu_call.hpp"
+#include "deltarule/deltarule.hpp"
+
+namespace deltarule::test {
+namespace {
+
+constexpr detail::Chip kChips[] = {{80, 108, 166912}, {86, 1, 101376}, {90, 132, 232448}};
+
+void require(bool holds, const char* claim) {
+  if (!holds) {
+    std::fprintf(stderr, "failed: %s (%s)\n", claim, deltarule_last_error());
+    std::abort();
+  }
+}
+
+std::shared_ptr<void> host_copy(std::span<const std::byte> bytes) {
+  return {std::memcpy(std::malloc(bytes.size()), bytes.data(), bytes.size()), std::free};
+}
+
+void run_on_cpu(RandomCall& call, const Choices& choices) {
+  deltarule_context context = cpu_context(1);
+  context.isa = static_cast<int32_t>(choices.between(DELTARULE_ISA_BEST, DELTARULE_ISA_AVX512));
+  call.args.algorithm = static_cast<int32_t>(
+      choices.between(DELTARULE_ALGORITHM_AUTO, DELTARULE_ALGORITHM_REFERENCE));
+  const deltarule_status status = call.run(context);
+  require(status == DELTARULE_OK || status == DELTARULE_UNSUPPORTED, "a valid call is accepted");
+}
+
+// One size on one axis of every tensor with rows, so that huge calls pass the checks of
+// agreement.
+void resize(RandomCall& call, int axis, int64_t size) {
+  deltarule_args& args = call.args;
+  deltarule_gradients& gradients = call.gradients;
+  for (deltarule_tensor* rows : {&args.q, &args.k, &args.v, &args.g, &args.beta, &args.w, &args.out,
+                                 &call.layer.norm_gate, &gradients.out, &gradients.q, &gradients.k,
+                                 &gradients.v, &gradients.g, &gradients.beta, &gradients.w}) {
+    rows->shape[axis] = size;
+    rows->data = nullptr;  // as when planning, so that the larger views do not overlap
+    uint64_t inner = 1;
+    for (int outer = std::clamp(rows->rank, 0, 4) - 1; outer >= 0; --outer) {
+      rows->stride[outer] = static_cast<int64_t>(inner);
+      inner *= rows->shape[outer];
+    }
+  }
+}
+
+// Spares the pointers in `args`: no check can tell whether a host pointer may be read.
+void corrupt(RandomCall& call, FuzzedDataProvider& input, const Choices& choices) {
+  using Bytes = std::pair<void*, size_t>;
+  while (input.remaining_bytes() > 0) {
+    const auto value = input.ConsumeIntegral<int64_t>() >> choices.between(0, 63);
+    if (choices.maybe()) {
+      resize(call, static_cast<int>(choices.between(0, 3)), value);
+      continue;
+    }
+    const auto [start, bytes] = choices.pick<Bytes>({{&call.args, offsetof(deltarule_args, drafts)},
+                                                     {&call.drafts, sizeof(call.drafts)},
+                                                     {&call.layer, sizeof(call.layer)},
+                                                     {&call.flush, sizeof(call.flush)},
+                                                     {&call.gradients, sizeof(call.gradients)}});
+    const int64_t word = choices.between(0, static_cast<int64_t>(bytes / sizeof(value)) - 1);
+    std::memcpy(static_cast<char*>(start) + word * sizeof(value), &value, sizeof(value));
+  }
+}
+
+void require_named_refusal() {
+  require(std::strstr(deltarule_last_error(), ": ") != nullptr, "a refusal names its argument");
+}
+
+void plan_everywhere(const RandomCall& call) {
+  deltarule_plan plan{};
+  if (call.plan(cpu_context(), plan) != DELTARULE_OK) {
+    require_named_refusal();
+  }
+  for (int32_t chip = 0; chip < std::ssize(kChips); ++chip) {
+    const deltarule_context context = cuda_context(chip, nullptr);
+    // A flush has no plan, but this build checks it and then has no kernel to run.
+    deltarule_flush_log(&call.flush, &context);
+    if (call.plan(context, plan) != DELTARULE_OK) {
+      require_named_refusal();
+      continue;
+    }
+    require(plan.workspace_bytes <= INT64_MAX, "the workspace's size has not wrapped");
+    require(!std::string_view(plan.kernel).starts_with("sm90") || kChips[chip].capability == 90,
+            "only Hopper gets Hopper's kernel");
+  }
+}
+
+}  // namespace
+}  // namespace deltarule::test
+
+// Takes the place of the static library's, so that a build without CUDA has GPUs to plan for.
+deltarule::detail::Status deltarule::detail::select_chip(const deltarule_context& context,
+                                                         Chip& chip) {
+  chip = test::kChips[context.device_index];
+  return {};
+}
+
+// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  namespace test = deltarule::test;
+  FuzzedDataProvider input(data, size);
+  const test::Choices choices{
+      [&](int64_t low, int64_t high) { return input.ConsumeIntegralInRange(low, high); }};
+  const auto use =
+      static_cast<test::Use>(choices.between(0, static_cast<int>(test::Use::kBackward)));
+  test::RandomCall call(use, {.wild_indices = true}, choices, test::host_copy);
+  test::run_on_cpu(call, choices);
+  test::corrupt(call, input, choices);
+  test::plan_everywhere(call);
+  return 0;
+}
