@@ -15,9 +15,10 @@ import torch
 
 import bench
 import deltarule
-from bench import peers, report, rows_forward, timing
-from bench.measure import OURS, Result, measure
-from bench.row import LOWEST_GATE, Peer, Row
+from bench import peers, report, rows_scaling
+from bench.measure import OURS, Result
+from bench.row import LOWEST_GATE, Row
+from bench.supervisor import supervised
 from bench.warm import warm
 
 
@@ -32,8 +33,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         "--decay",
         nargs="+",
         choices=list(LOWEST_GATE),
-        default=["ordinary"],
-        help="g is uniform in (-0.1, 0), zero, or uniform in (-20, 0)",
+        help="in place of each row's own: g is uniform in (-0.1, 0), zero, or uniform in (-20, 0)",
     )
     add("--fused", action="store_true", help="run the L2 norm and the softplus gate in the call")
     add("--threads", nargs="+", type=int, default=[1], help="for the CPU rows")
@@ -43,7 +43,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--peers", nargs="*", metavar="NAME", help="only these peers; with no name, none")
     add("--peers-file", type=Path, help="a Python file whose PEERS lists more bench.row.Peer")
     add("--warm", action="store_true", help="first compile FLA's kernels on every core")
+    add("--patience", type=float, default=600, help="seconds after which a call counts as hung")
     add("--json", type=Path, default=Path("build/bench.json"), help="where to write the results")
+    add("--markdown", type=Path, help="write the results as tables into this file")
     add("--chart", type=Path, help="draw the results into this .svg or .png")
     add("--from-json", type=Path, help="print and draw an earlier run instead of measuring")
     arguments = parser.parse_args(argv)
@@ -53,29 +55,26 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def all_rows() -> list[Row]:
-    names = [module.name for module in pkgutil.iter_modules(bench.__path__)]
-    modules = [importlib.import_module(f"bench.{n}") for n in names if n.startswith("rows_")]
-    return [row for module in modules for row in module.ROWS]
+    names = [m.name for m in pkgutil.iter_modules(bench.__path__) if m.name.startswith("rows_")]
+    names.sort(key=lambda name: {"rows_forward": -1, "rows_scaling": 1}.get(name, 0))
+    return [row for name in names for row in importlib.import_module(f"bench.{name}").ROWS]
+
+
+def is_chosen(row: Row | Result, arguments: argparse.Namespace) -> bool:
+    return not arguments.only or bool(arguments.only.search(f"{row.group} {row.name}"))
 
 
 def choose_rows(arguments: argparse.Namespace) -> list[Row]:
-    sweeps = [row for variant in arguments.sweep or () for row in rows_forward.sweep(variant)]
+    sweeps = [row for variant in arguments.sweep or () for row in rows_scaling.sweep(variant)]
     rows = [
-        dataclasses.replace(row, decay=decay, fused=row.fused or arguments.fused, threads=threads)
-        for decay, row in itertools.product(arguments.decay, sweeps or all_rows())
+        dataclasses.replace(
+            row, decay=decay or row.decay, fused=row.fused or arguments.fused, threads=threads
+        )
+        for decay, row in itertools.product(arguments.decay or [None], sweeps or all_rows())
         for threads in (arguments.threads if row.device == "cpu" else [None])
         if arguments.device in (row.device, "all")
     ]
-    return [r for r in rows if not arguments.only or arguments.only.search(f"{r.group} {r.name}")]
-
-
-def choose_peers(arguments: argparse.Namespace) -> list[Peer]:
-    known = peers.PEERS + (peers.load(arguments.peers_file) if arguments.peers_file else [])
-    by_name = {peer.name.lower(): peer for peer in known}
-    names = by_name if arguments.peers is None else [name.lower() for name in arguments.peers]
-    if unknown := set(names) - by_name.keys():
-        sys.exit(f"--peers: expected some of {', '.join(by_name)}, got {', '.join(unknown)}")
-    return [by_name[name] for name in names]
+    return [row for row in rows if is_chosen(row, arguments)]
 
 
 def print_result(result: Result, earlier: list[Result]) -> None:
@@ -85,18 +84,16 @@ def print_result(result: Result, earlier: list[Result]) -> None:
 
 
 def run(arguments: argparse.Namespace, rows: list[Row]) -> tuple[dict[str, str], list[Result]]:
-    versions = {peer: peers.version(peer) for peer in choose_peers(arguments)}
-    installed = [peer for peer, version in versions.items() if version]
+    chosen = peers.choose(arguments.peers, arguments.peers_file)
+    versions = {peer.name: peers.version(peer) for peer in chosen}
+    installed = [name for name, version in versions.items() if version]
     machine = report.describe_machine()
-    machine |= {peer.name: version or "missing" for peer, version in versions.items()}
-    if any(row.device != "cpu" for row in rows):
-        if arguments.warm and any(peer.name == "FLA" for peer in installed):
-            warm(rows)
-        machine["copy rate"] = f"{timing.gpu_copy_rate() / 1e6:.2f} TB/s"
-    print("; ".join(f"{name}: {value}" for name, value in machine.items()))
+    machine |= {name: version or "missing" for name, version in versions.items()}
+    print("; ".join(f"{name}: {value}" for name, value in machine.items()), flush=True)
+    if arguments.warm and "FLA" in installed:
+        warm(rows, peers.choose(["FLA"], None)[0])
     results: list[Result] = []
-    for row in rows:
-        result = measure(row, installed)
+    for result in supervised(rows, installed, arguments.peers_file, arguments.patience, machine):
         print_result(result, results)
         results.append(result)
         report.save(arguments.json, machine, results)
@@ -108,6 +105,9 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parse_arguments(argv)
     if arguments.from_json:
         machine, results = report.load(arguments.from_json)
+        results = [result for result in results if is_chosen(result, arguments)]
+        if not results:
+            sys.exit(f"No row of {arguments.from_json} matches")
         for index, result in enumerate(results):
             print_result(result, results[:index])
     else:
@@ -118,6 +118,9 @@ def main(argv: list[str] | None = None) -> int:
             print("\n".join(f"{row.group} {row.name}" for row in rows))
             return 0
         machine, results = run(arguments, rows)
+    if arguments.markdown:
+        arguments.markdown.write_text(report.markdown(machine, results))
+        print(f"Wrote {arguments.markdown}")
     if arguments.chart:
         from bench import charts
 

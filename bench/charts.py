@@ -83,7 +83,7 @@ def _curves(results: Sequence[Result], machine: dict[str, str]) -> Figure:
 
 
 def draw(path: Path, machine: dict[str, str], results: Sequence[Result]) -> None:
-    is_sweep = all(" by " in result.group for result in results)
+    is_sweep = all(result.is_sweep for result in results)
     figure = (_curves if is_sweep else _bars)(results, machine)
     path.parent.mkdir(parents=True, exist_ok=True)
     with matplotlib.rc_context({"svg.fonttype": "none"}):

@@ -79,12 +79,12 @@ def transformers(row: Row, inputs: Inputs) -> Run | None:
 
 
 def flashinfer(row: Row, inputs: Inputs) -> Run | None:
-    if not _is_gpu_prefill(row, "gdn"):
+    if not _is_gpu_prefill(row, "gdn") or inputs["q"].requires_grad:
         return None
     from flashinfer.gdn_prefill import chunk_gated_delta_rule
 
     (q, k, v, g, beta), keywords = _packed(row, inputs)
-    decay = g.exp()
+    decay, keywords["max_seqlen"] = g.exp(), max(row.lengths)
     return lambda: _unpacked(inputs, chunk_gated_delta_rule(q, k, v, decay, beta, **keywords))
 
 
@@ -101,6 +101,8 @@ def flash_qla(row: Row, inputs: Inputs) -> Run | None:
 def flash_kda(row: Row, inputs: Inputs) -> Run | None:
     """It always applies its own activations, so it gets their inverses, in bf16."""
     if not (_is_gpu_prefill(row, "kda") and _is_bounded(row) and row.dtype == torch.bfloat16):
+        return None
+    if inputs["q"].requires_grad:
         return None
     from flash_kda import fwd
 
@@ -137,7 +139,7 @@ PEERS = [
     Peer("transformers", transformers, "transformers", "transformers"),
     Peer("FlashInfer", flashinfer, "flashinfer", "flashinfer-python"),
     Peer("FlashQLA", flash_qla, "flash_qla", "flash-qla"),
-    Peer("FlashKDA", flash_kda, "flash_kda", "flash-kda"),
+    Peer("FlashKDA", flash_kda, "flash_kda", "tokenspeed-flashkda"),
     Peer("cuDNN", cudnn, "cudnn", "nvidia-cudnn-frontend"),
 ]
 
@@ -148,6 +150,17 @@ def load(path: Path) -> list[Peer]:
     if not isinstance(peers, list) or not all(isinstance(peer, Peer) for peer in peers):
         raise SystemExit(f"{path}: expected PEERS, a list of bench.row.Peer")
     return peers
+
+
+def choose(names: list[str] | None, file: Path | None) -> list[Peer]:
+    """The peers of those names, or all: ours and those that `file` lists."""
+    by_name = {peer.name.lower(): peer for peer in PEERS + (load(file) if file else [])}
+    wanted = list(by_name) if names is None else [name.lower() for name in names]
+    if unknown := set(wanted) - by_name.keys():
+        raise SystemExit(
+            f"--peers: expected some of {', '.join(by_name)}, got {', '.join(unknown)}"
+        )
+    return [by_name[name] for name in wanted]
 
 
 def version(peer: Peer) -> str | None:

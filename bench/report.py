@@ -1,9 +1,10 @@
-"""The printed table, and the JSON file that holds a whole run."""
+"""The printed table, its Markdown form, and the JSON file that holds a whole run."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import platform
 import re
 from collections.abc import Sequence
@@ -34,6 +35,10 @@ def _ratio(numerator: float | None, denominator: float | None) -> str:
     return f"{numerator / denominator:.2f}x" if numerator and denominator else "-"
 
 
+def _error(measurement: Measurement) -> str:
+    return "-" if measurement.error is None else f"{measurement.error:.1e}"
+
+
 def _extras(measurement: Measurement) -> str:
     return "".join(f", {name} {value:.0f}" for name, value in measurement.extras.items())
 
@@ -56,7 +61,7 @@ def line(result: Result) -> str:
             notes.append(
                 f"{name} {_figure(peer.microseconds)} ({ratio}, {peer.error:.1e}{_extras(peer)})"
             )
-    error = "-" if ours.error is None else f"{ours.error:.1e}"
+    error = _error(ours)
     return (
         f"{result.name:<46}{_figure(ours.microseconds):>8}{_figure(result.target):>8}"
         f"{_figure(result.floor):>8}{_ratio(ours.microseconds, result.floor):>8}{error:>9}  "
@@ -64,10 +69,58 @@ def line(result: Result) -> str:
     )
 
 
+def _cell(measurement: Measurement | None) -> str:
+    if measurement is None:
+        return ""
+    if measurement.failure:
+        return "wrong" if measurement.failure.startswith("wrong") else "failed"
+    return _figure(measurement.microseconds) + _extras(measurement)
+
+
+def _table(results: Sequence[Result]) -> str:
+    names = dict.fromkeys(name for result in results for name in result.measurements)
+    columns = {name: [_cell(r.measurements.get(name)) for r in results] for name in names}
+    columns |= {"Target": [], "Floor": [], "Best peer / ours": [], "Our error": []}
+    for result in results:
+        ours, best_peer = result.measurements[OURS], result.best_peer()
+        missed = result.target and (ours.microseconds or math.inf) > result.target
+        columns["Target"].append(_figure(result.target) + (" (missed)" if missed else ""))
+        columns["Floor"].append(_figure(result.floor))
+        columns["Best peer / ours"].append(
+            _ratio(best_peer[0] if best_peer else None, ours.microseconds)
+        )
+        columns["Our error"].append(_error(ours))
+    shown = {"Call": [result.name for result in results]}
+    shown |= {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
+    rule = ["---"] + ["--:"] * (len(shown) - 1)
+    lines = [shown, rule, *zip(*shown.values(), strict=True)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def markdown(machine: dict[str, str], results: Sequence[Result]) -> str:
+    """A table for each group but the sweeps, in microseconds, and then what failed."""
+    groups = dict.fromkeys(result.group for result in results if not result.is_sweep)
+    failures = dict.fromkeys(
+        f"- {name}, {result.name}: {measurement.failure}\n"
+        for result in results
+        for name, measurement in result.measurements.items()
+        if measurement.failure
+    )
+    parts = ["; ".join(f"{name}: {value}" for name, value in machine.items()) + "\n"]
+    for group in groups:
+        table = _table([result for result in results if result.group == group])
+        parts.append(f"## {group.capitalize()}\n\n{table}")
+    if failures:
+        parts.append("## Failures\n\n" + "".join(failures))
+    return "\n".join(parts)
+
+
 def save(path: Path, machine: dict[str, str], results: Sequence[Result]) -> None:
     rows = [dataclasses.asdict(result) for result in results]
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1) + "\n")
+    partial = path.with_name(f"{path.name}.partial")  # an interrupted run leaves a whole file
+    partial.write_text(json.dumps({"machine": machine, "rows": rows}) + "\n")
+    partial.replace(path)
 
 
 def load(path: Path) -> tuple[dict[str, str], list[Result]]:

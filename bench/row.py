@@ -37,9 +37,14 @@ class Peer:
     distribution: str | None = None  # whose version is reported
 
 
-def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
-    expected = expected.double().cpu()
-    return float((actual.double().cpu() - expected).norm() / expected.norm())
+def widened(inputs: Inputs) -> Inputs:
+    return {name: x.double() if torch.is_tensor(x) else x for name, x in inputs.items()}
+
+
+def run_reference(inputs: Inputs) -> Any:
+    return deltarule.gated_delta_rule(
+        **inputs, output_final_state=True, algorithm="reference", threads=2
+    )
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class Row:
     decay: str = "ordinary"  # a key of LOWEST_GATE
     fused: bool = False  # the L2 norm and the softplus gate run inside the call
     note: str = ""
+    without_peers: tuple[str, ...] = ()
 
     @property
     def packed(self) -> bool:
@@ -135,7 +141,7 @@ class Row:
         options: Inputs = {"output_final_state": True}
         if self.in_place:
             options = {"final_state": inputs["initial_state"]}
-        if self.device == "cpu":  # fresh memory would add its page faults to the time
+        if self.threads:  # on a CPU, fresh memory would add its page faults to the time
             options |= {"out": torch.empty_like(inputs["v"]), "threads": self.threads}
         keywords = inputs | options
         return lambda: deltarule.gated_delta_rule(**keywords)
@@ -159,37 +165,38 @@ class Row:
         """Further figures of one implementation, by name."""
         return {}
 
-    def checker(self, inputs: Inputs) -> Callable[[Any], float]:
-        """Maps a call's results to their error against float64, or NaN if any is not finite.
+    def sample(self, results: Any) -> list[torch.Tensor]:
+        """What is checked: the first and the last head of the first and the last sequence."""
+        out, state = results
+        return [
+            part
+            for index in self._checked_sequences
+            for part in (self._sequence(out, index)[:, :, [0, -1]], state[[index]][:, [0, -1]])
+        ]
 
-        The reference covers the first and the last head of the first and the last sequence.
-        """
-        samples = {index: self._reference(inputs, index) for index in {0, len(self.lengths) - 1}}
+    def reference(self, inputs: Inputs) -> Callable[[], list[torch.Tensor]]:
+        """A job that computes `sample` in float64. It runs on another thread, off the GPU."""
+        calls = [self._excerpt(inputs, n, [0, -1], [0, -1]) for n in self._checked_sequences]
+        return lambda: [part for call in calls for part in run_reference(widened(call))]
 
-        def error(results: Any) -> float:
-            out, state = results
-            if not (out.isfinite().all() and state.isfinite().all()):
-                return float("nan")
-            return max(
-                relative_error(actual, expected)
-                for index, sample in samples.items()
-                for actual, expected in zip(
-                    (self._sequence(out, index), state[index : index + 1, [0, -1]]),
-                    sample,
-                    strict=True,
-                )
-            )
-
-        return error
+    @property
+    def _checked_sequences(self) -> list[int]:
+        return sorted({0, len(self.lengths) - 1})
 
     def _sequence(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
         start = sum(self.lengths[:index])
-        return tensor.flatten(0, 1)[None, start : start + self.lengths[index]][:, :, [0, -1]]
+        return tensor.flatten(0, 1)[None, start : start + self.lengths[index]]
 
-    def _reference(self, inputs: Inputs, index: int) -> Any:
-        sample = {n: self._sequence(inputs[n], index) for n in TOKEN_INPUTS if n in inputs}
-        sample["initial_state"] = inputs["initial_state"][index : index + 1, [0, -1]]
-        sample |= {name: inputs[name][[0, -1]] for name in ("a_log", "dt_bias") if name in inputs}
-        keywords: Inputs = inputs | {name: tensor.cpu().double() for name, tensor in sample.items()}
-        keywords |= {"cu_seqlens": None, "output_final_state": True, "algorithm": "reference"}
-        return deltarule.gated_delta_rule(**keywords, threads=2)
+    def _excerpt(self, inputs: Inputs, index: int, qk_heads: list[int], heads: list[int]) -> Inputs:
+        """The call for some heads of one sequence, copied to the CPU."""
+        tensors = {
+            name: self._sequence(inputs[name], index)[
+                :, :, qk_heads if name in ("q", "k") else heads
+            ]
+            for name in TOKEN_INPUTS
+            if name in inputs
+        }
+        tensors["initial_state"] = inputs["initial_state"][[index]][:, heads]
+        tensors |= {name: inputs[name][heads] for name in ("a_log", "dt_bias") if name in inputs}
+        options = {name: value for name, value in inputs.items() if not torch.is_tensor(value)}
+        return options | {name: tensor.detach().cpu() for name, tensor in tensors.items()}

@@ -1,45 +1,68 @@
-"""The forward rows, and the sweep between them."""
+"""Prefill and decode, on the GPU and on the CPU."""
 
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 import torch
 
 from bench.row import Row
 
-_QWEN, _KIMI = (16, 32), (32, 32)
+QWEN, KIMI = (16, 32), (32, 32)  # q/k and value heads
 _RAGGED = (4000, 1, 1789, 63, 2, 911, 129, 3127, 17, 450, 64, 2311, 5, 1024, 257, 2234)
 
 
 def _prefill() -> list[Row]:
     targets = [
-        ("gdn", _QWEN, 1, 512, 22),
-        ("gdn", _QWEN, 1, 2048, 55),
-        ("gdn", _QWEN, 1, 8192, 160),
-        ("gdn", _QWEN, 1, 32768, 580),
-        ("gdn", _QWEN, 8, 1024, 100),
-        ("gdn", _QWEN, 8, 4096, 340),
-        ("gdn", _QWEN, 64, 128, 185),
+        ("gdn", QWEN, 1, 512, 22),
+        ("gdn", QWEN, 1, 2048, 55),
+        ("gdn", QWEN, 1, 8192, 160),
+        ("gdn", QWEN, 1, 32768, 580),
+        ("gdn", QWEN, 8, 1024, 100),
+        ("gdn", QWEN, 8, 4096, 340),
+        ("gdn", QWEN, 64, 128, 185),
         ("gdn", (16, 64), 1, 8192, 200),
         ("gdn", (2, 8), 1, 32768, 180),
-        ("kda", _KIMI, 1, 8192, 300),
-        ("kda", _KIMI, 8, 1024, 260),
+        ("kda", KIMI, 1, 8192, 300),
+        ("kda", KIMI, 8, 1024, 260),
         ("kda", (96, 96), 1, 8192, 750),
-        ("gdn2", _KIMI, 1, 8192, 350),
-        ("gdn2", _KIMI, 8, 1024, 330),
+        ("gdn2", KIMI, 1, 8192, 350),
+        ("gdn2", KIMI, 8, 1024, 330),
+    ]
+    bfloat16 = [Row("prefill", name, heads, (t,) * n, us) for name, heads, n, t, us in targets]
+    float32 = [
+        Row("prefill", "gdn", QWEN, (tokens,) * count, target, torch.float32)
+        for count, tokens, target in ((1, 512, 90), (1, 8192, 1000), (8, 1024, 700))
     ]
     return [
-        *(Row("prefill", name, heads, (t,) * n, us) for name, heads, n, t, us in targets),
+        *bfloat16,
+        *float32,
+        *_other_shapes(),
         *(
-            Row("prefill", "gdn", _QWEN, (tokens,) * count, target, torch.float32)
-            for count, tokens, target in ((1, 512, 90), (1, 8192, 1000), (8, 1024, 700))
+            replace(row, group=f"{decay} decay", decay=decay)
+            for decay, row in itertools.product(("zero", "strong"), bfloat16 + float32)
         ),
-        Row("prefill", "gdn", _QWEN, _RAGGED),
-        Row("prefill", "gdn", _QWEN, (8192,), dtype=torch.float16),
-        Row("prefill", "gdn", (30, 30), (8192,), dims=(96, 192)),
         *(
-            Row("sizes", "gdn", _QWEN, (8192,), dims=dims)
+            replace(row, group="fused", fused=True, target=1.1 * target)
+            for row in bfloat16
+            if (target := row.target)
+        ),
+    ]
+
+
+def _other_shapes() -> list[Row]:
+    """These have no time as their target: it is half of FLA's."""
+    variants = {"gdn": QWEN, "kda": KIMI, "gdn2": KIMI}
+    return [
+        *(Row("shapes", variant, heads, _RAGGED) for variant, heads in variants.items()),
+        *(
+            Row("shapes", variant, heads, (8192,), dtype=torch.float16)
+            for variant, heads in variants.items()
+        ),
+        Row("shapes", "gdn", (30, 30), (8192,), dims=(96, 192)),
+        *(
+            Row("shapes", "gdn", QWEN, (8192,), dims=dims)
             for dims in ((64, 64), (128, 256), (256, 256))
         ),
     ]
@@ -47,7 +70,7 @@ def _prefill() -> list[Row]:
 
 def _decode() -> list[Row]:
     targets = {1: 3.2, 8: 12.5, 64: 94, 256: 368}
-    variants = (("gdn", _QWEN, 1.0), ("kda", _KIMI, 1.05), ("gdn2", _KIMI, 1.05))
+    variants = (("gdn", QWEN, 1.0), ("kda", KIMI, 1.05), ("gdn2", KIMI, 1.05))
     layouts = ("kv", "vk")
     return [
         *(
@@ -56,16 +79,16 @@ def _decode() -> list[Row]:
                 variants, targets, layouts
             )
         ),
-        *(Row("decode", "gdn", _QWEN, (4,) * 64, 102, layout=layout) for layout in layouts),
-        Row("host", "gdn", _QWEN, (1,), 15, timing="host"),
-        Row("host", "gdn", _QWEN, (1,), 15, timing="host", in_place=True, note="in place"),
+        *(Row("decode", "gdn", QWEN, (4,) * 64, 102, layout=layout) for layout in layouts),
+        Row("host", "gdn", QWEN, (1,), 15, timing="host"),
+        Row("host", "gdn", QWEN, (1,), 15, timing="host", in_place=True, note="in place"),
     ]
 
 
 def _cpu() -> list[Row]:
     def row(variant: str, tokens: int, **changes: object) -> Row:
         common = {"dtype": torch.float32, "device": "cpu", "timing": "eager", "in_place": True}
-        return Row("cpu", variant, _QWEN, (tokens,), **common | changes)  # type: ignore[arg-type]
+        return Row("cpu", variant, QWEN, (tokens,), **common | changes)  # type: ignore[arg-type]
 
     return [
         *(row("gdn", tokens) for tokens in (1, 512, 4096)),
@@ -77,18 +100,6 @@ def _cpu() -> list[Row]:
             for dtype in (torch.bfloat16, torch.float16)
             for n in (1, 512)
         ),
-    ]
-
-
-def sweep(variant: str) -> list[Row]:
-    """Lengths and head counts on and off the powers of two, where a planner could have a cliff."""
-    lengths = (16, 64, 65, 128, 300, 512, 800, 1024, 1500, 2048, 3000, 4096, 6000, 8192, 12000,
-               16384, 24000, 32768)  # fmt: skip
-    heads = (1, 2, 4, 6, 8, 12, 16, 20, 24, 32, 33, 34, 40, 44, 48, 64, 66, 67, 80, 96, 128, 132,
-             133, 160, 200)  # fmt: skip
-    return [
-        *(Row(f"{variant} by length", variant, _KIMI, (tokens,)) for tokens in lengths),
-        *(Row(f"{variant} by heads", variant, (count, count), (4096,)) for count in heads),
     ]
 
 

@@ -14,7 +14,7 @@ import torch
 from bench.row import Row, Run
 
 _CPU_CACHE_BYTES = 512 << 20  # more than any last-level cache that one core sees
-_GPU_BUDGET_US = 30_000
+_GPU_BUDGET_US = 15_000
 _CPU_BUDGET_US = 500_000
 
 
@@ -28,7 +28,10 @@ def input_sets(row: Row, moved_bytes: int) -> int:
 
 def time_row(row: Row, runs: Sequence[Run]) -> float:
     if row.timing == "graph":
-        return _graph_time(runs)
+        try:
+            return _graph_time(runs)
+        finally:
+            torch.cuda.empty_cache()  # each graph has a memory pool of its own
     if row.timing == "host":
         return _host_time(runs[0])
     return statistics.median(_wall_times(runs, row.device))
@@ -42,6 +45,9 @@ def _graph_time(runs: Sequence[Run]) -> float:
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
+        for run in runs:  # peers work out and remember things that they cannot during a capture
+            run()
+        torch.cuda.synchronize()
         graph.capture_begin()
         try:
             results.extend(run() for run in calls)
@@ -75,7 +81,7 @@ def _host_time(run: Run) -> float:
 
 
 def _wall_times(runs: Sequence[Run], device: str) -> list[float]:
-    budget = _CPU_BUDGET_US if device == "cpu" else _GPU_BUDGET_US
+    budget = _CPU_BUDGET_US if device == "cpu" else 4 * _GPU_BUDGET_US
     # A GPU gets several calls at a time, as in a model, so that launches overlap kernels.
     calls = list(runs) * (1 if device == "cpu" else 4)
     times: list[float] = []

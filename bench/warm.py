@@ -2,28 +2,28 @@
 
 Left alone, Triton compiles each autotuning candidate in turn, which takes minutes a variant. Here
 every worker walks all the rows without launching anything, and compiles the candidates that no
-other has claimed. One process then tunes on an idle GPU. Both steps fill TRITON_CACHE_DIR, whose
+other has claimed. One process follows them and tunes. Both fill TRITON_CACHE_DIR, whose
 `*.autotune.json` files alone spare a later run all but the winners' compilation.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
+import importlib
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench.peers import PEERS
-from bench.row import Row
+from bench.row import Peer, Row
 
 _MOST_WORKERS = 16  # each holds a CUDA context and one row's tensors
 _TUNING_TOKENS = 8192
@@ -61,43 +61,66 @@ def _compile_without_launching(claims: Path) -> None:
     Autotuner.do_bench = staticmethod(lambda call, quantiles: call() or [1.0] * len(quantiles))
 
 
-def _call_fla(rows: Sequence[Row], *, quiet: bool) -> None:
-    fla = next(peer for peer in PEERS if peer.name == "FLA")
-    for row in rows:
-        try:
-            if run := row.theirs(fla, row.make_inputs(0)):
-                run()
-        except Exception as error:
-            if not quiet:
-                print(f"FLA on {row.name}: {error!r:.160}", file=sys.stderr)
+def _call(peer: Peer, row: Row) -> None:
+    try:
+        if run := row.theirs(peer, row.make_inputs(0)):
+            run()
+    finally:
         torch.cuda.empty_cache()
 
 
-def _worker(rows: Sequence[Row], claims: Path) -> None:
+def _worker(peer: Peer, rows: Sequence[Row], claims: Path, rows_done: Any) -> None:
     _compile_without_launching(claims)
-    _call_fla(rows, quiet=True)
+    for row in rows:
+        with contextlib.suppress(Exception):  # the tuning process reports it
+            _call(peer, row)
+        rows_done.value += 1
 
 
-def warm(rows: Sequence[Row]) -> None:
-    from triton.runtime.autotuner import Autotuner
+def _distinct(rows: Sequence[Row]) -> list[Row]:
+    """One row for each set of kernels. FLA tunes on the first length that it meets."""
+    kinds: dict[Row, list[Row]] = {}
+    for row in rows:
+        lengths = (0,) * row.packed + (min(max(row.lengths), 64),) * len(row.lengths)
+        decay = "ordinary" if row.decay == "zero" or row.variant == "gdn" else row.decay
+        kind = replace(row, group="", target=None, note="", lengths=lengths, decay=decay)
+        kinds.setdefault(kind, []).append(row)
+    return [
+        min(alike, key=lambda row: abs(max(row.lengths) - _TUNING_TOKENS))
+        for alike in kinds.values()
+    ]
+
+
+def _least_time(call: Any, quantiles: Sequence[float]) -> list[float]:
+    """Triton's `do_bench`, shorter. The least time is one that no worker has interrupted."""
     from triton.testing import do_bench
 
-    # FLA's tuning keys leave out the length, so a typical one goes first and decides.
-    rows = [row for row in rows if row.device != "cpu"]
-    rows.sort(key=lambda row: abs(max(row.lengths) - _TUNING_TOKENS))
+    return [do_bench(call, warmup=0, rep=2, return_mode="min")] * len(quantiles)
+
+
+def warm(rows: Sequence[Row], peer: Peer) -> None:
+    from triton.runtime.autotuner import Autotuner
+
+    rows = _distinct([r for r in rows if r.device != "cpu" and peer.name not in r.without_peers])
     context, start = multiprocessing.get_context("spawn"), time.monotonic()
     with tempfile.TemporaryDirectory() as claims:
-        count = min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
-        workers = [context.Process(target=_worker, args=(rows, Path(claims))) for _ in range(count)]
+        workers = {}
+        for _ in range(min(len(os.sched_getaffinity(0)), _MOST_WORKERS)):
+            rows_done = context.Value("i", 0)
+            arguments = peer, rows, Path(claims), rows_done
+            workers[context.Process(target=_worker, args=arguments, daemon=True)] = rows_done
         for worker in workers:
             worker.start()
+        Autotuner.do_bench = staticmethod(_least_time)
+        importlib.import_module(f"{peer.module}.ops")  # takes seconds, like the workers' start
+        for index, row in enumerate(rows):
+            while any(done.value <= index and w.is_alive() for w, done in workers.items()):
+                time.sleep(0.05)
+            try:
+                _call(peer, row)
+                outcome = f"{time.monotonic() - start:.0f} s"
+            except Exception as error:
+                outcome = f"{error!r:.160}"
+            print(f"Warming {index + 1}/{len(rows)}, {row.name}: {outcome}", file=sys.stderr)
         for worker in workers:
-            while worker.is_alive():
-                worker.join(10)
-                kernels, seconds = len(list(Path(claims).iterdir())), time.monotonic() - start
-                print(
-                    f"\rCompiling FLA: {kernels} kernels, {seconds:.0f} s", end="", file=sys.stderr
-                )
-    Autotuner.do_bench = staticmethod(functools.partial(do_bench, warmup=1, rep=5))
-    _call_fla(rows, quiet=False)
-    print(f"; tuned after {time.monotonic() - start:.0f} s", file=sys.stderr)
+            worker.join()

@@ -9,10 +9,15 @@ from bench import timing
 from bench.__main__ import all_rows, main
 from bench.measure import OURS, measure
 from bench.row import Row
+from bench.rows_backward import BackwardRow
 
 PEERS_FILE = """
+import os
 import deltarule
+from bench import timing
 from bench.row import Peer
+
+timing._CPU_BUDGET_US = 0
 
 def scaled(factor):
     def prepare(row, inputs):
@@ -20,7 +25,13 @@ def scaled(factor):
         return lambda: deltarule.gated_delta_rule(**changed)
     return prepare
 
-PEERS = [Peer("right", scaled(1)), Peer("wrong", scaled(2)), Peer("absent", scaled(1), "no_module")]
+PEERS = [
+    Peer("right", scaled(1)),
+    Peer("wrong", scaled(2)),
+    Peer("absent", scaled(1), "no_module"),
+    Peer("raises", lambda row, inputs: lambda: 1 / 0),
+    Peer("crashes", lambda row, inputs: lambda: os._exit(3)),
+]
 """
 
 
@@ -37,18 +48,27 @@ def test_row_names_are_unique():
     assert len(set(names)) == len(names)
 
 
-def test_a_run_with_peers_from_a_file(tmp_path, capsys):
+def test_a_run_with_peers_from_a_file_survives_their_failures(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    peers, results, chart = (tmp_path / name for name in ("peers.py", "run.json", "chart.svg"))
+    peers, results, chart, tables = (
+        tmp_path / name for name in ("peers.py", "run.json", "chart.svg", "tables.md")
+    )
     peers.write_text(PEERS_FILE)
     arguments = ["--device", "cpu", "--only", "^cpu KDA .* 1x1 ", "--peers-file", str(peers)]
     assert main([*arguments, "--json", str(results)]) == 0
     assert "absent: missing" in capsys.readouterr().out
     (row,) = json.loads(results.read_text())["rows"]
-    times = {name: entry["microseconds"] for name, entry in row["measurements"].items()}
-    assert times[OURS] and times["right"] and times["wrong"] is None
-    assert main(["--from-json", str(results), "--chart", str(chart)]) == 0
+    cells = row["measurements"]
+    assert {name for name, cell in cells.items() if cell["microseconds"]} == {OURS, "right"}
+    assert cells["wrong"]["failure"].startswith("wrong: error")
+    assert cells["raises"]["failure"].startswith("ZeroDivisionError")
+    assert cells["crashes"]["failure"] == "crashed with exit code 3"
+
+    assert (
+        main(["--from-json", str(results), "--chart", str(chart), "--markdown", str(tables)]) == 0
+    )
     assert "KDA 16/32" in chart.read_text()
+    assert "| wrong | failed | failed |" in tables.read_text()
 
 
 @pytest.mark.parametrize("variant", ["gdn", "kda", "gdn2"])
@@ -56,5 +76,12 @@ def test_a_run_with_peers_from_a_file(tmp_path, capsys):
 def test_every_kind_of_input_passes_its_check(options, variant, device):
     kind = "eager" if device == "cpu" else "graph"
     row = Row("test", variant, (2, 4), (40, 1, 70), device=device, timing=kind, **options)
-    ours = measure(row, []).measurements[OURS]
+    ours = measure(row, [])().measurements[OURS]
+    assert ours.microseconds and ours.error <= row.bound
+
+
+@pytest.mark.parametrize("variant", ["gdn", "gdn2"])
+def test_backward_rows_pass_their_check(variant, device):
+    row = BackwardRow("test", variant, (2, 4), (70, 70), device=device, timing="eager")
+    ours = measure(row, [])().measurements[OURS]
     assert ours.microseconds and ours.error <= row.bound
