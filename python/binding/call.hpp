@@ -46,15 +46,17 @@ class Call {
 
   deltarule_context& context() { return context_; }
 
-  // Calls `entry(&context)` without the GIL, and raises if it refuses.
+  // Calls `entry(&context)` without the GIL.
+  template <typename Entry>
+  deltarule_status attempt(const Entry& entry) {
+    const nb::gil_scoped_release unlocked;
+    return entry(&context_);
+  }
+
+  // The same, but raises if it refuses.
   template <typename Entry>
   void run(const Entry& entry) {
-    deltarule_status status = DELTARULE_OK;
-    {
-      const nb::gil_scoped_release unlocked;
-      status = entry(&context_);
-    }
-    raise_unless_ok(status);
+    raise_unless_ok(attempt(entry));
   }
 
   // Raises the Python exception that matches `status`, with the library's message.

@@ -23,8 +23,36 @@ deltarule_plan make_plan(Call& call, const deltarule_args& args) {
 void forward(const nb::tuple& inputs, const nb::dict& options) {
   Call call;
   const deltarule_args args = read_arguments(call, inputs, options);
+  const auto entry = [&](const deltarule_context* context) {
+    return deltarule_forward(&args, context);
+  };
+  // A decode step needs no workspace, and is too short to be checked twice. A refusal writes
+  // nothing.
+  const deltarule_status status = call.attempt(entry);
+  if (status != DELTARULE_INVALID_VALUE) {
+    Call::raise_unless_ok(status);
+    return;
+  }
   call.reserve_workspace(make_plan(call, args).workspace_bytes);
-  call.run([&](const deltarule_context* context) { return deltarule_forward(&args, context); });
+  call.run(entry);
+}
+
+// In Python this loop would take a tenth of a decode call's time.
+bool any_requires_grad(const nb::type_object& tensor_type, const nb::tuple& inputs,
+                       const nb::dict& options) {
+  static const nb::handle kName = PyUnicode_InternFromString("requires_grad");
+  const auto requires_grad = [&](nb::handle value) {
+    return PyObject_TypeCheck(value.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type.ptr())) &&
+           nb::getattr(value, kName).is(Py_True);
+  };
+  bool found = false;
+  for (const nb::handle input : inputs) {
+    found = found || requires_grad(input);
+  }
+  for (const auto [keyword, value] : options) {
+    found = found || requires_grad(value);
+  }
+  return found;
 }
 
 nb::tuple plan_forward(const nb::tuple& inputs, const nb::dict& options) {
@@ -44,6 +72,7 @@ bool supports(nb::handle isa, nb::handle device_index) {
 NB_MODULE(_native, module) {
   module.def("forward", forward);
   module.def("plan_forward", plan_forward);
+  module.def("any_requires_grad", any_requires_grad);
   bind_serving(module);
   bind_backward(module);
   module.def("supports", supports);

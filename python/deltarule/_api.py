@@ -110,13 +110,7 @@ def gated_delta_rule(
     """
     inputs = q, k, v, g, beta, w
     keywords: dict[str, Any] = options  # type: ignore[assignment]
-    option = keywords.get
-    if _arrays.TORCH_TENSOR and (
-        _autograd.is_involved()
-        or _arrays.needs_gradient(
-            *inputs, option("initial_state"), option("a_log"), option("dt_bias")
-        )
-    ):
+    if _arrays.TORCH_TENSOR and _autograd.is_involved(inputs, keywords):
         return _autograd.call(inputs, keywords)
     return _eager.forward(inputs, keywords)
 

@@ -32,11 +32,18 @@ def empty(like: Any, shape: Sequence[int], dtype: str) -> Any:
     return like.new_empty(shape, dtype=getattr(torch, dtype))
 
 
-def empty_like(array: Any) -> Any:
+def empty_like(array: Any, name: str) -> Any:
     """An uninitialised, contiguous array of the same shape, type and device."""
-    if isinstance(array, np.ndarray):
+    if not isinstance(array, TORCH_TENSOR):
+        require_array(array, name)
         return np.empty(array.shape, array.dtype)
+    if array.is_contiguous():  # every keyword costs PyTorch's parser a share of a decode call
+        return torch.empty_like(array)
     return torch.empty_like(array, memory_format=torch.contiguous_format)
+
+
+def is_float32_tensor(array: object) -> bool:
+    return isinstance(array, TORCH_TENSOR) and array.dtype is torch.float32
 
 
 def contiguous(array: Any) -> Any:
@@ -78,8 +85,7 @@ def needs_gradient(*arrays: object) -> bool:
     return False
 
 
-def mark_written(*arrays: object) -> None:
-    """Tells autograd of writes that it cannot see, so that a stale saved tensor is an error."""
-    tensors = [array for array in arrays if array is not None and isinstance(array, TORCH_TENSOR)]
-    if tensors:
-        torch.autograd.graph.increment_version(tensors)
+def mark_written(array: object) -> None:
+    """Tells autograd of a write that it cannot see, so that a stale saved tensor is an error."""
+    if isinstance(array, TORCH_TENSOR):
+        torch.autograd.graph.increment_version(array)

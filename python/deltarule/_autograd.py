@@ -8,23 +8,24 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from deltarule import _arrays, _eager, _gradients, _ops
+from deltarule import _arrays, _eager, _gradients, _native, _ops
 from deltarule._gradients import DIFFERENTIABLE, INPUTS, SETTINGS, TENSORS
 from deltarule._options import Options
 
 _KEYWORDS = frozenset(Options.__annotations__)
 _PURE = frozenset((*TENSORS, *SETTINGS, "output_final_state"))
 _FORWARD_ONLY = ("output_final_state", "faults", "workspace")
-_WRITTEN = ("out", "final_state", "token_states", "checkpoints", "faults", "workspace")
+_WRITTEN = (*sorted(_eager.WRITTEN), "log", "faults", "workspace")
 _SCALARS = (*SETTINGS, *_ops.SERVING_SETTINGS)
 
 
-def is_involved() -> bool:
-    """Whether a call with no input that requires a gradient must still come here."""
+def is_involved(inputs: _eager.Inputs, options: dict[str, Any]) -> bool:
+    """Whether a call must come here."""
     return (
         torch.compiler.is_compiling()
         or torch._C._is_any_autocast_enabled()
         or forward_ad._current_level >= 0
+        or (torch.is_grad_enabled() and _native.any_requires_grad(Tensor, inputs, options))
     )
 
 
@@ -33,7 +34,7 @@ def call(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
     if not isinstance(inputs[0], Tensor):
         return _eager.forward(inputs, options)
     given = given_arguments(inputs, options)
-    records = _arrays.needs_gradient(*[given.get(name) for name in DIFFERENTIABLE])
+    records = _arrays.needs_gradient(*given.values())
     compiling = torch.compiler.is_compiling()
     if records:
         refuse_all_but(given, () if compiling else _FORWARD_ONLY)

@@ -8,6 +8,8 @@ from deltarule import _arrays, _native
 
 Inputs = tuple[Any, Any, Any, Any, Any, Any]  # q, k, v, g, beta, w
 
+WRITTEN = frozenset(("out", "final_state", "token_states", "checkpoints", "conv_state"))
+
 
 def state_shape(q: Any, v: Any, options: dict[str, Any]) -> tuple[int, int, int, int]:
     """The shape of one state for each sequence of the call."""
@@ -29,28 +31,36 @@ def state_shape(q: Any, v: Any, options: dict[str, Any]) -> tuple[int, int, int,
     return sequences, heads, query_shape[3], value_dim
 
 
+def _new_state(q: Any, v: Any, options: dict[str, Any]) -> Any:
+    if options.get("read_slots") is not None or options.get("write_slots") is not None:
+        raise ValueError(
+            "output_final_state: with read_slots or write_slots, pass the pool as final_state"
+        )
+    initial_state = options.get("initial_state")
+    # The quickest way. The call refuses an initial state of the wrong shape.
+    if _arrays.is_float32_tensor(initial_state) and v.itemsize < 8:
+        return _arrays.empty_like(initial_state, "initial_state")
+    dtype = "float64" if v.itemsize == 8 else "float32"
+    return _arrays.empty(v, state_shape(q, v, options), dtype)
+
+
 def allocate_results(inputs: Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
     """Returns (out, final_state). Stores new ones in `options` and pops `output_final_state`."""
-    q, _, v, _, _, _ = inputs
-    _arrays.require_array(v, "v")
-    out, final_state = options.get("out"), options.get("final_state")
+    out, final_state, v = options.get("out"), options.get("final_state"), inputs[2]
     if out is None:
-        out = options["out"] = _arrays.empty_like(v)
+        out = options["out"] = _arrays.empty_like(v, "v")
+    else:
+        _arrays.require_array(v, "v")
     if options.pop("output_final_state", False) and final_state is None:
-        if options.get("read_slots") is not None or options.get("write_slots") is not None:
-            raise ValueError(
-                "output_final_state: with read_slots or write_slots, pass the pool as final_state"
-            )
-        dtype = "float64" if v.itemsize == 8 else "float32"
-        final_state = options["final_state"] = _arrays.empty(v, state_shape(q, v, options), dtype)
+        final_state = options["final_state"] = _new_state(inputs[0], v, options)
     return out, final_state
 
 
 def forward(inputs: Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
     """Runs the call and returns (out, final_state). Consumes `options`."""
-    option = options.get
-    callers = option("out"), option("final_state"), option("token_states"), option("checkpoints")
+    callers = WRITTEN.intersection(options)
     results = allocate_results(inputs, options)
     _native.forward(inputs, options)
-    _arrays.mark_written(*callers, option("conv_state"))
+    for name in callers:
+        _arrays.mark_written(options[name])
     return results

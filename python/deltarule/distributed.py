@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["gated_delta_rule"]
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -78,7 +78,7 @@ def gated_delta_rule(
         given["initial_state"] = (state.mT if transposed else state)[share.first : share.end]
 
     tensors = [given.get(name) for name in TENSORS]
-    out, states = _AcrossRanks.apply(share, _autograd.settings_of(given), *tensors)  # type: ignore
+    out, states = _AcrossRanks.apply(share, _autograd.settings_of(given), *tensors)
     if not given.get("output_final_state"):
         return out, None
     ended = states[: share.outgoing.start] if share.sends else states

@@ -28,7 +28,7 @@ def fused_recurrent(
     inputs = {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w}
     views = [_token_major(array, name) for name, array in inputs.items()]
     _arrays.require_array(state, "state")
-    out: ArrayT = _arrays.empty_like(v)
+    out: ArrayT = _arrays.empty_like(v, "v")
     gated_delta_rule(
         *views, out=out.swapaxes(1, 2), initial_state=state, final_state=state, scale=scale
     )
