@@ -10,7 +10,8 @@ from torch import Tensor
 from deltarule._api import gated_delta_rule
 
 
-def _either(tensor: Tensor | None, narrow: torch.dtype) -> Tensor | None:
+def widened_unless(tensor: Tensor | None, narrow: torch.dtype) -> Tensor | None:
+    """A gate or a state is float32, or of one narrow type."""
     return tensor if tensor is None or tensor.dtype in (narrow, torch.float32) else tensor.float()
 
 
@@ -30,7 +31,7 @@ def call_with_any_types(
     dtype = q.dtype
     if k.dtype != dtype or v.dtype != dtype or dtype == torch.float64:
         q, k, v, dtype = q.float(), k.float(), v.float(), torch.float32
-    g, beta, w = _either(g, dtype), _either(beta, dtype), _either(w, dtype)
-    initial_state = _either(initial_state, torch.bfloat16)
+    g, beta, w = widened_unless(g, dtype), widened_unless(beta, dtype), widened_unless(w, dtype)
+    initial_state = widened_unless(initial_state, torch.bfloat16)
     out, state = gated_delta_rule(q, k, v, g, beta, w, initial_state=initial_state, **options)
     return out if out_like.dtype == out.dtype else out.to(out_like.dtype), state

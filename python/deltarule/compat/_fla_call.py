@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from deltarule import _eager
 from deltarule.compat._casts import call_with_any_types
+from deltarule.compat._chunk_states import chunk_checkpoints
 
 
 def refuse(name: str, expected: str, got: str) -> ValueError:
@@ -86,28 +86,12 @@ def run_chunked(
 def _with_chunk_states(
     inputs: _eager.Inputs, options: dict[str, Any], chunk_size: int
 ) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Also returns the state that enters each chunk, which is a checkpoint at its start."""
+    """Also returns the state that enters each chunk."""
     q, k, v, *_ = inputs
-    batch, tokens = q.shape[:2]
-    cu_seqlens, initial_state = options["cu_seqlens"], options["initial_state"]
-    lengths = [tokens] * batch if cu_seqlens is None else cu_seqlens.diff().tolist()
-    counts = [max(-(-length // chunk_size), 0) for length in lengths]
-    first_slots = torch.tensor([0, *itertools.accumulate(counts)][:-1], device=q.device)
-    chunk_counts = torch.tensor(counts, device=q.device)
-    later_chunks = torch.arange(1, max(2, *counts), device=q.device).expand(len(counts), -1)
-
-    _, *state_dims = _eager.state_shape(q, v, options)
-    states = q.new_zeros((sum(counts), *state_dims), dtype=torch.float32)
-    out, final_state = call_with_any_types(
-        *inputs,
-        out_like=q,
-        checkpoints=states,
-        checkpoint_positions=later_chunks * chunk_size,
-        checkpoint_slots=torch.where(
-            later_chunks < chunk_counts[:, None], first_slots[:, None] + later_chunks, -1
-        ),
-        **options,
-    )
-    if initial_state is not None:
-        states[first_slots[chunk_counts > 0]] = initial_state[chunk_counts > 0].float()
-    return out, final_state, states.to(k.dtype).unflatten(0, (batch, -1))
+    shape, starts = _eager.state_shape(q, v, options), options["initial_state"]
+    if starts is not None and starts.shape != shape:
+        raise refuse("initial_state", f"shape {list(shape)}", str(list(starts.shape)))
+    starts = q.new_zeros(shape, dtype=torch.float32) if starts is None else starts.float()
+    states, checkpoints = chunk_checkpoints(q, options["cu_seqlens"], starts, chunk_size)
+    out, final_state = call_with_any_types(*inputs, out_like=q, **options | checkpoints)
+    return out, final_state, states.to(k.dtype).unflatten(0, (len(q), -1))
