@@ -52,18 +52,6 @@ void zero_rows(const Problem& problem, int64_t batch, Range rows) {
   }
 }
 
-// Short sequences are shared out in fixed runs, so that a thread finds the same states in its
-// cache from call to call, and reads neighbouring heads in order.
-void run_short_sequences(const Problem& problem, const Schedule& schedule, deltarule_isa isa,
-                         int32_t worker) {
-  const auto run = DELTARULE_CPU_SELECT(isa, run_recurrent);
-  const Range range = share_of(schedule.short_work_count(), worker, schedule.workers());
-  for (int64_t index = range.begin; index < range.end; ++index) {
-    if (Work work; schedule.short_work(index, work)) {
-      run(problem, work);
-    }
-  }
-}
 
 }  // namespace
 
@@ -131,7 +119,10 @@ Status forward(const Problem& problem, const Choice& choice, const deltarule_con
 
   std::atomic<int64_t> next_long_work = 0;
   parallel(context, schedule.workers(), [&](int32_t worker) {
-    run_short_sequences(problem, schedule, choice.isa, worker);
+    // Fixed runs, so that a thread finds the same states in its cache from call to call, and reads
+    // neighbouring heads in order.
+    const Range share = share_of(schedule.short_work_count(), worker, schedule.workers());
+    DELTARULE_CPU_SELECT(choice.isa, run_recurrent)(problem, schedule, share);
     if (schedule.long_work_count() == 0) {
       return;
     }

@@ -1,5 +1,6 @@
 #include "cpu/recurrent.hpp"
 
+#include "cpu/schedule.hpp"
 #include "cpu/step.hpp"
 
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
@@ -8,17 +9,6 @@ namespace {
 // The part of a state that is worked on at once: it fits the L1 cache and any thread's stack.
 constexpr int kBlockFloats = 8192;
 static_assert(kBlockFloats >= DELTARULE_MAX_HEAD_DIM * kPadding);
-
-void run_token(const TokenStream& stream, int64_t position, Step step) {
-  Token token;
-  alignas(kCacheLine) float output[DELTARULE_MAX_HEAD_DIM];
-  stream.read(position, 1, &token);
-  step.token = &token;
-  step.value = token.value;
-  step.output = output;
-  take_step(step);
-  stream.write_output(position, output);
-}
 
 StateBlock final_block(const Problem& problem, const Work& work) {
   return pool_block(problem, problem.final_state, work.sequence.write_slot, work);
@@ -41,17 +31,67 @@ void finish_block(const Problem& problem, const Work& work, int64_t done, const 
   };
   const TokenStream stream(problem, work);
   Snapshots snapshots(problem, work, done);
+  Token token;
+  alignas(kCacheLine) float output[DELTARULE_MAX_HEAD_DIM];
   for (int64_t position = done; position < work.sequence.length; ++position) {
-    run_token(stream, position,
-              {.keys = keys,
+    stream.read(position, 1, &token);
+    take_step({.token = &token,
+               .value = token.value,
+               .output = output,
+               .keys = keys,
                .columns = columns,
                .state_limit = problem.state_limit,
                .source = state,
                .target = state});
+    stream.write_output(position, output);
     snapshots.take(position + 1, save);
   }
   save(final_block(problem, work));
 }
+
+// Steps states where they lie, each while the one before is still being written.
+class Decoder {
+ public:
+  explicit Decoder(const Problem& problem) : problem_(problem) {}
+
+  // Returns false, having done nothing, unless the work is one token from a pool to a pool.
+  bool add(const Work& work, const StateBlock& source) {
+    const StateBlock target = final_block(problem_, work);
+    if (work.sequence.length != 1 || !source.present() || !target.present() ||
+        source.dtype != target.dtype || problem_.key_dim % kPadding != 0 ||
+        work.columns % kPadding != 0 || Snapshots(problem_, work, 0).due_by(1)) {
+      return false;
+    }
+    Place& place = places_[unfinished_ == &places_[0].open ? 1 : 0];
+    const TokenStream stream(problem_, work);
+    stream.read(0, 1, &place.token);
+    place.open.step = {.token = &place.token,
+                       .value = place.token.value,
+                       .output = output_,
+                       .keys = problem_.key_dim,
+                       .columns = work.columns,
+                       .state_limit = problem_.state_limit,
+                       .source = source,
+                       .target = target};
+    overlap_steps(unfinished_, &place.open);
+    unfinished_ = &place.open;
+    stream.write_output(0, output_);
+    return true;
+  }
+
+  void finish() const { overlap_steps(unfinished_, nullptr); }
+
+ private:
+  struct Place {
+    Token token;
+    OpenStep open;
+  };
+
+  Place places_[2];
+  alignas(kCacheLine) float output_[DELTARULE_MAX_HEAD_DIM];
+  const Problem& problem_;
+  const OpenStep* unfinished_ = nullptr;
+};
 
 }  // namespace
 
@@ -66,23 +106,18 @@ void finish_recurrent(const Problem& problem, const Work& work, int64_t done,
   }
 }
 
-void run_recurrent(const Problem& problem, const Work& work) {
-  const StateBlock source =
-      pool_block(problem, problem.initial_state, work.sequence.read_slot, work);
-  const StateBlock target = final_block(problem, work);
-  const bool plain_decode = work.sequence.length == 1 && source.present() && target.present() &&
-                            source.dtype == target.dtype && problem.key_dim % kPadding == 0 &&
-                            work.columns % kPadding == 0 && !Snapshots(problem, work, 0).due_by(1);
-  if (!plain_decode) {
-    finish_recurrent(problem, work, 0, source);
-    return;
+void run_recurrent(const Problem& problem, const Schedule& schedule, Range indices) {
+  Decoder decoder(problem);
+  for (int64_t index = indices.begin; index < indices.end; ++index) {
+    if (Work work; schedule.short_work(index, work)) {
+      const StateBlock source =
+          pool_block(problem, problem.initial_state, work.sequence.read_slot, work);
+      if (!decoder.add(work, source)) {
+        finish_recurrent(problem, work, 0, source);
+      }
+    }
   }
-  run_token(TokenStream(problem, work), 0,
-            {.keys = problem.key_dim,
-             .columns = work.columns,
-             .state_limit = problem.state_limit,
-             .source = source,
-             .target = target});
+  decoder.finish();
 }
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

@@ -20,4 +20,16 @@ struct Step {
 
 void take_step(const Step& step);
 
+// A step between its two passes. The rows hold one factor or one sum for each channel.
+struct OpenStep {
+  Step step;
+  alignas(kCacheLine) float erase[kRowFloats];  // decay * erase: they read the undecayed state
+  alignas(kCacheLine) float query[kRowFloats];  // decay * query
+  alignas(kCacheLine) float update[kRowFloats];
+};
+
+// Finds the output of `opening` while it writes the state of `closing`, which the call before has
+// opened. Either may be null. The two differ only in their data and their columns.
+void overlap_steps(const OpenStep* closing, OpenStep* opening);
+
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

@@ -3,13 +3,18 @@
 //     read:   u = value - (decay * erase) S,  o = (decay * query) S + (query . key) u
 //     write:  S = decay S + key^T u
 //
-// Both walk memory in order, a block of rows at a time, and hold a segment of a row in registers.
+// The read waits for memory and the write does not, so they take turns, a few rows at a time, and
+// memory streams at an even rate. In the [V, K] layout the write follows one group of rows behind.
+// In [K, V] it needs the whole read, so it follows one head behind.
 #include "cpu/step.hpp"
 
 #include "cpu/simd/convert.hpp"
 
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 namespace {
+
+constexpr int kGroupRows = kLanes == 16 ? 8 : 4;
+static_assert(kPadding % kGroupRows == 0);
 
 // Keeps the compiler from loading an element again for each of its uses.
 template <typename Element>
@@ -21,255 +26,265 @@ DELTARULE_INLINE Floats load_once(const Element* source) {
   return vector;
 }
 
-// Fetches what lies kBytes past the vector at `row + offset`, once for each cache line.
-template <int kBytes, typename Element>
-DELTARULE_INLINE void prefetch(const Element* row, int64_t offset) {
-  if (offset * sizeof(Element) % kCacheLine == 0) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the state
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<intptr_t>(row + offset) + kBytes));
+template <typename Visitor>
+DELTARULE_INLINE void for_each_row(Visitor visitor) {
+  DELTARULE_UNROLL
+  for (int64_t row = 0; row < kGroupRows; ++row) {
+    visitor(row);
   }
 }
 
-constexpr int kWidestSegment = kRegisters / 4;  // vectors
+// A stream of prefetches. It runs on past the end of a head, where a pool has the next one.
+struct Lookahead {
+  uintptr_t address = 0;
+  uintptr_t pace = 0;  // 0 where rows have gaps, which may belong to another thread
 
-template <int kCount>
-struct Vectors {
-  Floats at[kCount];
-
-  DELTARULE_INLINE explicit Vectors(const float* source) {
-    for_each([&](int64_t offset, Floats& vector) { vector = load(source + offset); });
-  }
-  DELTARULE_INLINE void save(float* target) {
-    for_each([&](int64_t offset, Floats vector) { store(target + offset, vector); });
-  }
-  DELTARULE_INLINE Floats& operator[](int64_t offset) { return at[offset / kLanes]; }
-
-  template <typename Visitor>
-  DELTARULE_INLINE void for_each(Visitor visitor) {
+  template <int kLines>
+  DELTARULE_INLINE void fetch() {
     DELTARULE_UNROLL
-    for (int64_t index = 0; index < kCount; ++index) {
-      visitor(index * kLanes, at[index]);
+    for (uintptr_t line = 0; line < kLines; ++line) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): only a hint
+      __builtin_prefetch(reinterpret_cast<void*>(address + line * kCacheLine));
     }
+    address += pace * kLines;
   }
 };
 
-// Covers [first, width) with calls of visitor<vectors>(offset), widest first.
-template <int kVectors = kWidestSegment, typename Visitor>
-DELTARULE_INLINE void for_each_segment(int width, Visitor visitor, int first = 0) {
-  for (; first + kVectors * kLanes <= width; first += kVectors * kLanes) {
-    visitor.template operator()<kVectors>(first);
+template <typename Element>
+struct Rows {
+  Element* first;
+  int64_t stride;
+
+  DELTARULE_INLINE Rows(const StateBlock& block, int64_t row)
+      : first(static_cast<Element*>(block.data) + row * block.row_stride),
+        stride(block.row_stride) {}
+
+  [[nodiscard]] DELTARULE_INLINE Element* at(int64_t row, int64_t offset) const {
+    return first + row * stride + offset;
   }
-  if constexpr (kVectors > 1) {
-    for_each_segment<kVectors / 2>(width, visitor, first);
+
+  [[nodiscard]] DELTARULE_INLINE Lookahead lookahead(int width) const {
+    constexpr uintptr_t kDistance = 3072;
+    const auto address = reinterpret_cast<uintptr_t>(first);
+    return stride == width ? Lookahead{address + kDistance, kCacheLine} : Lookahead{address, 0};
+  }
+};
+
+// Calls visitor(offset) for each vector of a row, and each_line() once for each cache line.
+template <typename Element, typename EachLine, typename Visitor>
+DELTARULE_INLINE void walk_row(int64_t width, EachLine each_line, Visitor visitor) {
+  constexpr int64_t kLineElements = kCacheLine / sizeof(Element);
+  int64_t line = 0;
+#pragma GCC unroll 1
+  for (; line + kLineElements <= width; line += kLineElements) {
+    each_line();
+    DELTARULE_UNROLL
+    for (int64_t offset = 0; offset < kLineElements; offset += kLanes) {
+      visitor(line + offset);
+    }
+  }
+  if constexpr (kLineElements > kLanes) {
+#pragma GCC unroll 1
+    for (; line < width; line += kLanes) {
+      visitor(line);
+    }
   }
 }
 
-// The token's factors for reading the state before it has decayed.
-struct alignas(kCacheLine) Readers {
-  float erase[DELTARULE_MAX_HEAD_DIM];
-  float query[DELTARULE_MAX_HEAD_DIM];
-  float query_dot_key;
-
-  Readers(const Token& token, int keys) {
-    Floats overlap{};
-    for (int channel = 0; channel < keys; channel += kLanes) {
-      const Floats decay = load(token.decay + channel);
-      store(erase + channel, decay * load(token.erase + channel));
-      store(query + channel, decay * load(token.query + channel));
-      overlap = multiply_add(load(token.query + channel), load(token.key + channel), overlap);
-    }
-    query_dot_key = sum(overlap);
-  }
-};
-
+// The passes over one group of rows. Each fetches half of a later group.
 template <typename Element, bool kClamps>
-class Stepper {
+class Passes {
  public:
-  Stepper(const Step& step, const Readers& readers)
-      : step_(step), token_(*step.token), readers_(readers) {}
-
-  void step_key_rows() const {
-    constexpr int kBlockRows = kWidestSegment * kLanes >= 128 ? 64 : 16;
-    alignas(kCacheLine) float updates[DELTARULE_MAX_HEAD_DIM];
-    for (int column = 0; column < step_.columns; column += kLanes) {
-      store(updates + column, Floats{});
-      store(step_.output + column, Floats{});
-    }
-    for (int key = 0; key < step_.keys; key += kBlockRows) {
-      for_each_segment(step_.columns, [&]<int kVectors>(int column) {
-        read_key_rows<kVectors>(key, smaller(kBlockRows, step_.keys - key), column, updates);
-      });
-    }
-    for (int column = 0; column < step_.columns; column += kLanes) {
-      store(updates + column, finish(column, load(updates + column), load(step_.output + column)));
-    }
-    // Backwards, since the rows read last are still in the L1 cache.
-    for (int key = (step_.keys - 1) / kBlockRows * kBlockRows; key >= 0; key -= kBlockRows) {
-      for_each_segment(step_.columns, [&]<int kVectors>(int column) {
-        write_key_rows<kVectors>(key, smaller(kBlockRows, step_.keys - key), column, updates);
-      });
-    }
+  DELTARULE_INLINE void aim(const Step& step, int row, int width) {
+    ahead_ = Rows<Element>(step.source, row).lookahead(width);
   }
 
-  void step_value_rows() const {
-    for (int column = 0; column < step_.columns; column += kLanes) {
-      Floats recalled[kLanes];
-      Floats outputs[kLanes];
-      for_each_segment(step_.keys, [&]<int kVectors>(int channel) {
-        read_value_rows<kVectors>(column, channel, recalled, outputs);
+  DELTARULE_INLINE void read_key_rows(OpenStep& open, int first) {
+    Floats erases[kGroupRows];
+    Floats queries[kGroupRows];
+    for_each_row([&](int64_t row) {
+      erases[row] = broadcast(open.erase[first + row]);
+      queries[row] = broadcast(open.query[first + row]);
+    });
+    const Rows<Element> source(open.step.source, first);
+    float* outputs = open.step.output;
+    walk(open.step.columns, [&](int64_t column) DELTARULE_INLINE_LAMBDA {
+      Floats recalled = load(open.update + column);
+      Floats output = load(outputs + column);
+      for_each_row([&](int64_t row) {
+        const Floats state = load_once(source.at(row, column));
+        recalled = multiply_add(erases[row], state, recalled);
+        output = multiply_add(queries[row], state, output);
       });
-      alignas(kCacheLine) float updates[kLanes];
-      store(updates, finish(column, row_sums(recalled), row_sums(outputs)));
-      for_each_segment(step_.keys, [&]<int kVectors>(int channel) {
-        write_value_rows<kVectors>(column, channel, updates);
+      store(open.update + column, recalled);
+      store(outputs + column, output);
+    });
+  }
+
+  DELTARULE_INLINE void write_key_rows(const OpenStep& open, int first) {
+    Floats decays[kGroupRows];
+    Floats keys[kGroupRows];
+    for_each_row([&](int64_t row) {
+      decays[row] = broadcast(open.step.token->decay[first + row]);
+      keys[row] = broadcast(open.step.token->key[first + row]);
+    });
+    write(open.step, first, open.step.columns, [&](int64_t column) {
+      return [&, update = load(open.update + column)](int64_t row, Floats state) {
+        return multiply_add(keys[row], update, decays[row] * state);
+      };
+    });
+  }
+
+  DELTARULE_INLINE void read_value_rows(OpenStep& open, int first) {
+    Floats totals[2 * kGroupRows] = {};  // what each row recalls, then its output
+    const Rows<Element> source(open.step.source, first);
+    walk(open.step.keys, [&](int64_t channel) DELTARULE_INLINE_LAMBDA {
+      const Floats erase = load(open.erase + channel);
+      const Floats query = load(open.query + channel);
+      for_each_row([&](int64_t row) {
+        const Floats state = load_once(source.at(row, channel));
+        totals[row] = multiply_add(erase, state, totals[row]);
+        totals[kGroupRows + row] = multiply_add(query, state, totals[kGroupRows + row]);
       });
+    });
+    float sums[2 * kGroupRows];
+    for (int index = 0; index < 2 * kGroupRows; index += kLanes) {
+      store(sums + index, row_sums(totals + index));
     }
+    __builtin_memcpy(open.update + first, sums, sizeof sums / 2);
+    __builtin_memcpy(open.step.output + first, sums + kGroupRows, sizeof sums / 2);
+  }
+
+  DELTARULE_INLINE void write_value_rows(const OpenStep& open, int first) {
+    Floats updates[kGroupRows];
+    for_each_row([&](int64_t row) {
+      updates[row] = broadcast(open.step.value[first + row]) - broadcast(open.update[first + row]);
+    });
+    const Token& token = *open.step.token;
+    write(open.step, first, open.step.keys, [&](int64_t channel) {
+      return [&, decay = load(token.decay + channel), key = load(token.key + channel)](
+                 int64_t row, Floats state) { return multiply_add(key, updates[row], decay * state); };
+    });
   }
 
  private:
-  // A position in the source, and in the target if it is being written.
-  struct Cursor {
-    const Element* source;
-    Element* target;
-    int64_t source_stride;
-    int64_t target_stride;
-    float limit;
-
-    DELTARULE_INLINE void next_row() {
-      source += source_stride;
-      target += target_stride;
-    }
-    DELTARULE_INLINE void previous_row() {
-      source -= source_stride;
-      target -= target_stride;
-    }
-    DELTARULE_INLINE void write(int64_t offset, Floats decay, Floats key, Floats update) const {
-      const Floats state = multiply_add(key, update, decay * load(source + offset));
-      store(target + offset,
-            kClamps ? at_most(at_least(state, broadcast(-limit)), broadcast(limit)) : state);
-    }
-  };
-
-  [[nodiscard]] DELTARULE_INLINE Cursor cursor_at(int64_t row, int offset) const {
-    const int64_t source_stride = step_.source.row_stride;
-    const int64_t target_stride = step_.target.row_stride;
-    return {static_cast<const Element*>(step_.source.data) + row * source_stride + offset,
-            static_cast<Element*>(step_.target.data) + row * target_stride + offset, source_stride,
-            target_stride, step_.state_limit};
+  template <typename Visitor>
+  DELTARULE_INLINE void walk(int width, Visitor visitor) {
+    walk_row<Element>(width, [this] { ahead_.fetch<kGroupRows / 2>(); }, visitor);
   }
 
-  // Stores a vector of the output, and returns u.
-  [[nodiscard]] DELTARULE_INLINE Floats finish(int column, Floats recalled, Floats output) const {
-    const Floats update = load(step_.value + column) - recalled;
-    store(step_.output + column, multiply_add(broadcast(readers_.query_dot_key), update, output));
-    if (step_.update != nullptr) {
-      store(step_.update + column, update);
-    }
-    return update;
-  }
-
-  template <int kVectors>
-  DELTARULE_INLINE void read_key_rows(int first, int rows, int column, float* totals) const {
-    Vectors<kVectors> recalled(totals + column);
-    Vectors<kVectors> outputs(step_.output + column);
-    Cursor cursor = cursor_at(first, column);
-    for (int64_t key = first; key < first + rows; ++key, cursor.next_row()) {
-      const Floats erase = broadcast(readers_.erase[key]);
-      const Floats query = broadcast(readers_.query[key]);
-      recalled.for_each([&](int64_t offset, Floats& total) {
-        const Floats state = load_once(cursor.source + offset);
-        prefetch<4096>(cursor.source, offset);
-        total = multiply_add(erase, state, total);
-        outputs[offset] = multiply_add(query, state, outputs[offset]);
+  // rule_at(offset) returns the function that advances each row's vector there.
+  template <typename RuleAt>
+  DELTARULE_INLINE void write(const Step& step, int first, int width, RuleAt rule_at) {
+    const Rows<Element> source(step.source, first);
+    const Rows<Element> target(step.target, first);
+    const Floats limit = broadcast(step.state_limit);
+    const auto advance = [&](const Rows<Element>& written, int64_t offset) DELTARULE_INLINE_LAMBDA {
+      const auto rule = rule_at(offset);
+      for_each_row([&](int64_t row) {
+        const Floats state = rule(row, load(source.at(row, offset)));
+        store(written.at(row, offset), kClamps ? at_most(at_least(state, -limit), limit) : state);
       });
+    };
+    if (source.first == target.first && source.stride == target.stride) {
+      walk(width, [&](int64_t offset) DELTARULE_INLINE_LAMBDA { advance(source, offset); });
+      return;
     }
-    recalled.save(totals + column);
-    outputs.save(step_.output + column);
+    Lookahead target_ahead = target.lookahead(width);
+    walk_row<Element>(
+        width,
+        [&] {
+          ahead_.fetch<kGroupRows / 2>();
+          target_ahead.fetch<kGroupRows>();
+        },
+        [&](int64_t offset) DELTARULE_INLINE_LAMBDA { advance(target, offset); });
   }
 
-  template <int kVectors>
-  DELTARULE_INLINE void write_key_rows(int first, int rows, int column, const float* all) const {
-    Vectors<kVectors> updates(all + column);
-    Cursor cursor = cursor_at(first + rows - 1, column);
-    for (int64_t row = first + rows - 1; row >= first; --row, cursor.previous_row()) {
-      const Floats decay = broadcast(token_.decay[row]);
-      const Floats key = broadcast(token_.key[row]);
-      updates.for_each([&](int64_t offset, Floats update) {
-        prefetch<-2048>(cursor.target, offset);
-        cursor.write(offset, decay, key, update);
-      });
-    }
-  }
-
-  template <int kVectors>
-  DELTARULE_INLINE void read_value_rows(int first, int channel, Floats* recalled,
-                                        Floats* outputs) const {
-    Vectors<kVectors> erases(readers_.erase + channel);
-    Vectors<kVectors> queries(readers_.query + channel);
-    Cursor cursor = cursor_at(first, channel);
-#pragma GCC unroll 1
-    for (int row = 0; row < kLanes; ++row, cursor.next_row()) {
-      Floats total = channel == 0 ? Floats{} : recalled[row];
-      Floats output = channel == 0 ? Floats{} : outputs[row];
-      erases.for_each([&](int64_t offset, Floats erase) {
-        const Floats state = load_once(cursor.source + offset);
-        prefetch<4096>(cursor.target, offset);
-        total = multiply_add(erase, state, total);
-        output = multiply_add(queries[offset], state, output);
-      });
-      recalled[row] = total;
-      outputs[row] = output;
-    }
-  }
-
-  template <int kVectors>
-  DELTARULE_INLINE void write_value_rows(int first, int channel, const float* updates) const {
-    Vectors<kVectors> decays(token_.decay + channel);
-    Vectors<kVectors> keys(token_.key + channel);
-    Cursor cursor = cursor_at(first, channel);
-#pragma GCC unroll 1
-    for (int row = 0; row < kLanes; ++row, cursor.next_row()) {
-      const Floats update = broadcast(updates[row]);
-      decays.for_each([&](int64_t offset, Floats decay) {
-        prefetch<8192>(cursor.source, offset);
-        cursor.write(offset, decay, keys[offset], update);
-      });
-    }
-  }
-
-  const Step& step_;
-  const Token& token_;
-  const Readers& readers_;
+  Lookahead ahead_;
 };
 
 template <typename Element, bool kClamps>
-void step_in_layout(const Step& step) {
-  const Readers readers(*step.token, step.keys);
-  const Stepper<Element, kClamps> stepper(step, readers);
+void run_passes(const Step& step, const OpenStep* closing, OpenStep* opening) {
+  Passes<Element, kClamps> passes;
   if (step.source.rows_are_keys()) {
-    stepper.step_key_rows();
-  } else {
-    stepper.step_value_rows();
+    for (int key = 0; key < step.keys; key += kGroupRows) {
+      passes.aim(step, key, step.columns);
+      if (opening != nullptr) {
+        passes.read_key_rows(*opening, key);
+      }
+      if (closing != nullptr) {
+        passes.write_key_rows(*closing, key);
+      }
+    }
+  } else if (opening != nullptr) {
+    for (int column = 0; column <= step.columns; column += kGroupRows) {
+      passes.aim(step, column, step.keys);
+      if (column < step.columns) {
+        passes.read_value_rows(*opening, column);
+      }
+      if (column > 0) {
+        passes.write_value_rows(*opening, column - kGroupRows);
+      }
+    }
   }
 }
 
-template <typename Element>
-void step_with_limit(const Step& step) {
-  if (step.state_limit > 0) {
-    step_in_layout<Element, true>(step);
-  } else {
-    step_in_layout<Element, false>(step);
+// Returns query . key.
+float prepare_read(OpenStep& open) {
+  const Token& token = *open.step.token;
+  Floats overlap{};
+  for (int channel = 0; channel < open.step.keys; channel += kLanes) {
+    const Floats decay = load(token.decay + channel);
+    const Floats query = load(token.query + channel);
+    store(open.erase + channel, decay * load(token.erase + channel));
+    store(open.query + channel, decay * query);
+    overlap = multiply_add(query, load(token.key + channel), overlap);
+  }
+  for (int column = 0; column < open.step.columns; column += kLanes) {
+    store(open.update + column, Floats{});
+    store(open.step.output + column, Floats{});
+  }
+  return sum(overlap);
+}
+
+// Turns what the state recalled into u, and completes the output.
+void finish_read(OpenStep& open, float query_dot_key) {
+  const Step& step = open.step;
+  for (int column = 0; column < step.columns; column += kLanes) {
+    const Floats update = load(step.value + column) - load(open.update + column);
+    store(open.update + column, update);
+    store(step.output + column,
+          multiply_add(broadcast(query_dot_key), update, load(step.output + column)));
+    if (step.update != nullptr) {
+      store(step.update + column, update);
+    }
   }
 }
 
 }  // namespace
 
-void take_step(const Step& step) {
-  if (step.source.dtype == DELTARULE_F32) {
-    step_with_limit<float>(step);
-  } else {
-    step_with_limit<Bf16>(step);
+void overlap_steps(const OpenStep* closing, OpenStep* opening) {
+  if (closing == nullptr && opening == nullptr) {
+    return;
   }
+  const Step& step = opening != nullptr ? opening->step : closing->step;
+  const float query_dot_key = opening != nullptr ? prepare_read(*opening) : 0;
+  const bool clamps = step.state_limit > 0;
+  if (step.source.dtype == DELTARULE_F32) {
+    (clamps ? run_passes<float, true> : run_passes<float, false>)(step, closing, opening);
+  } else {
+    (clamps ? run_passes<Bf16, true> : run_passes<Bf16, false>)(step, closing, opening);
+  }
+  if (opening != nullptr) {
+    finish_read(*opening, query_dot_key);
+  }
+}
+
+void take_step(const Step& step) {
+  OpenStep open;
+  open.step = step;
+  overlap_steps(nullptr, &open);
+  overlap_steps(&open, nullptr);
 }
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

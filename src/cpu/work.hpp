@@ -6,6 +6,7 @@
 
 #include "core/sequence.hpp"
 #include "cpu/isa.hpp"
+#include "cpu/threads.hpp"
 
 namespace deltarule::detail::cpu {
 
@@ -30,8 +31,10 @@ struct Work {
   int32_t columns = 0;
 };
 
-// Token by token, on the stack.
-DELTARULE_CPU_DECLARE(void run_recurrent(const Problem& problem, const Work& work))
+class Schedule;
+
+// Some of a schedule's short work: token by token, on the stack.
+DELTARULE_CPU_DECLARE(void run_recurrent(const Problem& problem, const Schedule& schedule, Range indices))
 
 // Whole chunks, then the remaining tokens as run_recurrent does them. `scratch` holds
 // chunked_scratch_bytes and starts on a cache line.
