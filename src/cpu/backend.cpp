@@ -52,7 +52,6 @@ void zero_rows(const Problem& problem, int64_t batch, Range rows) {
   }
 }
 
-
 }  // namespace
 
 bool supports(deltarule_isa isa) {
@@ -110,9 +109,10 @@ Status forward(const Problem& problem, const Choice& choice, const deltarule_con
   size_t scratch_lines = 0;
   std::unique_ptr<CacheLine[]> scratch;
   if (schedule.long_work_count() > 0) {
-    scratch_lines = ceil_div(DELTARULE_CPU_SELECT(choice.isa, chunked_scratch_bytes)(
-                                 problem.key_dim, schedule.long_work_columns()),
-                             sizeof(CacheLine));
+    scratch_lines =
+        ceil_div(DELTARULE_CPU_SELECT(choice.isa, chunked_scratch_bytes)(
+                     problem.key_dim, schedule.long_work_columns(), schedule.long_work_heads()),
+                 sizeof(CacheLine));
     scratch = std::make_unique_for_overwrite<CacheLine[]>(scratch_lines * schedule.workers());
   }
   settle_skipped_rows(problem);

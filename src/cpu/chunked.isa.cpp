@@ -1,4 +1,6 @@
 // The chunked kernel. The state lives in scratch, as strips that each chunk advances in turn.
+#include <new>
+
 #include "cpu/recurrent.hpp"
 #include "cpu/simd/pairs.hpp"
 #include "cpu/step.hpp"
@@ -9,13 +11,11 @@ namespace {
 
 static_assert(kColumnUnit % kTileColumns == 0);
 
-// Followed by the strips, and by the same state in plain rows for the last tokens.
-struct Scratch {
+// What the heads of a group use in turn.
+struct Shared {
   Chunk chunk;
   PairedChunk paired;
   Token single_tokens[kChunkTokens];
-  Prefetcher::Line lines[Prefetcher::kMostLines];
-  float state_bounds[DELTARULE_MAX_HEAD_DIM / kTileColumns];  // at least each strip's largest |S|
 };
 
 int state_floats(int keys, int columns) {
@@ -31,42 +31,22 @@ bool reads_in_pairs([[maybe_unused]] const Problem& problem) {
 #endif
 }
 
-class ChunkedRun {
+class HeadRun {
  public:
-  ChunkedRun(const Problem& problem, const Work& work, Scratch& scratch)
+  // `following` is the strips of the head whose turn comes next.
+  HeadRun(const Problem& problem, const Work& work, Shared& shared, float* strips,
+          const float* following)
       : problem_(problem),
         work_(work),
-        stream_(problem, work),
-        snapshots_(problem, work, 0),
-        scratch_(scratch),
-        strips_(reinterpret_cast<float*>(&scratch + 1)),
+        stream_(problem, work_),
+        snapshots_(problem, work_, 0),
+        shared_(shared),
+        strips_(strips),
+        following_(following),
         keys_(round_up(problem.key_dim, kPadding)),
-        in_pairs_(reads_in_pairs(problem)),
-        prefetcher_(stream_, prefetch_turns(keys_) * ceil_div(work.columns, kTileColumns),
-                    scratch.lines) {}
+        in_pairs_(reads_in_pairs(problem)) {}
 
-  void run() {
-    load_state();
-    const int64_t chunked_tokens = work_.sequence.length / kChunkTokens * kChunkTokens;
-    for (int64_t first = 0; first < chunked_tokens; first += kChunkTokens) {
-      run_chunk(first);
-    }
-    if (chunked_tokens == work_.sequence.length) {
-      save_state(pool_block(problem_, problem_.final_state, work_.sequence.write_slot, work_));
-      return;
-    }
-    const StateBlock rows{strips_ + state_floats(keys_, work_.columns),
-                          round_up(work_.columns, kPadding)};
-    save_state(rows);
-    finish_recurrent(problem_, work_, chunked_tokens, rows);
-  }
-
- private:
-  [[nodiscard]] float* strip(int64_t column) const { return strips_ + column * keys_; }
-  [[nodiscard]] StateBlock strip_block(int column) const { return {strip(column), kTileColumns}; }
-  [[nodiscard]] int strip_width(int column) const {
-    return smaller(kTileColumns, work_.columns - column);
-  }
+  [[nodiscard]] const TokenStream& stream() const { return stream_; }
 
   void load_state() {
     const StateBlock initial =
@@ -74,14 +54,53 @@ class ChunkedRun {
     for (int column = 0; column < work_.columns; column += kTileColumns) {
       if (keys_ != problem_.key_dim || strip_width(column) != kTileColumns) {
         copy_state({}, strip_block(column), keys_, kTileColumns);
-        for (Token& token : scratch_.single_tokens) {
+        for (Token& token : shared_.single_tokens) {
           fill(token.value + column, kTileColumns, 0);
         }
       }
       copy_state(initial.from_column(column), strip_block(column), problem_.key_dim,
                  strip_width(column));
-      scratch_.state_bounds[column / kTileColumns] = __builtin_inff();
+      state_bounds_[column / kTileColumns] = __builtin_inff();
     }
+  }
+
+  void run_chunk(int64_t first, Prefetcher& prefetcher) {
+    const int64_t end = first + kChunkTokens;
+    prepare_chunk(problem_, stream_, first, shared_.chunk);
+
+    const bool whole = !shared_.chunk.grows && !snapshots_.due_by(end - 1);
+    bool has_single_tokens = false;
+    for (int column = 0; column < work_.columns; column += kTileColumns) {
+      ValueTile outputs;
+      if (!whole || !advance_strip(first, column, prefetcher, outputs)) {
+        if (!has_single_tokens) {
+          stream_.read(first, kChunkTokens, shared_.single_tokens);
+          has_single_tokens = true;
+        }
+        step_strip(first, column, outputs);
+      }
+      stream_.write_outputs(first, column, outputs);
+    }
+    snapshots_.skip_to(end - 1);
+    snapshots_.take(end, [this](const StateBlock& target) { save_state(target); });
+  }
+
+  // Runs the tokens after the first `done`, with room for a state in `spare`.
+  void finish(int64_t done, float* spare) const {
+    if (done == work_.sequence.length) {
+      save_state(pool_block(problem_, problem_.final_state, work_.sequence.write_slot, work_));
+      return;
+    }
+    const StateBlock rows{spare, round_up(work_.columns, kPadding)};
+    save_state(rows);
+    finish_recurrent(problem_, work_, done, rows);
+  }
+
+ private:
+  [[nodiscard]] float* strip(int64_t column) const { return strips_ + column * keys_; }
+  [[nodiscard]] StateBlock strip_block(int column) const { return {strip(column), kTileColumns}; }
+  [[nodiscard]] int strip_width(int column) const {
+    return smaller(kTileColumns, work_.columns - column);
   }
 
   void save_strip(int column, const StateBlock& target) const {
@@ -95,53 +114,32 @@ class ChunkedRun {
     }
   }
 
-  void run_chunk(int64_t first) {
-    const int64_t end = first + kChunkTokens;
-    prepare_chunk(problem_, stream_, first, scratch_.chunk);
-    prefetcher_.aim_at(end, smaller(end + kChunkTokens, work_.sequence.length));
-
-    const bool whole = !scratch_.chunk.grows && !snapshots_.due_by(end - 1);
-    bool has_single_tokens = false;
-    for (int column = 0; column < work_.columns; column += kTileColumns) {
-      ValueTile outputs;
-      if (!whole || !advance_strip(first, column, outputs)) {
-        if (!has_single_tokens) {
-          stream_.read(first, kChunkTokens, scratch_.single_tokens);
-          has_single_tokens = true;
-        }
-        step_strip(first, column, outputs);
-      }
-      stream_.write_outputs(first, column, outputs);
-    }
-    snapshots_.skip_to(end - 1);
-    snapshots_.take(end, [this](const StateBlock& target) { save_state(target); });
-  }
-
   // Returns false, with the strip unchanged, if the state might reach its limit within the chunk.
-  bool advance_strip(int64_t first, int column, ValueTile& outputs) {
-    const int next_column = column + kTileColumns < work_.columns ? column + kTileColumns : 0;
-    const Strip part{strip(column), keys_, strip(next_column)};
+  bool advance_strip(int64_t first, int column, Prefetcher& prefetcher, ValueTile& outputs) {
+    const int next_column = column + kTileColumns;
+    const Strip part{strip(column), keys_,
+                     next_column < work_.columns ? strip(next_column) : following_};
     ValueTile updates;
-    stream_.read_values(first, column, scratch_.chunk.betas, updates);
-    read(part, updates, outputs);
+    stream_.read_values(first, column, shared_.chunk.betas, updates);
+    read(part, prefetcher, updates, outputs);
     if (problem_.state_limit > 0 && !stays_within_limit(column, updates)) {
       return false;
     }
-    write_strip(scratch_.chunk, part, prefetcher_, updates);
+    write_strip(shared_.chunk, part, prefetcher, updates);
     return true;
   }
 
-  void read(const Strip& part, ValueTile& updates, ValueTile& outputs) {
+  void read(const Strip& part, Prefetcher& prefetcher, ValueTile& updates, ValueTile& outputs) {
 #ifdef __AVX512F__
     if (in_pairs_) {
       if (part.state == strips_) {
-        pair_chunk(scratch_.chunk, keys_, scratch_.paired);
+        pair_chunk(shared_.chunk, keys_, shared_.paired);
       }
-      read_strip_in_pairs(scratch_.chunk, scratch_.paired, part, prefetcher_, updates, outputs);
+      read_strip_in_pairs(shared_.chunk, shared_.paired, part, prefetcher, updates, outputs);
       return;
     }
 #endif
-    read_strip(scratch_.chunk, part, prefetcher_, updates, outputs);
+    read_strip(shared_.chunk, part, prefetcher, updates, outputs);
   }
 
   // With no decay above 1, the chunk adds at most max |k| * sum |u| to any element.
@@ -155,10 +153,10 @@ class ChunkedRun {
       growth = __builtin_fmaxf(
           growth, largest(total < __builtin_inff() ? total : broadcast(__builtin_inff())));
     }
-    growth *= scratch_.chunk.largest_key;
+    growth *= shared_.chunk.largest_key;
 
     constexpr float kRoundingMargin = 1.001F;
-    float& bound = scratch_.state_bounds[column / kTileColumns];
+    float& bound = state_bounds_[column / kTileColumns];
     bound = (bound + growth) * kRoundingMargin;
     if (!(bound < problem_.state_limit)) {
       const float now = largest(largest_magnitudes(strip(column), keys_ * kTileColumns));
@@ -175,8 +173,8 @@ class ChunkedRun {
         snapshots.take(first + token,
                        [&](const StateBlock& target) { save_strip(column, target); });
       }
-      take_step({.token = &scratch_.single_tokens[token],
-                 .value = scratch_.single_tokens[token].value + column,
+      take_step({.token = &shared_.single_tokens[token],
+                 .value = shared_.single_tokens[token].value + column,
                  .output = outputs.at[token],
                  .keys = keys_,
                  .columns = kTileColumns,
@@ -184,28 +182,66 @@ class ChunkedRun {
                  .source = strip_block(column),
                  .target = strip_block(column)});
     }
-    scratch_.state_bounds[column / kTileColumns] = __builtin_inff();
+    state_bounds_[column / kTileColumns] = __builtin_inff();
   }
 
   const Problem& problem_;
-  const Work& work_;
+  const Work work_;
   const TokenStream stream_;
   Snapshots snapshots_;
-  Scratch& scratch_;
+  Shared& shared_;
   float* strips_;
+  const float* following_;
   int keys_;
   bool in_pairs_;
-  Prefetcher prefetcher_;
+  float state_bounds_[DELTARULE_MAX_HEAD_DIM / kTileColumns];  // at least each strip's largest |S|
+};
+
+// Followed by each head's strips, and by room for one more state.
+struct Scratch {
+  Shared shared;
+  alignas(HeadRun) std::byte runs[kMostGroupHeads][sizeof(HeadRun)];
+  alignas(Prefetcher) std::byte prefetcher[sizeof(Prefetcher)];
 };
 
 }  // namespace
 
-size_t chunked_scratch_bytes(int32_t key_dim, int32_t columns) {
-  return sizeof(Scratch) + 2 * sizeof(float) * state_floats(key_dim, columns);
+size_t chunked_scratch_bytes(int32_t key_dim, int32_t columns, int32_t heads) {
+  return sizeof(Scratch) + sizeof(float) * (heads + 1) * state_floats(key_dim, columns);
 }
 
-void run_chunked(const Problem& problem, const Work& work, void* scratch) {
-  ChunkedRun(problem, work, *static_cast<Scratch*>(scratch)).run();
+void run_chunked(const Problem& problem, const HeadGroup& group, void* memory) {
+  Scratch& scratch = *static_cast<Scratch*>(memory);
+  Work work = group.first;
+  const auto state_of = [&](int64_t head) {
+    return reinterpret_cast<float*>(&scratch + 1) +
+           head * state_floats(problem.key_dim, work.columns);
+  };
+  HeadRun* runs[kMostGroupHeads];
+  const TokenStream* streams[kMostGroupHeads];
+  for (int head = 0; head < group.heads; ++head, ++work.head) {
+    runs[head] = new (scratch.runs[head])
+        HeadRun(problem, work, scratch.shared, state_of(head), state_of((head + 1) % group.heads));
+    runs[head]->load_state();
+    streams[head] = &runs[head]->stream();
+  }
+  const int turns =
+      prefetch_turns(round_up(problem.key_dim, kPadding)) * ceil_div(work.columns, kTileColumns);
+  auto& prefetcher =
+      *new (scratch.prefetcher) Prefetcher(streams, group.heads, turns * group.heads);
+
+  const int64_t length = work.sequence.length;
+  int64_t done = 0;
+  for (; done + kChunkTokens <= length; done += kChunkTokens) {
+    const int64_t next = done + kChunkTokens;
+    prefetcher.aim_at(next, smaller(next + kChunkTokens, length));
+    for (int head = 0; head < group.heads; ++head) {
+      runs[head]->run_chunk(done, prefetcher);
+    }
+  }
+  for (int head = 0; head < group.heads; ++head) {
+    runs[head]->finish(done, state_of(group.heads));
+  }
 }
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

@@ -21,19 +21,34 @@ void finish_block(const Problem& problem, const Work& work, int64_t done, const 
   alignas(kCacheLine) float floats[kBlockFloats];
   const StateBlock state{floats, problem.state_layout == DELTARULE_STATE_KV ? columns : keys,
                          DELTARULE_F32, problem.state_layout};
-  if (keys != problem.key_dim || columns != work.columns) {
+  const bool padded = keys != problem.key_dim || columns != work.columns;
+  // The first step reads the caller's state, and the last writes it, where that needs no
+  // conversion.
+  const auto is_direct = [&](const StateBlock& block) {
+    return block.present() && block.dtype == state.dtype && block.layout == state.layout &&
+           !padded && done < work.sequence.length;
+  };
+  if (padded) {
     copy_state({}, state, keys, columns);
   }
-  copy_state(start, state, problem.key_dim, work.columns);
+  StateBlock current = start;
+  if (!is_direct(start)) {
+    copy_state(start, state, problem.key_dim, work.columns);
+    current = state;
+  }
+  const StateBlock end = final_block(problem, work);
 
-  const auto save = [&](const StateBlock& target) {
-    copy_state(state, target, problem.key_dim, work.columns);
+  const auto save = [&](const StateBlock& place) {
+    copy_state(state, place, problem.key_dim, work.columns);
   };
   const TokenStream stream(problem, work);
   Snapshots snapshots(problem, work, done);
   Token token;
   alignas(kCacheLine) float output[DELTARULE_MAX_HEAD_DIM];
   for (int64_t position = done; position < work.sequence.length; ++position) {
+    const bool ends =
+        position + 1 == work.sequence.length && is_direct(end) && !snapshots.due_by(position + 1);
+    const StateBlock& target = ends ? end : state;
     stream.read(position, 1, &token);
     take_step({.token = &token,
                .value = token.value,
@@ -41,12 +56,15 @@ void finish_block(const Problem& problem, const Work& work, int64_t done, const 
                .keys = keys,
                .columns = columns,
                .state_limit = problem.state_limit,
-               .source = state,
-               .target = state});
+               .source = current,
+               .target = target});
+    current = target;
     stream.write_output(position, output);
     snapshots.take(position + 1, save);
   }
-  save(final_block(problem, work));
+  if (current.data == state.data) {
+    save(end);
+  }
 }
 
 // Steps states where they lie, each while the one before is still being written.

@@ -16,6 +16,9 @@ constexpr int32_t kMostStateFloats = 65536;
 // Each part of a head prepares the queries and keys again, at the cost of about this many columns.
 constexpr int32_t kRepeatedColumns = 12;
 
+// About what a group gains over single heads.
+constexpr double kGroupImbalance = 1.07;
+
 // The tokens of some sequences.
 struct Load {
   double total = 0;
@@ -46,6 +49,20 @@ int32_t part_columns(const Problem& problem, const Load& load, int32_t workers) 
   return best;
 }
 
+// The most heads in a group that leave the threads evenly loaded.
+int32_t group_heads(const Problem& problem, const Load& load, int32_t columns, int32_t workers) {
+  const double sequences = load.total / std::max(load.longest, 1.0);
+  const auto time = [&](int32_t heads) {
+    const double groups = sequences * ceil_div(problem.value_heads, heads);
+    return heads * std::ceil(groups * ceil_div(problem.value_dim, columns) / workers);
+  };
+  int32_t heads = std::min(kMostGroupHeads, kMostStateFloats / (columns * problem.key_dim));
+  while (heads > 1 && time(heads) > kGroupImbalance * time(1)) {
+    --heads;
+  }
+  return heads;
+}
+
 }  // namespace
 
 Schedule::Schedule(const Problem& problem, deltarule_algorithm algorithm, int32_t threads)
@@ -72,6 +89,7 @@ Schedule::Schedule(const Problem& problem, deltarule_algorithm algorithm, int32_
   workers_ = static_cast<int32_t>(std::clamp<double>(updates / kUpdatesPerWorker, 1, threads));
   short_columns_ = part_columns(problem, short_load, workers_);
   long_columns_ = part_columns(problem, long_load, workers_);
+  long_heads_ = group_heads(problem, long_load, long_columns_, workers_);
   workers_ = static_cast<int32_t>(
       std::clamp<int64_t>(short_work_count() + long_work_count(), 1, workers_));
 }
@@ -80,8 +98,8 @@ bool Schedule::is_long(const Sequence& sequence) const {
   return chunked_ && !sequence.skipped && sequence.length >= kChunkTokens;
 }
 
-int64_t Schedule::work_per_sequence(int32_t columns) const {
-  return int64_t{problem_.value_heads} * ceil_div(problem_.value_dim, columns);
+int64_t Schedule::work_per_sequence(int32_t columns, int32_t heads) const {
+  return int64_t{ceil_div(problem_.value_heads, heads)} * ceil_div(problem_.value_dim, columns);
 }
 
 Work Schedule::work_of(int64_t sequence, int64_t index, int32_t columns) const {
@@ -102,12 +120,15 @@ bool Schedule::short_work(int64_t index, Work& work) const {
 }
 
 int64_t Schedule::long_work_count() const {
-  return static_cast<int64_t>(long_sequences_.size()) * work_per_sequence(long_columns_);
+  return static_cast<int64_t>(long_sequences_.size()) *
+         work_per_sequence(long_columns_, long_heads_);
 }
 
-Work Schedule::long_work(int64_t index) const {
-  const int64_t each = work_per_sequence(long_columns_);
-  return work_of(long_sequences_[index / each], index % each, long_columns_);
+HeadGroup Schedule::long_work(int64_t index) const {
+  const int64_t each = work_per_sequence(long_columns_, long_heads_);
+  Work first = work_of(long_sequences_[index / each], index % each, long_columns_);
+  first.head *= long_heads_;
+  return {first, std::min(long_heads_, problem_.value_heads - first.head)};
 }
 
 }  // namespace deltarule::detail::cpu

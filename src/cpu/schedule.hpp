@@ -22,12 +22,13 @@ class Schedule {
 
   // Longest first.
   [[nodiscard]] int64_t long_work_count() const;
-  [[nodiscard]] Work long_work(int64_t index) const;
+  [[nodiscard]] HeadGroup long_work(int64_t index) const;
   [[nodiscard]] int32_t long_work_columns() const { return long_columns_; }
+  [[nodiscard]] int32_t long_work_heads() const { return long_heads_; }
 
  private:
   [[nodiscard]] bool is_long(const Sequence& sequence) const;
-  [[nodiscard]] int64_t work_per_sequence(int32_t columns) const;
+  [[nodiscard]] int64_t work_per_sequence(int32_t columns, int32_t heads = 1) const;
   [[nodiscard]] Work work_of(int64_t sequence, int64_t index, int32_t columns) const;
 
   const Problem& problem_;
@@ -36,6 +37,7 @@ class Schedule {
   std::vector<int64_t> long_sequences_;
   int32_t short_columns_ = 0;
   int32_t long_columns_ = 0;
+  int32_t long_heads_ = 1;
   int32_t workers_ = 1;
 };
 

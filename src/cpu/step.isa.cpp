@@ -43,7 +43,6 @@ struct Lookahead {
   DELTARULE_INLINE void fetch() {
     DELTARULE_UNROLL
     for (uintptr_t line = 0; line < kLines; ++line) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): only a hint
       __builtin_prefetch(reinterpret_cast<void*>(address + line * kCacheLine));
     }
     address += pace * kLines;
@@ -64,7 +63,7 @@ struct Rows {
   }
 
   [[nodiscard]] DELTARULE_INLINE Lookahead lookahead(int width) const {
-    constexpr uintptr_t kDistance = 3072;
+    constexpr uintptr_t kDistance = 3072;  // bytes: covers DRAM's latency
     const auto address = reinterpret_cast<uintptr_t>(first);
     return stride == width ? Lookahead{address + kDistance, kCacheLine} : Lookahead{address, 0};
   }
@@ -162,15 +161,17 @@ class Passes {
     });
     const Token& token = *open.step.token;
     write(open.step, first, open.step.keys, [&](int64_t channel) {
-      return [&, decay = load(token.decay + channel), key = load(token.key + channel)](
-                 int64_t row, Floats state) { return multiply_add(key, updates[row], decay * state); };
+      return
+          [&, decay = load(token.decay + channel), key = load(token.key + channel)](
+              int64_t row, Floats state) { return multiply_add(key, updates[row], decay * state); };
     });
   }
 
  private:
   template <typename Visitor>
   DELTARULE_INLINE void walk(int width, Visitor visitor) {
-    walk_row<Element>(width, [this] { ahead_.fetch<kGroupRows / 2>(); }, visitor);
+    walk_row<Element>(
+        width, [this] { ahead_.fetch<kGroupRows / 2>(); }, visitor);
   }
 
   // rule_at(offset) returns the function that advances each row's vector there.

@@ -5,18 +5,32 @@
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 namespace {
 
-constexpr int kTurnKeys = kPadding;  // keys between the prefetcher's turns
+constexpr int kTurnKeys = 64;  // keys between the prefetcher's turns
 constexpr int kWriteRows = 4;
-static_assert(kChunkTokens % kTileRows == 0 && kTurnKeys % kWriteRows == 0);
+static_assert(kChunkTokens % kTileRows == 0 && kPadding % kWriteRows == 0 &&
+              kTurnKeys % kPadding == 0);
+
+// Calls visitor(first key) for each run of kStep keys, with the prefetcher's turns in between.
+template <int kStep, typename Visitor>
+DELTARULE_INLINE void walk_keys(int64_t keys, Prefetcher& prefetcher, Visitor visitor) {
+  for (int64_t key = 0; key < keys;) {
+    prefetcher.take_turn();
+    const int64_t end = smaller(key + kTurnKeys, keys);
+#pragma GCC unroll 1
+    do {
+      visitor(key);
+      key += kStep;
+    } while (key < end);
+  }
+}
 
 // `rows` times the strip, for kTileRows tokens.
 DELTARULE_INLINE Tile<> multiply(const float* rows, Strip strip, Prefetcher& prefetcher) {
   Tile<> product;
-  for (int64_t key = 0; key < strip.keys; key += kTurnKeys) {
+  walk_keys<kPadding>(strip.keys, prefetcher, [&](int64_t key) DELTARULE_INLINE_LAMBDA {
     product.add_product(rows + key, kTokenFloats, 1, strip.state + key * kTileColumns, kTileColumns,
-                        kTurnKeys);
-    prefetcher.take_turn();
-  }
+                        kPadding);
+  });
   return product;
 }
 
@@ -51,7 +65,9 @@ DELTARULE_INLINE void finish_outputs(const Chunk& chunk, Tile<>& read, int first
 
 }  // namespace
 
-int prefetch_turns(int keys) { return keys / kTurnKeys * (2 * kChunkTokens / kTileRows + 1); }
+int prefetch_turns(int keys) {
+  return ceil_div(keys, kTurnKeys) * (2 * kChunkTokens / kTileRows + 1);
+}
 
 void read_strip(const Chunk& __restrict chunk, Strip strip, Prefetcher& __restrict prefetcher,
                 ValueTile& __restrict updates, ValueTile& __restrict outputs) {
@@ -78,24 +94,25 @@ void write_strip(const Chunk& chunk, Strip strip, Prefetcher& __restrict prefetc
     }
   }
   const float* keys = chunk.key.rows;
-  float* rows = strip.state;
-  for (int64_t key = 0; key < strip.keys;
-       key += kWriteRows, rows += int64_t{kWriteRows} * kTileColumns) {
+  walk_keys<kWriteRows>(strip.keys, prefetcher, [&](int64_t key) DELTARULE_INLINE_LAMBDA {
+    float* rows = strip.state + key * kTileColumns;
     Tile<kWriteRows> state;
     state.for_each([&](int64_t row, int64_t offset, Floats& vector) {
       vector = chunk.decay[key + row] * load(rows + row * kTileColumns + offset);
     });
-    state.add_product(keys + key, 1, kTokenFloats, scaled.at[0], kTileColumns, kChunkTokens);
+    // Where U does not fit the registers, the compiler would spill it and load it for every use.
+    const float* update_rows = scaled.at[0];
+    if constexpr (kTileVectors * (kChunkTokens + kWriteRows) >= kRegisters) {
+      asm volatile("" : "+r"(update_rows));
+    }
+    state.add_product(keys + key, 1, kTokenFloats, update_rows, kTileColumns, kChunkTokens);
     state.for_each([&](int64_t row, int64_t offset, Floats vector) {
       store(rows + row * kTileColumns + offset, vector);
       if (offset * sizeof(float) % kCacheLine == 0) {
         __builtin_prefetch(strip.next + (key + row) * kTileColumns + offset);
       }
     });
-    if (key % kTurnKeys == 0) {
-      prefetcher.take_turn();
-    }
-  }
+  });
 }
 
 #ifdef __AVX512F__
@@ -119,14 +136,13 @@ void read_strip_in_pairs(const Chunk& __restrict chunk, PairedChunk& __restrict 
                          ValueTile& __restrict outputs) {
   const auto multiply_pairs = [&](const float* rows, auto paired_state) DELTARULE_INLINE_LAMBDA {
     Tile<> product;
-    for (int64_t first = 0; first < strip.keys / 2; first += kTurnKeys / 2) {
+    walk_keys<kPadding>(strip.keys, prefetcher, [&](int64_t key) DELTARULE_INLINE_LAMBDA {
       DELTARULE_UNROLL
-      for (int64_t pair = first; pair < first + kTurnKeys / 2; ++pair) {
+      for (int64_t pair = key / 2; pair < (key + kPadding) / 2; ++pair) {
         const Floats right[] = {paired_state(pair, 0), paired_state(pair, kLanes)};
         product.add_outer_product<multiply_add_pairs>(rows + pair, kRowFloats / 2, right);
       }
-      prefetcher.take_turn();
-    }
+    });
     return product;
   };
   const float* state = strip.state;

@@ -66,14 +66,10 @@ class TokenStream {
   void read_values(int64_t first, int column, const TokenScalars& betas, ValueTile& values) const;
   void write_outputs(int64_t first, int column, const ValueTile& outputs) const;
 
-  template <typename Visitor>
-  void for_each_tensor(Visitor visitor) const {
-    const TokenRows* const tensors[] = {&q_, &k_, &v_, &g_, &beta_, &w_, &out_};
-    for (const TokenRows* rows : tensors) {
-      if (rows->count > 0) {
-        visitor(*rows);
-      }
-    }
+  static constexpr int kTensors = 7;
+  [[nodiscard]] const TokenRows& tensor(int index) const {
+    const TokenRows* const tensors[kTensors] = {&q_, &k_, &v_, &g_, &beta_, &w_, &out_};
+    return *tensors[index];
   }
 
   [[nodiscard]] float gate_rate() const { return gate_rate_; }

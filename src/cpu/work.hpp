@@ -31,14 +31,26 @@ struct Work {
   int32_t columns = 0;
 };
 
+// Neighbouring heads' rows share pages, so the chunked kernel advances a few heads together: one
+// head alone would need a new page translation for every row.
+inline constexpr int kMostGroupHeads = 4;
+
+// The same columns of `heads` consecutive heads.
+struct HeadGroup {
+  Work first;
+  int32_t heads = 1;
+};
+
 class Schedule;
 
 // Some of a schedule's short work: token by token, on the stack.
-DELTARULE_CPU_DECLARE(void run_recurrent(const Problem& problem, const Schedule& schedule, Range indices))
+DELTARULE_CPU_DECLARE(void run_recurrent(const Problem& problem, const Schedule& schedule,
+                                         Range indices))
 
 // Whole chunks, then the remaining tokens as run_recurrent does them. `scratch` holds
 // chunked_scratch_bytes and starts on a cache line.
-DELTARULE_CPU_DECLARE(void run_chunked(const Problem& problem, const Work& work, void* scratch))
-DELTARULE_CPU_DECLARE(size_t chunked_scratch_bytes(int32_t key_dim, int32_t columns))
+DELTARULE_CPU_DECLARE(void run_chunked(const Problem& problem, const HeadGroup& group,
+                                       void* scratch))
+DELTARULE_CPU_DECLARE(size_t chunked_scratch_bytes(int32_t key_dim, int32_t columns, int32_t heads))
 
 }  // namespace deltarule::detail::cpu

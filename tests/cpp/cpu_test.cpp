@@ -69,12 +69,12 @@ class RandomCall {
     args.struct_size = sizeof args;
     args.q = input(dtype, {1, length, 1, keys}, -unit, unit);
     args.k = input(dtype, {1, length, 1, keys}, -unit, unit);
-    args.v = input(dtype, {1, length, kHeads, values}, -1, 1);
+    args.v = input(dtype, {1, length, heads_, values}, -1, 1);
     args.out = tensors_.add(dtype, shape_of(args.v));
     add_gates(pick({dtype, int32_t{DELTARULE_F32}}), length, keys, values);
     args.state_layout = pick({DELTARULE_STATE_KV, DELTARULE_STATE_VK});
     const bool rows_are_keys = args.state_layout == DELTARULE_STATE_KV;
-    const std::vector<int64_t> state{1, kHeads, rows_are_keys ? keys : values,
+    const std::vector<int64_t> state{1, heads_, rows_are_keys ? keys : values,
                                      rows_are_keys ? values : keys};
     const int32_t state_type =
         tokens > 0 ? DELTARULE_F32 : pick({DELTARULE_F32, DELTARULE_F32, DELTARULE_BF16});
@@ -123,8 +123,6 @@ class RandomCall {
   deltarule_args args{};
 
  private:
-  static constexpr int64_t kHeads = 2;
-
   template <typename Option>
   Option pick(std::initializer_list<Option> options) {
     return options.begin()[random_() % options.size()];
@@ -139,13 +137,13 @@ class RandomCall {
   }
 
   void add_gates(int32_t dtype, int64_t length, int64_t keys, int64_t values) {
-    const std::vector<int64_t> scalar{1, length, kHeads};
-    const std::vector<int64_t> per_key{1, length, kHeads, keys};
+    const std::vector<int64_t> scalar{1, length, heads_};
+    const std::vector<int64_t> per_key{1, length, heads_, keys};
     const int variant = pick({0, 1, 1, 2, 3});  // DeltaNet, GDN, KDA, GDN-2
     args.beta = input(dtype, variant == 3 ? per_key : scalar, 0, 1);
     args.beta_activation = pick({DELTARULE_BETA_IDENTITY, DELTARULE_BETA_SIGMOID});
     if (variant == 3) {
-      args.w = input(dtype, {1, length, kHeads, values}, 0, 1);
+      args.w = input(dtype, {1, length, heads_, values}, 0, 1);
     }
     if (variant > 0) {
       args.g = input(dtype, variant == 1 ? scalar : per_key, pick({-0.2F, -40.0F}),
@@ -155,6 +153,7 @@ class RandomCall {
   }
 
   std::mt19937 random_;
+  int64_t heads_ = pick({1, 2, 2, 5});  // five make a whole group of heads and a part of one
   Tensors tensors_;
 };
 
