@@ -2,7 +2,9 @@
 #
 #   make demo            Qwen3.5, plain and patched; MODEL=<hub name or folder> for a checkpoint
 #   make test            the C++ and Python tests
+#   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama adds llama.cpp
 #   make bench           the benchmark
+#   make bench-cpu       the CPU kernels alone, without Python; ARGS lists the rows
 #   make lint            clang-format, clang-tidy, ruff and mypy
 #   make release-check   every way of installing, tried outside the checkout
 #
@@ -33,7 +35,7 @@ has_gtest := $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/nul
 # More workers than this only wait for each other on one GPU.
 test_workers = $(shell $(python) -c "import xdist; print('-n', min($(JOBS), 16), '--dist worksteal')" 2>/dev/null)
 
-.PHONY: demo test bench lint release-check extension configure clean
+.PHONY: demo test test-ggml bench bench-cpu lint release-check extension configure clean
 .NOTPARALLEL:
 
 demo: extension
@@ -52,8 +54,15 @@ endif
 	@echo "==> Python tests"
 	@OMP_WAIT_POLICY=passive $(python) -m pytest -q $(test_workers) $(ARGS)
 
+test-ggml: configure
+	@PYTHON=$(python) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) bash adapters/ggml/test/check.sh $(BUILD) $(ARGS)
+
 bench: extension
 	@$(python) -m bench $(ARGS)
+
+bench-cpu: configure
+	@cmake --build $(BUILD) --parallel $(JOBS) --target cpu_bench
+	@$(BUILD)/bench/cpu/cpu_bench $(or $(ARGS),tokens=1 tokens=512 tokens=4096)
 
 lint: configure
 	@PYTHON=$(python) JOBS=$(JOBS) bash .ci/lint $(BUILD)

@@ -1,0 +1,11 @@
+add_executable(cpu_bench main.cpp row.cpp inputs.cpp ceilings.cpp)
+target_link_libraries(cpu_bench PRIVATE deltarule_settings deltarule::static ${CMAKE_DL_LIBS})
+target_compile_options(cpu_bench PRIVATE -ffp-contract=fast)
+
+if(DELTARULE_BUILD_GGML AND EXISTS ${DELTARULE_GGML_LIBRARIES}/libggml-cpu.so)
+  deltarule_import_ggml(ggml-base)
+  deltarule_import_ggml(ggml-cpu)
+  add_library(ggml_peer MODULE ggml_peer.cpp)
+  target_link_libraries(ggml_peer PRIVATE deltarule_settings ggml::ggml-cpu ggml::ggml-base)
+  set_target_properties(ggml_peer PROPERTIES PREFIX "" OUTPUT_NAME ggml)
+endif()
