@@ -16,6 +16,7 @@ namespace deltarule::test {
 namespace {
 
 std::vector<uint32_t> seeds(size_t count) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): nothing sets the environment.
   if (const char* chosen = std::getenv("DELTARULE_TEST_SEEDS")) {
     std::istringstream words(chosen);
     return {std::istream_iterator<uint32_t>(words), {}};
