@@ -69,6 +69,17 @@ deltarule_tensor to_view(void* data, nb::dlpack::dtype type, size_t rank, const 
   return view;
 }
 
+// PyTorch may keep a sign in a flag (`z.conj().imag` does), which DLPack drops.
+void refuse_lazy_negation(nb::handle array, const char* name) {
+  static const nb::handle kIsNegated = PyUnicode_InternFromString("is_neg");
+  const nb::object negated = nb::steal(PyObject_CallMethodNoArgs(array.ptr(), kIsNegated.ptr()));
+  if (!negated.is_valid()) {
+    PyErr_Clear();  // another library's array
+  } else if (negated.is(Py_True)) {
+    raise_value(name, "values in memory (see Tensor.resolve_neg)", "a lazily negated view");
+  }
+}
+
 bool has_strided_channels(const deltarule_tensor& view) {
   return view.rank == 4 && view.shape[3] > 1 && view.stride[3] != 1;
 }
@@ -88,6 +99,7 @@ nb::handle Call::hold(nb::object temporary) {
 }
 
 Call::Imported Call::import_array(nb::handle array, const char* name, Use use) {
+  refuse_lazy_negation(array, name);
   if (const ExchangeTable* table = exchange_table(array)) {
     nb::dlpack::dltensor borrowed;
     if (table->borrow(array.ptr(), &borrowed) != 0) {

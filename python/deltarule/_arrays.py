@@ -37,6 +37,8 @@ def empty_like(array: Any, name: str) -> Any:
     if not isinstance(array, TORCH_TENSOR):
         require_array(array, name)
         return np.empty(array.shape, array.dtype)
+    if array.layout is not torch.strided:
+        raise TypeError(f"{name}: expected a dense tensor, got one of layout {array.layout}")
     if array.is_contiguous():  # every keyword costs PyTorch's parser a share of a decode call
         return torch.empty_like(array)
     return torch.empty_like(array, memory_format=torch.contiguous_format)

@@ -19,10 +19,19 @@ _WRITTEN = (*sorted(_eager.WRITTEN), "log", "faults", "workspace")
 _SCALARS = (*SETTINGS, *_ops.SERVING_SETTINGS)
 
 
+def _is_recorded() -> bool:
+    """Tracers and dispatch modes, fake tensors among them, see nothing but operators."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
 def is_involved(inputs: _eager.Inputs, options: dict[str, Any]) -> bool:
     """Whether a call must come here."""
     return (
-        torch.compiler.is_compiling()
+        _is_recorded()
         or torch._C._is_any_autocast_enabled()
         or forward_ad._current_level >= 0
         or (torch.is_grad_enabled() and _native.any_requires_grad(Tensor, inputs, options))
@@ -35,7 +44,7 @@ def call(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
         return _eager.forward(inputs, options)
     given = given_arguments(inputs, options)
     records = _arrays.needs_gradient(*given.values())
-    compiling = torch.compiler.is_compiling()
+    compiling = _is_recorded()
     if records:
         refuse_all_but(given, () if compiling else _FORWARD_ONLY)
     tensors = [given.get(name) for name in TENSORS]

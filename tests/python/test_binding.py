@@ -6,6 +6,8 @@ import sys
 import numpy as np
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import deltarule
 from harness import (
@@ -158,3 +160,15 @@ def test_the_self_check_covers_every_device(device, capsys):
 
     assert main() == 0
     assert f"\n{device}" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracers_record_the_call():
+    def layer(x):
+        return deltarule.gated_delta_rule(x, x, x, l2_norm=True)[0]
+
+    example, other = torch.randn(2, 1, 5, 2, 8)
+    for traced in (torch.jit.trace(layer, example), make_fx(layer)(example)):
+        assert torch.equal(traced(other), layer(other))
+    with FakeTensorMode() as mode:
+        assert layer(mode.from_tensor(example)).shape == example.shape

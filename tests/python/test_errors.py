@@ -117,6 +117,8 @@ def test_sizes_past_the_limits(call):
 def test_tensors_without_plain_memory(call):
     assert_refused("k", TypeError, call | {"k": call["k"].to_sparse()})
     assert_refused("k", (TypeError, ValueError), call | {"k": call["k"].to("meta")})
+    assert_refused("v", TypeError, call | {"v": call["v"].to_sparse(), "out": None})
+    assert_refused("g", ValueError, call | {"g": torch.complex(call["g"], -call["g"]).conj().imag})
 
 
 def test_numpy_arrays_that_cannot_be_used(call):
