@@ -29,16 +29,20 @@ Args packed(int64_t sequences, int64_t tokens) {
   return args;
 }
 
-// The kernel's name, or the refusal.
-std::string kernel_for(const Args& args, const Chip& chip, deltarule_isa isa = DELTARULE_ISA_BEST) {
+detail::Problem checked(const Args& args) {
   detail::Problem problem;
   detail::Regions regions;
   EXPECT_EQ(detail::check_tokens(args, problem, regions).message, "");
   EXPECT_EQ(detail::check_results(args, problem, regions).message, "");
   EXPECT_EQ(detail::check_states(args, problem, regions).message, "");
+  return problem;
+}
+
+// The kernel's name, or the refusal.
+std::string kernel_for(const Args& args, const Chip& chip, deltarule_isa isa = DELTARULE_ISA_BEST) {
   detail::CudaPlan plan;
   const detail::Status status =
-      plan_cuda(problem, chip, static_cast<deltarule_algorithm>(args.algorithm), isa, plan);
+      plan_cuda(checked(args), chip, static_cast<deltarule_algorithm>(args.algorithm), isa, plan);
   return status.ok() ? kernel_name(plan) : status.message;
 }
 
@@ -97,6 +101,37 @@ TEST(Plan, MmaTakesEveryOtherLongInput) {
   Args reversed = qwen(1, 8192);
   reversed.v.stride[1] *= -1;
   EXPECT_EQ(kernel_for(reversed, kH100), "sm80_chunked");
+}
+
+detail::Sm90Plan hopper_plan(const Args& args) { return plan_sm90(checked(args), kH100); }
+
+Args few_heads(int64_t tokens) {
+  const View<Bfloat16, 4> heads(nullptr, {1, tokens, 4, 128});
+  return {heads, heads, heads, heads};
+}
+
+TEST(HopperPlan, TakesLongInputsWithHeadsOf128) {
+  EXPECT_EQ(kernel_for(qwen(1, 8192), kH100), "sm90_chunked");
+  EXPECT_EQ(kernel_for(packed(7, 3000), kH100), "sm90_chunked");
+}
+
+TEST(HopperPlan, SplitsTheValuesOnlyWhileThatFillsTheChip) {
+  EXPECT_EQ(hopper_plan(qwen(2, 512)).state_groups, 1);
+  EXPECT_EQ(hopper_plan(qwen(4, 512)).state_groups, 2);
+}
+
+TEST(HopperPlan, SplitsALongSequenceOfFewHeadsUnlessInvariant) {
+  EXPECT_FALSE(hopper_plan(few_heads(256)).may_split());
+  Args args = few_heads(32768);
+  EXPECT_TRUE(hopper_plan(args).may_split());
+  args.flags |= DELTARULE_INVARIANT;
+  EXPECT_FALSE(hopper_plan(args).may_split());
+}
+
+TEST(HopperPlan, WorkspaceStopsGrowingOnceTheChipIsFull) {
+  EXPECT_EQ(hopper_plan(qwen(8, 4096)).workspace_bytes, 0U);
+  EXPECT_EQ(hopper_plan(few_heads(1 << 20)).workspace_bytes,
+            hopper_plan(few_heads(1 << 24)).workspace_bytes);
 }
 
 }  // namespace

@@ -9,6 +9,15 @@
 
 namespace deltarule::detail::ptx {
 
+// True in one lane of a whole warp, the same each time. Unlike a test of the lane, it tells ptxas
+// that one thread issues the copies that follow.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
 // `at` is the box's first element, innermost axis first. Elements out of bounds read as zero.
 __device__ __forceinline__ void load_box(uint32_t destination, const CUtensorMap& map, int4 at,
                                          Mbarrier& barrier) {

@@ -1,4 +1,4 @@
-// Asynchronous tensor-core products of a warpgroup (sm_90a), with 64 rows and a depth of 16.
+// Asynchronous tensor-core products of a warpgroup (sm_90a), with 64 rows.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -27,72 +27,102 @@ struct Operand {
   }
 };
 
-#define DELTARULE_D8(I)                                                                 \
-  "+f"(d[(I)]), "+f"(d[(I) + 1]), "+f"(d[(I) + 2]), "+f"(d[(I) + 3]), "+f"(d[(I) + 4]), \
-      "+f"(d[(I) + 5]), "+f"(d[(I) + 6]), "+f"(d[(I) + 7])
-#define DELTARULE_D32(I) \
-  DELTARULE_D8(I), DELTARULE_D8((I) + 8), DELTARULE_D8((I) + 16), DELTARULE_D8((I) + 24)
-#define DELTARULE_FIRST_32                                 \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
-  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define DELTARULE_KEPT(VALUE) "+f"(VALUE)
+#define DELTARULE_FRESH(VALUE) "=f"(VALUE)
+#define DELTARULE_D4(USE, I) USE(d[(I)]), USE(d[(I) + 1]), USE(d[(I) + 2]), USE(d[(I) + 3])
+#define DELTARULE_D16(USE, I)                                                   \
+  DELTARULE_D4(USE, I), DELTARULE_D4(USE, (I) + 4), DELTARULE_D4(USE, (I) + 8), \
+      DELTARULE_D4(USE, (I) + 12)
+#define DELTARULE_D32(USE, I) DELTARULE_D16(USE, I), DELTARULE_D16(USE, (I) + 16)
+#define DELTARULE_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define DELTARULE_FIRST_32 \
+  DELTARULE_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define DELTARULE_SECOND_32                                          \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47," \
   "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+// A product that overwrites d must not name it as an input: the compiler would share the undefined
+// values among products, and ptxas would then serialise them.
+#define DELTARULE_FOR_USE(PRODUCT, TYPES) \
+  if (accumulate) {                       \
+    PRODUCT(TYPES, DELTARULE_KEPT);       \
+  } else {                                \
+    PRODUCT(TYPES, DELTARULE_FRESH);      \
+  }
 #define DELTARULE_FOR_ELEMENT(PRODUCT)             \
   if constexpr (std::is_same_v<Element, __half>) { \
-    PRODUCT("f16.f16");                            \
+    DELTARULE_FOR_USE(PRODUCT, "f16.f16")          \
   } else {                                         \
-    PRODUCT("bf16.bf16");                          \
+    DELTARULE_FOR_USE(PRODUCT, "bf16.bf16")        \
   }
 
 // d[64x64] (+)= a b^T, with a in registers.
 template <typename Element>
 __device__ __forceinline__ void wgmma_64x64(float (&d)[32], const uint32_t (&a)[4], Operand b,
                                             bool accumulate) {
-#define DELTARULE_PRODUCT(TYPES)                                                  \
+#define DELTARULE_PRODUCT(TYPES, USE)                                             \
   asm volatile(                                                                   \
       "{ .reg .pred p; setp.ne.u32 p, %37, 0;"                                    \
       "wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPES " {" DELTARULE_FIRST_32 \
       "}, {%32,%33,%34,%35}, %36, p, 1, 1, 0; }"                                  \
-      : DELTARULE_D32(0)                                                          \
+      : DELTARULE_D32(USE, 0)                                                     \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}))
-  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT)
+  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
 #undef DELTARULE_PRODUCT
 }
 
 // d[64x64] (+)= a b^T, with a in shared memory.
 template <typename Element>
 __device__ __forceinline__ void wgmma_64x64(float (&d)[32], Operand a, Operand b, bool accumulate) {
-#define DELTARULE_PRODUCT(TYPES)                                                  \
+#define DELTARULE_PRODUCT(TYPES, USE)                                             \
   asm volatile(                                                                   \
       "{ .reg .pred p; setp.ne.u32 p, %34, 0;"                                    \
       "wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPES " {" DELTARULE_FIRST_32 \
       "}, %32, %33, p, 1, 1, 0, 0; }"                                             \
-      : DELTARULE_D32(0)                                                          \
+      : DELTARULE_D32(USE, 0)                                                     \
       : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}))
-  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT)
+  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
 #undef DELTARULE_PRODUCT
 }
 
-// d[64x128] += a b, with a in registers and b's 16 rows running across two panels.
+// d[64x128] (+)= a b, with a in registers and b's 16 rows running across two panels.
 template <typename Element>
-__device__ __forceinline__ void wgmma_64x128(float (&d)[64], const uint32_t (&a)[4], Operand b){
-#define DELTARULE_PRODUCT(TYPES)                                                   \
+__device__ __forceinline__ void wgmma_64x128(float (&d)[64], const uint32_t (&a)[4], Operand b,
+                                             bool accumulate = true) {
+#define DELTARULE_PRODUCT(TYPES, USE)                                              \
   asm volatile(                                                                    \
-      "{ .reg .pred p; setp.ne.u32 p, 1, 0;"                                       \
+      "{ .reg .pred p; setp.ne.u32 p, %69, 0;"                                     \
       "wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPES " {" DELTARULE_FIRST_32 \
       "," DELTARULE_SECOND_32 "}, {%64,%65,%66,%67}, %68, p, 1, 1, 1; }"           \
-      : DELTARULE_D32(0), DELTARULE_D32(32)                                        \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()))
-    DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT)
+      : DELTARULE_D32(USE, 0), DELTARULE_D32(USE, 32)                              \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}))
+  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
+#undef DELTARULE_PRODUCT
+}
+
+// d[64x32] (+)= a b^T at a depth of 8, in TF32: the low 13 bits of each operand are ignored.
+__device__ __forceinline__ void wgmma_64x32_tf32(float (&d)[16], const uint32_t (&a)[4], Operand b,
+                                                 bool accumulate) {
+#define DELTARULE_PRODUCT(TYPES, USE)                                            \
+  asm volatile(                                                                  \
+      "{ .reg .pred p; setp.ne.u32 p, %21, 0;"                                   \
+      "wgmma.mma_async.sync.aligned.m64n32k8.f32." TYPES " {" DELTARULE_FIRST_16 \
+      "}, {%16,%17,%18,%19}, %20, p, 1, 1; }"                                    \
+      : DELTARULE_D16(USE, 0)                                                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}))
+  DELTARULE_FOR_USE(DELTARULE_PRODUCT, "tf32.tf32");
 #undef DELTARULE_PRODUCT
 }
 
 #undef DELTARULE_FOR_ELEMENT
+#undef DELTARULE_FOR_USE
 #undef DELTARULE_SECOND_32
 #undef DELTARULE_FIRST_32
+#undef DELTARULE_FIRST_16
 #undef DELTARULE_D32
-#undef DELTARULE_D8
+#undef DELTARULE_D16
+#undef DELTARULE_D4
+#undef DELTARULE_FRESH
+#undef DELTARULE_KEPT
 
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -111,16 +141,16 @@ __device__ __forceinline__ void wgmma_wait() {
 template <int kCount>
 __device__ __forceinline__ void pin(float (&registers)[kCount]) {
 #pragma unroll
-  for (float& value : registers) {
-    asm volatile("" : "+f"(value)::"memory");
+  for (int index = 0; index < kCount; ++index) {
+    asm volatile("" : "+f"(registers[index])::"memory");
   }
 }
 
 template <int kCount>
 __device__ __forceinline__ void pin(uint32_t (&fragments)[kCount][4]) {
 #pragma unroll
-  for (auto& a : fragments) {
-    asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])::"memory");
+  for (int index = 0; index < 4 * kCount; ++index) {
+    asm volatile("" : "+r"(fragments[index / 4][index % 4])::"memory");
   }
 }
 

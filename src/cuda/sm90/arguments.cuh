@@ -1,0 +1,46 @@
+// What the host hands to the Hopper kernels, and their launchers.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/launch.cuh"
+
+namespace deltarule::detail::sm90 {
+
+// Boxes of 64 tokens by 64 channels, at (channel, token, head, batch).
+struct TensorMaps {
+  CUtensorMap q, k, v, out;
+  CUtensorMap erase, write;  // GDN-2's beta and w
+};
+
+// The work in order, as the scheduling kernel writes it. Null: one segment for each sequence.
+struct Schedule {
+  Sm90Counts* counts = nullptr;
+  Sm90Segment* segments = nullptr;
+  Sm90Segment* summaries = nullptr;
+  Sm90Split* splits = nullptr;
+  // A segment maps S to M S + N. Slot 2b holds N of boundary b, and later its starting state;
+  // slot 2b + 1 holds M.
+  StateView boundaries;
+};
+
+enum class Pass : uint8_t {
+  kOutputs,
+  kSummaries,  // M and N of every segment that another follows
+};
+
+struct Arguments {
+  TensorMaps maps;
+  Problem problem;
+  Schedule schedule;
+  Pass pass = Pass::kOutputs;
+};
+
+template <typename Element, Variant kVariant, int kStateGroups>
+Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& queue);
+
+Status launch_scheduler(const Arguments& arguments, const CostModel& model,
+                        const gpu::Queue& queue);
+Status launch_combine(const Arguments& arguments, const CostModel& model, const gpu::Queue& queue);
+
+}  // namespace deltarule::detail::sm90

@@ -1,0 +1,139 @@
+// One warp's traffic for a stage: the last chunk's output out, the next chunk's tiles in.
+#pragma once
+
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/sm90/pipeline.cuh"
+
+namespace deltarule::detail::sm90 {
+
+template <int kPanels>
+__device__ __forceinline__ void load_panels(Panel* panels, const CUtensorMap& map, int4 at,
+                                            ptx::Mbarrier& loaded) {
+  loaded.expect_bytes(kPanels * kPanelBytes);
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel, at.x += kGroupColumns) {
+    ptx::load_box(panels[panel].address(), map, at, loaded);
+  }
+}
+
+// The rows after a short chunk belong to another sequence, so the copy engine cannot store it.
+template <typename Shape>
+__device__ __forceinline__ void store_output(const Arguments& arguments, const Stage<Shape>& stage,
+                                             const Lane& lane) {
+  const Chunk& chunk = stage.notes.chunk;
+  const TokenView& out = arguments.problem.out;
+#pragma unroll 1
+  for (int group = 0; group < Shape::kStateGroups; ++group) {
+    Panel& panel = stage.tiles.values[group];
+    const int first_column = chunk.column + group * kGroupColumns;
+    if (chunk.count < kChunk) {
+      const int column = lane.index % 8 * 8;
+      auto* rows =
+          static_cast<uint16_t*>(out.data) + chunk.offset(out, chunk.head) + first_column + column;
+#pragma unroll 1
+      for (int row = lane.index / 8; row < chunk.count; row += 4) {
+        *reinterpret_cast<uint4*>(rows + row * out.token_stride) = panel.at<uint4>(row, column);
+      }
+      ptx::fence_async_proxy();
+    } else if (ptx::elect_one()) {
+      ptx::store_box(arguments.maps.out, chunk.box(chunk.head, first_column), panel.address());
+    }
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void load_tiles(const Arguments& arguments, const Stage<Shape>& stage,
+                                           const Chunk& chunk) {
+  ptx::Mbarrier& loaded = stage.notes.loaded;
+  const int4 at = chunk.box(chunk.key_head);
+  load_panels<2>(stage.tiles.keys, arguments.maps.k, at, loaded);
+  if (!chunk.has(Chunk::kSilent)) {
+    load_panels<2>(stage.tiles.queries, arguments.maps.q, at, loaded);
+  }
+  if constexpr (Shape::kChannelGates) {
+    load_panels<2>(stage.tiles.erasers, arguments.maps.erase, chunk.box(chunk.erase_head), loaded);
+  }
+  ptx::wait_box_stores();
+  if (!chunk.has(Chunk::kTransition)) {
+    load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
+                                     chunk.box(chunk.head, chunk.column), loaded);
+  }
+}
+
+// Starts the state on its way while the chunks before it still run.
+template <typename Shape>
+__device__ __forceinline__ void prefetch_state(const Problem& problem, const Chunk& chunk,
+                                               const Lane& lane) {
+  if (!chunk.has(Chunk::kFirst) || chunk.has(Chunk::kFromBoundary) || chunk.start_slot < 0) {
+    return;
+  }
+  constexpr int kColumns = Shape::kStateGroups * kGroupColumns;
+  const StateView& view = problem.initial_state;
+  const bool by_key = view.value_stride == 1;
+  const int bytes = element_bytes(view.dtype);
+  const auto* first =
+      static_cast<const char*>(view.data) +
+      (view.offset(chunk.start_slot, chunk.head) + chunk.column * view.value_stride) * bytes;
+  const int64_t row_bytes = (by_key ? view.key_stride : view.value_stride) * bytes;
+#pragma unroll 1
+  for (int row = lane.index; row < (by_key ? kHeadDim : kColumns); row += 32) {
+#pragma unroll 1
+    for (int at = 0; at < (by_key ? kColumns : kHeadDim) * bytes; at += 128) {
+      ptx::prefetch_l2(first + row * row_bytes + at);
+    }
+  }
+}
+
+// Replaces the stage's consumed chunk by the one that its walker is on. The caller then arrives
+// at `loaded`.
+template <typename Shape>
+__device__ __forceinline__ void refill(const Arguments& arguments, const Stage<Shape>& stage,
+                                       const Lane& lane) {
+  if (stage.phase > 0 && !stage.notes.chunk.has(Chunk::kSilent)) {
+    store_output(arguments, stage, lane);
+    __syncwarp();
+  }
+  const Chunk& next = stage.notes.walker.chunk;
+  if (ptx::elect_one()) {
+    if (next.count > 0) {
+      load_tiles(arguments, stage, next);
+    } else {
+      ptx::wait_box_stores();
+    }
+    stage.notes.token_loop = next.count == 0 ? 1 : 0;  // which leaves the state as it is
+  }
+  if (lane.index < static_cast<int>(sizeof(Chunk) / sizeof(int32_t))) {
+    reinterpret_cast<int32_t*>(&stage.notes.chunk)[lane.index] =
+        reinterpret_cast<const int32_t*>(&next)[lane.index];
+  }
+  __syncwarp();
+  prefetch_state<Shape>(arguments.problem, next, lane);
+}
+
+// 0 * NaN is NaN, so rows past the chunk's end must hold zeros, not merely get no weight.
+template <typename Shape>
+__device__ __forceinline__ void zero_tail(const Stage<Shape>& stage, const Lane& lane) {
+  const int count = stage.notes.chunk.count;
+  if (count == kChunk) {
+    return;
+  }
+  const auto zero = [&](Panel* panels, int panel_count) {
+#pragma unroll 1
+    for (int row = count + lane.thread() / 8; row < kChunk; row += kGroupThreads / 8) {
+      for (int panel = 0; panel < panel_count; ++panel) {
+        panels[panel].at<uint4>(row, lane.index % 8 * 8) = make_uint4(0, 0, 0, 0);
+      }
+    }
+  };
+  zero(stage.tiles.keys, 2);
+  zero(stage.tiles.queries, 2);
+  zero(stage.tiles.values, Shape::kStateGroups);
+  if constexpr (Shape::kChannelGates) {
+    zero(stage.tiles.erasers, 2);
+  }
+  ptx::fence_async_proxy();
+  sync_group();
+}
+
+}  // namespace deltarule::detail::sm90

@@ -1,0 +1,85 @@
+// From a chunk's Gram matrices to T = (I + L)^-1 beta and P, where L is the strictly lower part of
+// beta K K^T and P the causal Q K^T. `weigh(entry, its row as 0 or 1, its column's term)` applies
+// the norms and any decay that the Gram matrices lack.
+#pragma once
+
+#include "cuda/sm90/pipeline.cuh"
+
+namespace deltarule::detail::sm90 {
+
+// Calls visit(index, block) with each weighed block of the warp's rows, up to the diagonal.
+template <typename Weigh, typename Visit>
+__device__ __forceinline__ void for_each_weighed(const TokenBlocks& gram, const float* column_terms,
+                                                 const Lane& lane, const Weigh& weigh,
+                                                 const Visit& visit) {
+  float2 terms[2 * kBlocks];
+#pragma unroll
+  for (int strip = 0; strip < 2 * kBlocks; ++strip) {
+    terms[strip] = lane.columns_of(column_terms, strip);
+  }
+#pragma unroll
+  for (int index = 0; index < kBlocks; ++index) {
+    if (index == 0 || index <= lane.warp) {
+      float block[8];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        const float2 pair = terms[2 * index + e / 4];
+        block[e] = weigh(gram[8 * index + e], e / 2 % 2, e % 2 == 0 ? pair.x : pair.y);
+      }
+      visit(index, block);
+    }
+  }
+}
+
+// `weigh` gives -L.
+template <typename Weigh>
+__device__ __forceinline__ void publish_system(System& system, const TokenBlocks& gram,
+                                               const float* column_terms, const Lane& lane,
+                                               const Weigh& weigh) {
+  for_each_weighed(gram, column_terms, lane, weigh,
+                   [&](int index, const float* block) { system.store(index, block, lane); });
+}
+
+template <typename Weigh>
+__device__ __forceinline__ void publish_readout(Triangle& readout, const TokenBlocks& gram,
+                                                const float* column_terms, const Lane& lane,
+                                                const Weigh& weigh) {
+  for_each_weighed(gram, column_terms, lane, weigh, [&](int index, float* block) {
+    const bool below = index < lane.warp && index < kBlocks - 1;
+    const bool causal[2] = {below || lane.column() <= lane.row(),
+                            below || lane.column() < lane.row()};
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      block[e] = causal[e] ? block[e] : 0.0F;
+      block[4 + e] = below ? block[4 + e] : 0.0F;
+      block[6 + e] = causal[e] ? block[6 + e] : 0.0F;
+    }
+    readout.store(index, block, lane);
+  });
+}
+
+// Completes the inverse, whose corners are inverted already.
+template <typename Shape>
+__device__ __forceinline__ void publish_update(System& system, const Stage<Shape>& stage,
+                                               const Lane& lane) {
+  InverseRows inverse;
+  inverse.start(system, lane);
+  sync_group();
+  if (!inverse.finish(system, lane)) {
+    stage.request_token_loop();
+  }
+  if constexpr (Shape::kChannelDecay) {
+    // The system lies in T's lower rows, and has spoilt their one block of zeros.
+    sync_group();
+    if (lane.warp == kBlocks - 2) {
+      const float zeros[8] = {};
+      stage.solution.update.store(kBlocks - 1, zeros, lane);
+    }
+  }
+  inverse.for_each_block(lane, [&](int index, float(&block)[8]) {
+    scale_columns(block, stage.notes.scales.beta + index * kBlock, lane);
+    stage.solution.update.store(index, block, lane);
+  });
+}
+
+}  // namespace deltarule::detail::sm90

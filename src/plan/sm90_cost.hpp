@@ -1,0 +1,80 @@
+// The Hopper kernel's model of its own time. The host uses it to choose the block shape and to
+// reserve workspace; the device uses it again, with the real lengths, to split the sequences.
+#pragma once
+
+#include <cstdint>
+
+#include "core/views.hpp"
+
+namespace deltarule::detail::sm90 {
+
+inline constexpr int kChunk = 64;     // tokens
+inline constexpr int kHeadDim = 128;  // K and V
+inline constexpr int kGroupColumns = 64;
+
+// One thread of the scheduling block takes each sequence; larger batches run in their own order.
+inline constexpr int kMostOrderedSequences = 1024;
+inline constexpr int kMostPieces = 128;
+inline constexpr int kFewestPieceChunks = 4;
+
+// An item is one block's share of a segment: one head, and all or half of its value columns.
+struct PassCost {
+  int32_t items_per_segment = 0;
+  float chunk_us = 0;
+  float item_us = 0;  // moving its state in and out
+};
+
+struct CostModel {
+  int32_t blocks = 0;
+  int32_t boundary_capacity = 0;  // segments of split sequences that the workspace can hold
+  PassCost outputs;
+  PassCost summaries;
+};
+
+// What results from cutting every sequence into equal segments of at most `limit` chunks.
+struct Cut {
+  int32_t limit = 0;
+  int32_t long_segments = 0;  // over half the limit: two of them make a block late
+  int32_t summaries = 0;
+  int32_t boundaries = 0;
+  int32_t most_pieces = 0;
+  float segments = 0;
+  float chunks = 0;
+
+  DELTARULE_SHARED void add(int32_t sequence_chunks, int32_t copies = 1) {
+    const int32_t pieces = sequence_chunks > limit ? ceil_div(sequence_chunks, limit) : 1;
+    long_segments += 2 * sequence_chunks > limit ? pieces * copies : 0;
+    summaries += (pieces - 1) * copies;
+    boundaries += pieces > 1 ? pieces * copies : 0;
+    most_pieces = pieces > most_pieces ? pieces : most_pieces;
+    segments += static_cast<float>(pieces) * static_cast<float>(copies);
+    chunks += static_cast<float>(sequence_chunks) * static_cast<float>(copies);
+  }
+};
+
+DELTARULE_SHARED float waves_us(const PassCost& pass, int32_t segments, int32_t chunks,
+                                int32_t blocks) {
+  const auto waves = ceil_div<int64_t>(int64_t{segments} * pass.items_per_segment, blocks);
+  return static_cast<float>(waves) * (static_cast<float>(chunks) * pass.chunk_us + pass.item_us);
+}
+
+// Infinite for a cut that the workspace cannot hold or whose segments are too short.
+DELTARULE_SHARED float predicted_us(const CostModel& model, const Cut& cut) {
+  constexpr float kExtraLaunchesUs = 9;
+  constexpr float kCombineStepUs = 0.9F;
+  const PassCost& pass = model.outputs;
+  const float latest = waves_us(pass, cut.long_segments, cut.limit, model.blocks);
+  const float mean = (cut.chunks * pass.chunk_us + cut.segments * pass.item_us) *
+                     static_cast<float>(pass.items_per_segment) / static_cast<float>(model.blocks);
+  const float outputs = latest > mean ? latest : mean;
+  if (cut.summaries == 0) {
+    return outputs;
+  }
+  if (cut.boundaries > model.boundary_capacity || cut.limit < kFewestPieceChunks) {
+    return __builtin_huge_valf();
+  }
+  return outputs + waves_us(model.summaries, cut.summaries, cut.limit, model.blocks) +
+         kExtraLaunchesUs + kCombineStepUs * static_cast<float>(cut.most_pieces - 1);
+}
+
+}  // namespace deltarule::detail::sm90
