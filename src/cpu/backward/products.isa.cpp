@@ -157,7 +157,7 @@ void retreat_adjoint(const StateShape& shape, const Chunk& chunk, ChunkGradients
           }
         }
         store(gradients.value[early] + column, solved[early]);
-        store(negated[early] + column - strip, -solved[early]);
+        store(negated[early] + (column - strip), -solved[early]);
       }
     }
     update_strip(shape, chunk.decay, strip, adjoint,
