@@ -13,13 +13,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
 
+set(optimisation -O3)
+if(DELTARULE_SANITIZE)
+  set(optimisation -O1) # instrumenting the unrolled loops takes minutes
+endif()
+
 foreach(isa IN LISTS instruction_sets)
   add_library(deltarule_cpu_${isa} OBJECT ${isa_sources})
   target_link_libraries(deltarule_cpu_${isa} PRIVATE deltarule_settings)
   target_compile_definitions(deltarule_cpu_${isa} PRIVATE DELTARULE_CPU_ISA=${isa})
   # Optimised in every configuration: an out-of-line copy of a standard library function, built
   # for AVX-512, could be the one that the linker keeps for the whole program.
-  target_compile_options(deltarule_cpu_${isa} PRIVATE -O3 -ffp-contract=fast -fno-math-errno
-                                                      ${${isa}_flags})
+  target_compile_options(deltarule_cpu_${isa} PRIVATE ${optimisation} -ffp-contract=fast
+                                                      -fno-math-errno ${${isa}_flags})
   target_sources(deltarule_cpu INTERFACE $<TARGET_OBJECTS:deltarule_cpu_${isa}>)
 endforeach()

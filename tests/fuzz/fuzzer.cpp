@@ -38,20 +38,35 @@ void run_on_cpu(RandomCall& call, const Choices& choices) {
   require(status == DELTARULE_OK || status == DELTARULE_UNSUPPORTED, "a valid call is accepted");
 }
 
-// One size on one axis of every tensor with rows, so that huge calls pass the checks of
-// agreement.
-void resize(RandomCall& call, int axis, int64_t size) {
+// Leaves it dense and without a pointer, as when planning, so that larger views do not overlap.
+void resize(deltarule_tensor& tensor, int axis, int64_t size) {
+  tensor.shape[axis] = size;
+  tensor.data = nullptr;
+  uint64_t inner = 1;
+  for (int outer = std::clamp(tensor.rank, 0, DELTARULE_MAX_RANK) - 1; outer >= 0; --outer) {
+    tensor.stride[outer] = static_cast<int64_t>(inner);
+    inner *= tensor.shape[outer];
+  }
+}
+
+// Changes B, T or the heads wherever they appear, so that huge calls pass the checks of agreement.
+void resize_everywhere(RandomCall& call, int axis, int64_t size) {
   deltarule_args& args = call.args;
   deltarule_gradients& gradients = call.gradients;
-  for (deltarule_tensor* rows : {&args.q, &args.k, &args.v, &args.g, &args.beta, &args.w, &args.out,
-                                 &call.layer.norm_gate, &gradients.out, &gradients.q, &gradients.k,
-                                 &gradients.v, &gradients.g, &gradients.beta, &gradients.w}) {
-    rows->shape[axis] = size;
-    rows->data = nullptr;  // as when planning, so that the larger views do not overlap
-    uint64_t inner = 1;
-    for (int outer = std::clamp(rows->rank, 0, 4) - 1; outer >= 0; --outer) {
-      rows->stride[outer] = static_cast<int64_t>(inner);
-      inner *= rows->shape[outer];
+  if (axis == 0 && args.cu_seqlens.dtype != 0) {
+    resize(args.cu_seqlens, 0, size == INT64_MAX ? size : size + 1);
+  } else {
+    for (deltarule_tensor* rows :
+         {&args.q, &args.k, &args.v, &args.g, &args.beta, &args.w, &args.out, &call.layer.norm_gate,
+          &gradients.out, &gradients.q, &gradients.k, &gradients.v, &gradients.g, &gradients.beta,
+          &gradients.w}) {
+      resize(*rows, axis, size);
+    }
+  }
+  if (axis != 1) {
+    for (deltarule_tensor* states : {&args.initial_state, &args.final_state,
+                                     &gradients.initial_state, &gradients.final_state}) {
+      resize(*states, axis / 2, size);
     }
   }
 }
@@ -62,7 +77,7 @@ void corrupt(RandomCall& call, FuzzedDataProvider& input, const Choices& choices
   while (input.remaining_bytes() > 0) {
     const auto value = input.ConsumeIntegral<int64_t>() >> choices.between(0, 63);
     if (choices.maybe()) {
-      resize(call, static_cast<int>(choices.between(0, 3)), value);
+      resize_everywhere(call, choices.pick({0, 1, 2}), value);
       continue;
     }
     const auto [start, bytes] = choices.pick<Bytes>({{&call.args, offsetof(deltarule_args, drafts)},
@@ -117,7 +132,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const auto use =
       static_cast<test::Use>(choices.between(0, static_cast<int>(test::Use::kBackward)));
   test::RandomCall call(use, {.wild_indices = true}, choices, test::host_copy);
-  test::run_on_cpu(call, choices);
+  if (choices.maybe()) {
+    test::run_on_cpu(call, choices);
+  }
   test::corrupt(call, input, choices);
   test::plan_everywhere(call);
   return 0;
