@@ -101,9 +101,11 @@ Status check_pointer(const char* name, const void* pointer, int32_t device, void
   const bool elsewhere = memory.type == cudaMemoryTypeDevice && memory.device != device;
   // Memory that a graph allocates is not mapped until the graph runs.
   const bool unknown = memory.type == cudaMemoryTypeUnregistered && !is_capturing(stream);
-  if (elsewhere || unknown) {
+  // Registered host memory may have another address on the device, or none.
+  const bool unmapped = memory.type == cudaMemoryTypeHost && memory.devicePointer != pointer;
+  if (elsewhere || unknown || unmapped) {
     return invalid(name, "memory on CUDA device " + std::to_string(device),
-                   unknown ? "host memory" : "memory on device " + std::to_string(memory.device));
+                   elsewhere ? "memory on device " + std::to_string(memory.device) : "host memory");
   }
   return {};
 }

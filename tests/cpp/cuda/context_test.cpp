@@ -1,4 +1,5 @@
 // A call leaves the application's CUDA state as it found it: contexts, captures and last error.
+#include <algorithm>
 #include <thread>
 
 #include "../support.hpp"
@@ -82,6 +83,28 @@ TEST(GpuContext, AnotherThreadsCaptureIsNotSpoiled) {
   ASSERT_EQ(cudaGraphLaunch(graph.get(), capturing.get()), cudaSuccess);
   captured.expect_right();
   eager.expect_right();
+}
+
+TEST(GpuContext, PinnedAndManagedMemoryAreAccepted) {
+  SKIP_WITHOUT(DELTARULE_CUDA);
+  const Call on_cpu;
+  forward(on_cpu.args);
+  const Floats values = on_cpu.v.read();
+  const size_t bytes = (values.size() + 1) * sizeof(float);
+  void* pinned = nullptr;
+  void* managed = nullptr;
+  ASSERT_EQ(cudaMallocHost(&pinned, bytes), cudaSuccess);
+  ASSERT_EQ(cudaMallocManaged(&managed, bytes), cudaSuccess);
+  for (void* memory : {pinned, managed}) {
+    Call call({}, DELTARULE_CUDA);
+    float* inside = static_cast<float*>(memory) + 1;
+    std::ranges::copy(values, inside);
+    call.args.v.data = inside;
+    forward(call.args, cuda_context(0, cudaStreamPerThread));
+    EXPECT_LE(relative_error(call.out.read(), on_cpu.out.read()), kOrdinaryBound);
+  }
+  EXPECT_EQ(cudaFreeHost(pinned), cudaSuccess);
+  EXPECT_EQ(cudaFree(managed), cudaSuccess);
 }
 
 TEST(GpuContext, ARefusalLeavesNoCudaError) {
