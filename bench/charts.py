@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,16 @@ from matplotlib.figure import Figure
 
 from bench.measure import OURS, Result
 
-_COLOURS = {OURS: "#1f6feb", "FLA": "#d9822b", "floor": "#24292f"}
-_OTHER_COLOURS = ("#8b949e", "#2da44e", "#a371f7", "#cf222e", "#1b7c83", "#9a6700")
+_COLOURS = {
+    OURS: "#1f6feb",
+    "FLA": "#d9822b",
+    "FlashInfer": "#2da44e",
+    "FlashQLA": "#a371f7",
+    "FlashKDA": "#cf222e",
+    "cuDNN": "#8b949e",
+    "floor": "#24292f",
+}
+_OTHER_COLOURS = ("#1b7c83", "#9a6700", "#bf3989")
 
 
 def _colours(results: Sequence[Result]) -> dict[str, str]:
@@ -28,13 +37,22 @@ def _time(result: Result, name: str) -> float | None:
     return result.measurements[name].microseconds if name in result.measurements else None
 
 
+def _contenders(result: Result) -> Result:
+    """Ours, FLA, and the fastest of the other peers."""
+    times = {name: time for name in result.measurements if (time := _time(result, name))}
+    others = sorted(times.keys() - {OURS, "FLA"}, key=times.__getitem__)
+    kept = {name: result.measurements[name] for name in times if name not in others[1:]}
+    return replace(result, measurements=kept)
+
+
 def _bars(results: Sequence[Result], machine: dict[str, str]) -> Figure:
-    """Each implementation's speed as a share of the row's fastest, labelled with its time."""
+    """Each contender's speed as a share of the row's fastest, labelled with its time."""
     compared = [result for result in results if result.best_peer() and _time(result, OURS)]
     shown = [result for result in compared if result.group == "prefill"] or compared or results
+    shown = [_contenders(result) for result in shown]
     colours = _colours(shown)
     bars = sum(bool(_time(result, name)) for result in shown for name in colours)
-    figure = Figure(figsize=(8, 1.1 + 0.135 * (bars + len(shown))), layout="constrained")
+    figure = Figure(figsize=(8, 1.1 + 0.115 * (bars + len(shown))), layout="constrained")
     axes = figure.subplots()
     position, centres = 0.0, []
     for result in shown:
@@ -49,7 +67,9 @@ def _bars(results: Sequence[Result], machine: dict[str, str]) -> Figure:
         position += 0.8
     axes.set_yticks(centres, [result.name for result in shown], fontsize=8)
     axes.set(xlim=(0, 1.12), ylim=(position - 1, -1), xticks=[])
-    axes.set_xlabel("speed relative to the row's fastest (longer is faster)", fontsize=8)
+    axes.set_xlabel(
+        "relative speed (longer is faster); besides FLA, only the fastest peer", fontsize=8
+    )
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     handles, labels = axes.get_legend_handles_labels()
     legend = dict(zip(labels, handles, strict=True))
