@@ -85,4 +85,11 @@ ROWS = [
         ("kda", KIMI, (8192,), 1800),
         ("gdn2", KIMI, (8192,), None),  # a third of FLA's time
     )
+] + [
+    BackwardRow("backward", "gdn", QWEN, (8192,), fused=True, timing="eager"),
+    BackwardRow("backward", "kda", KIMI, (8192,), fused=True, timing="eager"),
+    *(
+        BackwardRow("cpu backward", "gdn", QWEN, (n,), dtype=torch.float32, device="cpu", timing="eager")
+        for n in (512, 2048)
+    ),
 ]
