@@ -49,13 +49,16 @@ Status run_on_cpu(const Problem& problem, const Route& route, const deltarule_co
 
 #if DELTARULE_WITH_CUDA
 Status launch_on_gpu(const Problem& problem, const CudaPlan& plan, const gpu::Queue& queue) {
-  if (plan.kernel == CudaKernel::kSm90Chunked) {
-    return gpu::launch_sm90(problem, plan.sm90, queue);
+  if (plan.kernel == CudaKernel::kStep) {
+    return gpu::launch_step(problem, queue);
   }
-  if (plan.kernel == CudaKernel::kSm80Chunked) {
-    return gpu::launch_sm80(problem, plan.sm80, queue);
+  if (plan.stepped_length >= 0) {
+    DELTARULE_TRY(gpu::launch_step(problem, queue, plan.stepped_length));
   }
-  return gpu::launch_step(problem, queue);
+  Problem prompts = problem;
+  prompts.stepped_length = plan.stepped_length;
+  return plan.kernel == CudaKernel::kSm90Chunked ? gpu::launch_sm90(prompts, plan.sm90, queue)
+                                                 : gpu::launch_sm80(prompts, plan.sm80, queue);
 }
 #endif
 

@@ -4,8 +4,12 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
+#include "api/gpu_call.hpp"
 #include "cpu/serving/backend.hpp"
+#include "cuda/serving/backend.hpp"
+#include "plan/serving.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -36,6 +40,21 @@ Problem recurrence_of(const Problem& problem, const void* convolved) {
   return recurrence;
 }
 
+Status check_fits_block(const Problem& recurrence, const Chip& chip) {
+  const size_t needed = plan_heads(recurrence, chip).shared_bytes;
+  if (needed > static_cast<size_t>(chip.shared_bytes)) {
+    return {DELTARULE_UNSUPPORTED,
+            "drafts: expected a log capacity and a count of drafts that fit this GPU's " +
+                std::to_string(chip.shared_bytes) + " bytes of shared memory, got ones that need " +
+                std::to_string(needed)};
+  }
+  return {};
+}
+
+size_t gpu_workspace_bytes(const ServingCall& call) {
+  return call.fused ? 0 : call.convolved_bytes + call.recurrence.cuda.workspace_bytes;
+}
+
 Status run_steps_on_cpu(const Problem& problem, const ServingCall& call,
                         const deltarule_context& context) {
   const deltarule_isa isa = call.recurrence.cpu.isa;
@@ -55,6 +74,23 @@ Status run_steps_on_cpu(const Problem& problem, const ServingCall& call,
   return {};
 }
 
+// A template, so that a build without CUDA never refers to the kernels.
+template <typename Queue>
+Status launch_steps(const Problem& problem, const ServingCall& call, Queue queue) {
+  if (call.fused) {
+    return launch_heads(problem, queue);
+  }
+  if (problem.serving.convolution.present()) {
+    DELTARULE_TRY(launch_convolution(problem, queue.workspace, queue));
+  }
+  const Problem recurrence = recurrence_of(problem, queue.workspace);
+  queue.workspace = static_cast<std::byte*>(queue.workspace) + call.convolved_bytes;
+  DELTARULE_TRY(needs_head_kernel(recurrence)
+                    ? launch_heads(recurrence, queue)
+                    : launch_on_gpu(recurrence, call.recurrence.cuda, queue));
+  return problem.serving.norm.present() ? launch_gated_norm(problem, queue) : Status{};
+}
+
 }  // namespace
 
 Status choose_serving_route(const Problem& problem, deltarule_algorithm algorithm,
@@ -70,9 +106,20 @@ Status choose_serving_route(const Problem& problem, deltarule_algorithm algorith
                              context, call.recurrence));
   plan = call.recurrence.plan;
   call.convolved_bytes = convolved_bytes(problem);
-  if (context.device != DELTARULE_CPU) {
-    return {DELTARULE_UNSUPPORTED, "context.device: expected the CPU with drafts or a layer"};
+  if (context.device == DELTARULE_CPU) {
+    return {};
   }
+  const Chip& chip = call.recurrence.chip;
+  if (needs_head_kernel(recurrence)) {
+    DELTARULE_TRY(check_fits_block(recurrence, chip));
+    plan.kernel = "cuda_drafts";
+  }
+  call.fused = problem.serving.has_layer() && plan.algorithm == DELTARULE_ALGORITHM_RECURRENT &&
+               can_fuse_layer(problem, chip);
+  if (call.fused) {
+    plan.kernel = "cuda_layer";
+  }
+  plan.workspace_bytes = padded_workspace(gpu_workspace_bytes(call));
   return {};
 }
 
@@ -82,7 +129,11 @@ Status run_serving(const Problem& problem, const ServingCall& call,
   if (problem.value_heads == 0 || (problem.sequences == 0 && problem.batch * problem.tokens == 0)) {
     return {};
   }
-  return run_steps_on_cpu(problem, call, context);
+  if (context.device == DELTARULE_CPU) {
+    return run_steps_on_cpu(problem, call, context);
+  }
+  return run_on_gpu(context, call.recurrence.chip, gpu_workspace_bytes(call), regions,
+                    [&](const auto& queue) { return launch_steps(problem, call, queue); });
 }
 
 }  // namespace deltarule::detail

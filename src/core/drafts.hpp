@@ -11,6 +11,14 @@ DELTARULE_SHARED constexpr uint32_t low_bits(int32_t count) {
   return static_cast<uint32_t>((uint64_t{1} << count) - 1);
 }
 
+DELTARULE_SHARED int32_t count_bits(uint32_t bits) {
+#ifdef __CUDA_ARCH__
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
+#endif
+}
+
 // The longest sequence that the call's log and tree have room for.
 DELTARULE_SHARED int64_t draft_limit(const Problem& problem) {
   const Serving& serving = problem.serving;
@@ -87,7 +95,6 @@ DELTARULE_SHARED DraftSequence resolve_drafts(const Problem& problem, int64_t in
 
 // What a call does with one head's log and state.
 struct LogStep {
-  LogHeader* header = nullptr;
   uint32_t replayed = 0;  // the entries to apply to the stored state, lowest first
   int32_t kept = 0;       // the entries that stay; the call's tokens go after them
   int32_t appended = 0;
@@ -96,13 +103,18 @@ struct LogStep {
   bool stores_after = false;   // or after them
 };
 
+// 0 if it is absent or out of any range.
+DELTARULE_SHARED int32_t accepted_of(const Problem& problem, int64_t index) {
+  const int64_t given = problem.serving.accepted.present() ? problem.serving.accepted.at(index) : 0;
+  return static_cast<int32_t>(given < 1 || given > DELTARULE_MAX_DRAFTS ? 0 : given);
+}
+
 // The entries that are final once `accepted` is taken into account, and how many there are.
-DELTARULE_SHARED int32_t read_final_entries(const Problem& problem, int64_t index, LogStep& step) {
-  const Serving& serving = problem.serving;
-  const int64_t accepted = serving.accepted.present() ? serving.accepted.at(index) : 0;
-  const int32_t committed = step.header->committed;
-  const int32_t drafts = step.header->drafts;
-  if (committed < 0 || drafts < 0 || drafts > serving.log.capacity - committed) {
+DELTARULE_SHARED int32_t find_final_entries(const LogView& log, const LogHeader& header,
+                                            int32_t accepted, LogStep& step) {
+  const int32_t committed = header.committed;
+  const int32_t drafts = header.drafts;
+  if (committed < 0 || drafts < 0 || drafts > log.capacity - committed) {
     step.faults = DELTARULE_FAULT_DRAFTS;
     return 0;
   }
@@ -114,27 +126,22 @@ DELTARULE_SHARED int32_t read_final_entries(const Problem& problem, int64_t inde
     step.faults = DELTARULE_FAULT_ACCEPTED;
     return 0;
   }
-  const uint32_t lineage = step.header->lineage[accepted - 1] & low_bits(drafts);
+  const uint32_t lineage = header.lineage[accepted - 1] & low_bits(drafts);
   step.replayed |= lineage << committed;
-  int32_t count = committed;
-  for (uint32_t rest = lineage; rest != 0; rest &= rest - 1) {
-    ++count;
-  }
-  return count;
+  return committed + count_bits(lineage);
 }
 
-// `sequence` is not skipped.
+// `sequence` is not skipped. `header` is read only if there is a log.
 DELTARULE_SHARED LogStep plan_log_step(const Problem& problem, const Sequence& sequence,
-                                       int64_t index, int32_t head) {
+                                       const LogHeader* header, int32_t accepted) {
   const LogView& log = problem.serving.log;
   LogStep step;
   if (!log.present()) {
     step.stores_after = sequence.write_slot >= 0;
     return step;
   }
-  step.header = log.header(sequence.write_slot, head);
   const bool fresh = sequence.read_slot < 0;
-  const int32_t count = fresh ? 0 : read_final_entries(problem, index, step);
+  const int32_t count = fresh ? 0 : find_final_entries(log, *header, accepted, step);
   const auto length = static_cast<int32_t>(sequence.length);
   // Entries are never moved, so a path through a tree with gaps in it goes into the state.
   const bool must_store = fresh || step.replayed != low_bits(count);
@@ -150,16 +157,19 @@ DELTARULE_SHARED LogStep plan_log_step(const Problem& problem, const Sequence& s
 }
 
 // Follows the writing of the appended entries and their lineages.
-DELTARULE_SHARED void close_log_step(const LogView& log, const LogStep& step) {
-  step.header->drafts = log.use == LogUse::kVerify ? step.appended : 0;
-  step.header->committed = step.kept + (log.use == LogUse::kVerify ? 0 : step.appended);
+DELTARULE_SHARED void close_log_step(const LogView& log, const LogStep& step, LogHeader& header) {
+  header.drafts = log.use == LogUse::kVerify ? step.appended : 0;
+  header.committed = step.kept + (log.use == LogUse::kVerify ? 0 : step.appended);
 }
 
 // As resolve_drafts, and skipped too if its log is faulty.
 DELTARULE_SHARED Sequence resolve_with_log(const Problem& problem, int64_t index) {
   DraftSequence sequence = resolve_drafts(problem, index);
   if (!sequence.skipped) {
-    sequence.faults = plan_log_step(problem, sequence, index, 0).faults;
+    sequence.faults =
+        plan_log_step(problem, sequence, problem.serving.log.header(sequence.write_slot, 0),
+                      accepted_of(problem, index))
+            .faults;
     sequence.skipped = sequence.faults != 0;
   }
   return sequence;

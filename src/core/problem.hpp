@@ -30,6 +30,7 @@ struct Problem {
 
   TokenView q, k, v, g, beta, w, out;
   IndexView cu_seqlens;
+  int64_t stepped_length = -1;  // sequences up to this long are left to the step kernel
 
   StateView initial_state, final_state;
   IndexView read_slots, write_slots, has_initial_state;

@@ -108,6 +108,9 @@ DELTARULE_SHARED void resolve_slots(const Problem& problem, int64_t index, Seque
 DELTARULE_SHARED Sequence resolve_sequence(const Problem& problem, int64_t index) {
   Sequence sequence;
   resolve_rows(problem, index, sequence);
+  if (sequence.length <= problem.stepped_length) {
+    return {.first_row = sequence.first_row, .skipped = true};
+  }
   resolve_slots(problem, index, sequence);
   if (!sequence.skipped && problem.checkpoints.present()) {
     sequence.faults |= checkpoint_faults(problem, index, sequence.length);

@@ -5,6 +5,8 @@ namespace {
 
 // Up to this mean length, stepping through the tokens beats filling a 64-token chunk.
 constexpr int64_t kLongestSteppedSequence = 8;
+constexpr int64_t kLongestHiddenPrompt = 64;
+constexpr int64_t kFewestMixedSequences = 4;
 
 // The argument that only the step kernel can honour, or null.
 const char* needs_steps(const Problem& problem) {
@@ -16,8 +18,16 @@ const char* needs_steps(const Problem& problem) {
 
 // Lengths depend on the rest of the batch, so invariant mode does not look at them.
 bool prefers_steps(const Problem& problem) {
-  return !problem.invariant &&
+  const bool may_hide_a_prompt =
+      problem.cu_seqlens.present() && problem.tokens - problem.sequences > kLongestHiddenPrompt;
+  return !problem.invariant && !may_hide_a_prompt &&
          problem.batch * problem.tokens <= kLongestSteppedSequence * problem.sequences;
+}
+
+// A few decodes beside a prompt cost less in the chunked kernel than another launch does.
+bool may_mix_in_decodes(const Problem& problem) {
+  return !problem.invariant && problem.cu_seqlens.present() &&
+         problem.sequences >= kFewestMixedSequences;
 }
 
 bool has_no_tokens(const Problem& problem) {
@@ -55,7 +65,11 @@ Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm a
   const char* stepped_argument = needs_steps(problem);
   if (algorithm == DELTARULE_ALGORITHM_AUTO) {
     if (stepped_argument == nullptr && !prefers_steps(problem)) {
-      plan_chunked(problem, chip, isa, plan);
+      Problem prompts = problem;
+      prompts.stepped_length = may_mix_in_decodes(problem) ? kLongestSteppedSequence : -1;
+      if (plan_chunked(prompts, chip, isa, plan)) {
+        plan.stepped_length = prompts.stepped_length;
+      }
     }
     return {};
   }

@@ -64,7 +64,10 @@ void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_conte
               [&](int32_t worker, int64_t index, int32_t head) {
                 DraftWork work{index, resolve_drafts(problem, index), head, {}};
                 if (!work.sequence.skipped) {
-                  work.log = plan_log_step(problem, work.sequence, index, head);
+                  work.log =
+                      plan_log_step(problem, work.sequence,
+                                    problem.serving.log.header(work.sequence.write_slot, head),
+                                    accepted_of(problem, index));
                 }
                 if (work.sequence.skipped || work.log.faults != 0) {
                   skip_head(problem, work.sequence, head, work.sequence.faults | work.log.faults);

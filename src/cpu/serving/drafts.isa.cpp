@@ -32,7 +32,7 @@ class DraftRunner {
   void run(int64_t start_shift) const {
     load_state(start_shift);
     if (log_.replayed != 0) {
-      replay(problem_.serving.log.entry(log_.header, 0), log_.replayed);
+      replay(problem_.serving.log.entry(header(), 0), log_.replayed);
     }
     if (log_.stores_before) {
       save(final_block());
@@ -41,12 +41,15 @@ class DraftRunner {
     if (log_.stores_after) {
       save(final_block());
     }
-    if (log_.header != nullptr) {
+    if (problem_.serving.log.present()) {
       append_to_log();
     }
   }
 
  private:
+  [[nodiscard]] LogHeader* header() const {
+    return problem_.serving.log.header(work_.sequence.write_slot, work_.head);
+  }
   [[nodiscard]] float* cells() const { return static_cast<float*>(state_.data); }
   [[nodiscard]] StateBlock final_block() const {
     return pool_block(problem_, problem_.final_state, work_.sequence.write_slot, work_);
@@ -155,11 +158,11 @@ class DraftRunner {
 
   void append_to_log() const {
     const LogView& log = problem_.serving.log;
-    copy_floats(entries_, log_.appended * layout_.query, log.entry(log_.header, log_.kept));
+    copy_floats(entries_, log_.appended * layout_.query, log.entry(header(), log_.kept));
     for (int32_t token = 0; token < log_.appended; ++token) {
-      log_.header->lineage[token] = lineage_of(problem_, work_.sequence_index, token);
+      header()->lineage[token] = lineage_of(problem_, work_.sequence_index, token);
     }
-    close_log_step(log, log_);
+    close_log_step(log, log_, *header());
   }
 
   const Problem& problem_;

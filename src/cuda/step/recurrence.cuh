@@ -2,17 +2,10 @@
 #pragma once
 
 #include "core/record.hpp"
+#include "cuda/step/staging.cuh"
 #include "cuda/step/state_tile.cuh"
 
 namespace deltarule::detail::gpu {
-
-struct alignas(16) Four {
-  float at[4];
-};
-
-__device__ __forceinline__ Four load_four(const float* source) {
-  return *reinterpret_cast<const Four*>(source);
-}
 
 __device__ __forceinline__ RecordScales scales_of(const float* record) {
   return *reinterpret_cast<const RecordScales*>(record);
@@ -66,6 +59,27 @@ __device__ __forceinline__ void write_state(Tile& tile, const float* record, con
   });
 }
 
+template <typename Tile>
+__device__ __forceinline__ void clamp_state(Tile& tile, float limit) {
+  float largest = 0.0F;
+  tile.for_each_cell([&](const float& cell, int) { largest = fmaxf(largest, fabsf(cell)); });
+  if (largest > limit) {
+    tile.for_each_cell(
+        [&](float& cell, int) { cell = fabsf(cell) > limit ? copysignf(limit, cell) : cell; });
+  }
+}
+
+// The first four key lanes take a column each.
+template <typename Tile>
+__device__ __forceinline__ float column_of_lane(const Four& columns) {
+  float chosen = columns.at[0];
+#pragma unroll
+  for (int index = 1; index < 4; ++index) {
+    chosen = Tile::key_lane() == index ? columns.at[index] : chosen;
+  }
+  return chosen;
+}
+
 struct TokenResult {
   Four update;   // what replay_token() needs in the record's value row
   float output;  // of column `column + key_lane()`, where key_lane() < 4
@@ -85,12 +99,7 @@ __device__ __forceinline__ TokenResult run_token(Tile& tile, const float* record
     update = scales.key * fmaf(-scales.erase, stored.at[index], update);
   }
   write_state(tile, record, result.update);
-  const Four outputs = read_state(tile, record + layout.query);
-#pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    result.output = Tile::key_lane() == index ? outputs.at[index] : result.output;
-  }
-  result.output *= scales.query;
+  result.output = scales.query * column_of_lane<Tile>(read_state(tile, record + layout.query));
   return result;
 }
 
@@ -101,5 +110,26 @@ __device__ __forceinline__ void replay_token(Tile& tile, const float* record,
   decay_state(tile, record, layout, scales_of(record).decay);
   write_state(tile, record, load_four(record + layout.value + column));
 }
+
+// Where a thread's TokenResult::output goes, token after token.
+template <typename Tile>
+class OutputCursor {
+ public:
+  __device__ __forceinline__ OutputCursor(const Problem& problem, const TokenPlace& first,
+                                          int column)
+      : index_(first.offset(problem, problem.out) + column + Tile::key_lane()),
+        active_(Tile::key_lane() < 4 && column + Tile::key_lane() < problem.value_dim) {}
+
+  __device__ __forceinline__ void write(const Problem& problem, float output) {
+    if (active_) {
+      store_element(problem.out.data, problem.out.dtype, index_, output);
+    }
+    index_ += problem.out.token_stride;
+  }
+
+ private:
+  int64_t index_;
+  bool active_;
+};
 
 }  // namespace deltarule::detail::gpu

@@ -28,6 +28,9 @@ __device__ __forceinline__ int64_t sequence_of_block() {
 
 // The work of the blocks past the last sequence.
 __device__ __forceinline__ void zero_uncovered_share(const Problem& problem) {
+  if (!problem.cu_seqlens.present()) {
+    return;
+  }
   const int64_t warps = blockDim.x / 32;
   const int64_t block = (sequence_of_block() - problem.sequences) * gridDim.x + blockIdx.x;
   const int64_t blocks = (int64_t{gridDim.z} * gridDim.y - problem.sequences) * gridDim.x;

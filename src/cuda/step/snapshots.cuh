@@ -11,15 +11,16 @@ namespace deltarule::detail::gpu {
 template <typename Tile>
 __device__ __forceinline__ void store_token_state(Tile& tile, const Problem& problem,
                                                   int64_t sequence, int64_t token, int head,
-                                                  const TileWindow& window) {
+                                                  int column) {
   if (!problem.token_states.present()) {
     return;
   }
   const int64_t slot = token_slot(problem, sequence, token);
   if (slot >= 0) {
-    store_tile(tile, problem.token_states,
-               problem.token_states.offset(slot, head) + token * problem.token_state_stride,
-               window);
+    store_tile(
+        tile, problem,
+        {problem.token_states,
+         problem.token_states.offset(slot, head) + token * problem.token_state_stride, column});
   }
 }
 
@@ -27,14 +28,15 @@ __device__ __forceinline__ void store_token_state(Tile& tile, const Problem& pro
 template <typename Tile>
 __device__ __forceinline__ void store_due_checkpoint(Tile& tile, const Problem& problem,
                                                      int64_t sequence, int64_t position, int head,
-                                                     const TileWindow& window, int& entry) {
+                                                     int column, int& entry) {
   const int entries = problem.checkpoint_slots.columns;
   while (entry < entries && checkpoint_slot(problem, sequence, entry) < 0) {
     ++entry;
   }
   if (entry < entries && problem.checkpoint_positions.at(sequence, entry) == position) {
     const int64_t slot = checkpoint_slot(problem, sequence, entry++);
-    store_tile(tile, problem.checkpoints, problem.checkpoints.offset(slot, head), window);
+    store_tile(tile, problem,
+               {problem.checkpoints, problem.checkpoints.offset(slot, head), column});
   }
 }
 

@@ -4,26 +4,30 @@
 
 #include <cstdint>
 
-#include "core/views.hpp"
-#include "cuda/ptx/prefetch.cuh"
-#include "cuda/tile/element.cuh"
+#include "core/drafts.hpp"
+#include "cuda/step/row.cuh"
+#include "plan/step.hpp"
 
 namespace deltarule::detail::gpu {
 
-// A thread holds kQuads groups of four keys by four columns, whose rows or columns are 16-byte
-// accesses in either layout. It holds the same keys in both, so both give the same bits.
-template <int kPaddedKeys, deltarule_state_layout kLayout>
+// kThreads share a tile. Each holds kQuads groups of four keys by four columns, whose rows or
+// columns are 16-byte accesses in either layout. It holds the same keys with any access, so all
+// give the same bits.
+template <int kPaddedKeys, int kQuadCount, TileAccess kAccess, int kThreads = 32>
 struct StateTile {
   static constexpr int kKeys = kPaddedKeys;
-  static constexpr int kQuads = 4;
-  static constexpr int kCells = kQuads * 16;
+  static constexpr int kQuads = kQuadCount;
+  static constexpr int kRuns = 4 * kQuads;
+  static constexpr int kCells = 4 * kRuns;
   static constexpr int kKeyLanes = kKeys / (4 * kQuads);
-  static constexpr int kValueLanes = 32 / kKeyLanes;
+  static constexpr int kValueLanes = kThreads / kKeyLanes;
   static constexpr int kColumns = 4 * kValueLanes;
-  static constexpr bool kKeyMajor = kLayout == DELTARULE_STATE_KV;
-  // Neighbouring lanes go along the contiguous axis.
-  static constexpr int kKeyLaneStep = kKeyMajor ? kValueLanes : 1;
-  static constexpr int kValueLaneStep = kKeyMajor ? 1 : kKeyLanes;
+  static constexpr int kMostThreads = 32 * TileShape{kKeys, kQuads, kAccess}.most_warps();
+  static constexpr bool kVectorised = kAccess != TileAccess::kElements;
+  static constexpr bool kKeyRows = kAccess != TileAccess::kValueRows;
+  // Neighbouring lanes go along the rows.
+  static constexpr int kKeyLaneStep = kKeyRows ? kValueLanes : 1;
+  static constexpr int kValueLaneStep = kKeyRows ? 1 : kKeyLanes;
 
   float cells[kQuads][4][4];  // [quad][key][column]
 
@@ -35,24 +39,22 @@ struct StateTile {
   }
   // This thread's first column, counted from the block's.
   static __device__ __forceinline__ int column_in_block() {
-    return static_cast<int>(threadIdx.x / 32 * kColumns +
+    return static_cast<int>(threadIdx.x / kThreads * kColumns +
                             threadIdx.x / kValueLaneStep % kValueLanes * 4);
   }
 
-  // Element `index` of the quad's `vector`th run of four in memory.
-  __device__ __forceinline__ float& in_memory_order(int quad, int vector, int index) {
-    return kKeyMajor ? cells[quad][vector][index] : cells[quad][index][vector];
+  // A run is four cells that lie together in memory.
+  __device__ __forceinline__ float& in_run(int run, int index) {
+    return kKeyRows ? cells[run / 4][run % 4][index] : cells[run / 4][index][run % 4];
   }
-
-  __device__ __forceinline__ float4 run(int quad, int vector) {
-    return make_float4(in_memory_order(quad, vector, 0), in_memory_order(quad, vector, 1),
-                       in_memory_order(quad, vector, 2), in_memory_order(quad, vector, 3));
+  __device__ __forceinline__ float4 run(int run) {
+    return make_float4(in_run(run, 0), in_run(run, 1), in_run(run, 2), in_run(run, 3));
   }
-  __device__ __forceinline__ void set_run(int quad, int vector, float4 values) {
-    in_memory_order(quad, vector, 0) = values.x;
-    in_memory_order(quad, vector, 1) = values.y;
-    in_memory_order(quad, vector, 2) = values.z;
-    in_memory_order(quad, vector, 3) = values.w;
+  __device__ __forceinline__ void set_run(int run, float4 values) {
+    in_run(run, 0) = values.x;
+    in_run(run, 1) = values.y;
+    in_run(run, 2) = values.z;
+    in_run(run, 3) = values.w;
   }
 
   // Calls visit(cell, its ordinal).
@@ -63,185 +65,175 @@ struct StateTile {
       visit(cells[cell / 16][cell / 4 % 4][cell % 4], cell);
     }
   }
+  __device__ __forceinline__ void clear() {
+    for_each_cell([](float& cell, int) { cell = 0.0F; });
+  }
 };
 
-// A shelf is kCells floats of shared memory for each thread of the block.
-template <typename Tile>
-__device__ __forceinline__ void park_tile(Tile& tile, float* shelf) {
-  float4* own = reinterpret_cast<float4*>(shelf) + threadIdx.x;
-#pragma unroll
-  for (int run = 0; run < 4 * Tile::kQuads; ++run) {
-    own[run * blockDim.x] = tile.run(run / 4, run % 4);
-  }
-}
-
-template <typename Tile>
-__device__ __forceinline__ void unpark_tile(Tile& tile, const float* shelf) {
-  const float4* own = reinterpret_cast<const float4*>(shelf) + threadIdx.x;
-#pragma unroll
-  for (int run = 0; run < 4 * Tile::kQuads; ++run) {
-    tile.set_run(run / 4, run % 4, own[run * blockDim.x]);
-  }
-}
-
-// The part of a state that one thread holds.
-struct TileWindow {
-  int key_dim;
-  int value_dim;
+// One thread's columns, from `column` on, of the state at `offset` in a pool.
+struct TilePlace {
+  const StateView& pool;
+  int64_t offset;
   int column;
 };
 
-// One head's state in memory.
-struct StateMatrix {
-  void* data;
-  int64_t row_stride;
-  int dtype;
-  bool vectorised;  // runs of four are aligned, and their offsets fit 32 bits
-};
-
+// A TilePlace worked out, so that nothing is left to do when its turn comes.
 template <typename Tile>
-__device__ __forceinline__ StateMatrix state_matrix(const StateView& view, int64_t offset,
-                                                    const TileWindow& window) {
-  const int shift = view.dtype == DELTARULE_F32 ? 2 : 1;
-  StateMatrix matrix;
-  matrix.data = static_cast<char*>(view.data) + (offset << shift);
-  matrix.row_stride = Tile::kKeyMajor ? view.key_stride : view.value_stride;
-  matrix.dtype = view.dtype;
-  const int row_length = Tile::kKeyMajor ? window.value_dim : window.key_dim;
-  const auto first = static_cast<int64_t>(reinterpret_cast<uintptr_t>(matrix.data) >> shift);
-  matrix.vectorised = ((first | matrix.row_stride | row_length) & 3) == 0 &&
-                      static_cast<uint64_t>(matrix.row_stride) < (1U << 22U);
-  return matrix;
-}
+struct TileAddress {
+  char* first;  // the thread's first cell
+  int64_t key_bytes;
+  int64_t column_bytes;
+  int dtype;
+  int keys;  // of the state, from the thread's first on; none if it has no column there
+  int columns;
 
-// Calls visit(quad, vector, address) for each of the thread's runs of four that lies in the state.
-template <typename Tile, typename Vector, typename Visit>
-__device__ __forceinline__ void for_each_vector(const StateMatrix& matrix, const TileWindow& window,
-                                                Visit visit) {
-  const int row_stride = static_cast<int>(matrix.row_stride) >> 2;
-  const int key = Tile::first_key(0);
-  Vector* first =
-      static_cast<Vector*>(matrix.data) + (Tile::kKeyMajor ? key * row_stride + window.column / 4
-                                                           : window.column * row_stride + key / 4);
+  __device__ __forceinline__ TileAddress(const Problem& problem, const TilePlace& place,
+                                         bool exists = true)
+      : dtype(place.pool.dtype), columns(problem.value_dim - place.column) {
+    const StateView& pool = place.pool;
+    const int shift = dtype == DELTARULE_F32 ? 2 : 1;
+    const int key = Tile::first_key(0);
+    key_bytes = (Tile::kKeyRows ? pool.key_stride : 1) << shift;
+    column_bytes = (Tile::kKeyRows && Tile::kVectorised ? 1 : pool.value_stride) << shift;
+    first = static_cast<char*>(pool.data) + (place.offset << shift) + key * key_bytes +
+            place.column * column_bytes;
+    keys = exists && columns > 0 ? problem.key_dim - key : 0;
+  }
+
+  // Calls visit(run, address) for each of the thread's runs that lies in the state.
+  template <typename Vector, typename Visit>
+  __device__ __forceinline__ void for_each_run(Visit visit) const {
+    char* row = first;
 #pragma unroll
-  for (int outer = 0; outer < 4; ++outer) {
-#pragma unroll
-    for (int inner = 0; inner < 4; ++inner) {
-      const int quad = Tile::kKeyMajor ? outer : inner;
-      const int vector = Tile::kKeyMajor ? inner : outer;
-      const int keys_on = 4 * quad * Tile::kKeyLanes + (Tile::kKeyMajor ? vector : 0);
-      const int columns_on = Tile::kKeyMajor ? 0 : vector;
-      if (key + keys_on < window.key_dim && window.column + columns_on < window.value_dim) {
-        visit(quad, vector,
-              first +
-                  (Tile::kKeyMajor ? keys_on * row_stride : columns_on * row_stride + keys_on / 4));
+    for (int step = 0; step < Tile::kRuns; ++step) {
+      const int quad = Tile::kKeyRows ? step / 4 : step % Tile::kQuads;
+      if (4 * quad * Tile::kKeyLanes < keys) {
+        visit(Tile::kKeyRows ? step : 4 * quad + step / Tile::kQuads,
+              reinterpret_cast<Vector*>(row) + (Tile::kKeyRows ? 0 : quad * Tile::kKeyLanes));
+      }
+      if constexpr (Tile::kKeyRows) {
+        row += (step % 4 == 3 ? 4 * Tile::kKeyLanes - 3 : 1) * key_bytes;
+      } else if (quad == Tile::kQuads - 1) {
+        row += column_bytes;
       }
     }
   }
-}
 
-// Calls visit(cell ordinal, offset) for each of the thread's cells that lies in the state. A rolled
-// loop over local memory keeps the code for odd sizes and alignments small.
-template <typename Tile, typename Visit>
-__device__ __forceinline__ void for_each_element(const StateMatrix& matrix,
-                                                 const TileWindow& window, Visit visit) {
-#pragma unroll 1
-  for (int cell = 0; cell < Tile::kCells; ++cell) {
-    const int key = Tile::first_key(cell / 16) + cell / 4 % 4;
-    const int column = window.column + cell % 4;
-    if (key < window.key_dim && column < window.value_dim) {
-      visit(cell,
-            Tile::kKeyMajor ? key * matrix.row_stride + column : column * matrix.row_stride + key);
+  // Calls visit(cell ordinal, address) for each of the thread's cells that lies in the state. A
+  // rolled loop over local memory keeps the code for odd sizes and alignments small.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_element(Visit visit) const {
+#pragma unroll 4
+    for (int cell = 0; cell < Tile::kCells; ++cell) {
+      const int key = cell / 16 * 4 * Tile::kKeyLanes + cell / 4 % 4;
+      if (key < keys && cell % 4 < columns) {
+        visit(cell, first + key * key_bytes + cell % 4 * column_bytes);
+      }
     }
   }
+};
+
+__device__ __forceinline__ TilePlace starting_place(const Problem& problem,
+                                                    const DraftSequence& sequence, int head,
+                                                    int column) {
+  const StateView& pool = starting_pool(problem);
+  return {pool, pool.offset(sequence.read_slot, head) + sequence.start_shift, column};
 }
 
-// A negative slot gives zeros.
+// Issues the loads without waiting for them. finish_load() must follow.
 template <typename Tile>
-__device__ __forceinline__ void load_tile(Tile& tile, const StateView& view, int64_t slot, int head,
-                                          const TileWindow& window) {
-  tile.for_each_cell([](float& cell, int) { cell = 0.0F; });
-  if (slot < 0) {
-    return;
-  }
-  const StateMatrix matrix = state_matrix<Tile>(view, view.offset(slot, head), window);
-  if (!matrix.vectorised) {
+__device__ __forceinline__ void begin_load(Tile& tile, const TileAddress<Tile>& address) {
+  if constexpr (!Tile::kVectorised) {
     float loaded[Tile::kCells] = {};
-    for_each_element<Tile>(matrix, window, [&](int cell, int64_t offset) {
-      loaded[cell] = load_element(matrix.data, matrix.dtype, offset);
+    address.for_each_element([&](int cell, const char* source) {
+      loaded[cell] = RawScalar({source, address.dtype}).value();
     });
     tile.for_each_cell([&](float& cell, int ordinal) { cell = loaded[ordinal]; });
-  } else if (matrix.dtype == DELTARULE_F32) {
-    for_each_vector<Tile, float4>(matrix, window, [&](int quad, int vector, const float4* source) {
-      tile.set_run(quad, vector, __ldcg(source));
-    });
+  } else if (__builtin_expect(address.dtype == DELTARULE_F32, 1)) {
+    tile.clear();
+    address.template for_each_run<float4>(
+        [&](int run, const float4* source) { tile.set_run(run, __ldcg(source)); });
   } else {
-    uint2 pairs[4 * Tile::kQuads] = {};
-    for_each_vector<Tile, uint2>(matrix, window, [&](int quad, int vector, const uint2* source) {
-      pairs[4 * quad + vector] = __ldcg(source);
+    tile.clear();
+    address.template for_each_run<float2>([&](int run, const float2* source) {
+      const float2 pairs = __ldcg(source);
+      tile.in_run(run, 0) = pairs.x;
+      tile.in_run(run, 1) = pairs.y;
     });
-#pragma unroll
-    for (int run = 0; run < 4 * Tile::kQuads; ++run) {
-      const float2 low = unpack<Bf16>(pairs[run].x);
-      const float2 high = unpack<Bf16>(pairs[run].y);
-      tile.set_run(run / 4, run % 4, make_float4(low.x, low.y, high.x, high.y));
-    }
   }
 }
 
-// Starts the `part`th of `parts` of a dense state on its way to L2, from one thread.
-__device__ __forceinline__ void prefetch_state(const StateView& view, int64_t slot, int head,
-                                               int key_dim, int value_dim, int part, int parts) {
-  const int shift = view.dtype == DELTARULE_F32 ? 2 : 1;
-  const char* data = static_cast<const char*>(view.data) + (view.offset(slot, head) << shift);
-  const bool dense = view.key_stride == value_dim || view.value_stride == key_dim;
-  const unsigned bytes = static_cast<unsigned>((key_dim * value_dim) << shift) / parts / 16 * 16;
-  if (dense && bytes > 0 && reinterpret_cast<uintptr_t>(data) % 16 == 0) {
-    ptx::prefetch_range(data + part * bytes, bytes);
+// Widens the bf16 pairs that begin_load() left packed.
+template <typename Tile>
+__device__ __forceinline__ void finish_load(Tile& tile, int dtype) {
+  if (!Tile::kVectorised || __builtin_expect(dtype != DELTARULE_BF16, 1)) {
+    return;
+  }
+#pragma unroll
+  for (int run = 0; run < Tile::kRuns; ++run) {
+    const float2 low = unpack<Bf16>(__float_as_uint(tile.in_run(run, 0)));
+    const float2 high = unpack<Bf16>(__float_as_uint(tile.in_run(run, 1)));
+    tile.set_run(run, make_float4(low.x, low.y, high.x, high.y));
   }
 }
 
 template <typename Tile>
-__device__ __forceinline__ void store_tile(Tile& tile, const StateView& view, int64_t offset,
-                                           const TileWindow& window) {
-  const StateMatrix matrix = state_matrix<Tile>(view, offset, window);
-  if (!matrix.vectorised) {
+__device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& address) {
+  if constexpr (!Tile::kVectorised) {
     float stored[Tile::kCells];
     tile.for_each_cell([&](const float& cell, int ordinal) { stored[ordinal] = cell; });
-    for_each_element<Tile>(matrix, window, [&](int cell, int64_t element) {
-      store_element(matrix.data, matrix.dtype, element, stored[cell]);
+    address.for_each_element([&](int cell, char* destination) {
+      store_element(destination, address.dtype, 0, stored[cell]);
     });
-  } else if (matrix.dtype == DELTARULE_F32) {
-    for_each_vector<Tile, float4>(matrix, window, [&](int quad, int vector, float4* destination) {
-      __stcg(destination, tile.run(quad, vector));
-    });
+  } else if (__builtin_expect(address.dtype == DELTARULE_F32, 1)) {
+    address.template for_each_run<float4>(
+        [&](int run, float4* destination) { __stcg(destination, tile.run(run)); });
   } else {
-    for_each_vector<Tile, uint2>(matrix, window, [&](int quad, int vector, uint2* destination) {
-      const float4 run = tile.run(quad, vector);
-      __stcg(destination, make_uint2(pack<Bf16>(run.x, run.y), pack<Bf16>(run.z, run.w)));
+    address.template for_each_run<uint2>([&](int run, uint2* destination) {
+      const float4 cells = tile.run(run);
+      __stcg(destination, make_uint2(pack<Bf16>(cells.x, cells.y), pack<Bf16>(cells.z, cells.w)));
     });
   }
 }
 
-// Calls visit(a null pointer to the tile type for this problem).
-template <deltarule_state_layout kLayout, typename Visit>
-auto with_tile_for_keys(int padded, Visit visit) {
-  switch (padded) {
-    case 64:
-      return visit(static_cast<StateTile<64, kLayout>*>(nullptr));
-    case 256:
-      return visit(static_cast<StateTile<256, kLayout>*>(nullptr));
-    case 512:
-      return visit(static_cast<StateTile<512, kLayout>*>(nullptr));
-    default:
-      return visit(static_cast<StateTile<128, kLayout>*>(nullptr));
-  }
+template <typename Tile>
+__device__ __forceinline__ void store_tile(Tile& tile, const Problem& problem,
+                                           const TilePlace& place) {
+  store_tile(tile, TileAddress<Tile>(problem, place));
 }
 
+template <typename Tile>
+__device__ __forceinline__ void store_final_state(Tile& tile, const Problem& problem,
+                                                  const Sequence& sequence, int head, int column) {
+  store_tile(tile, problem,
+             {problem.final_state, problem.final_state.offset(sequence.write_slot, head), column});
+}
+
+template <TileAccess kAccess, typename Visit>
+auto with_tile_size(const TileShape& shape, Visit visit) {
+  const auto sized = [&]<int kKeys, int kQuads = tile_quads(kKeys)>() {
+    return visit(static_cast<StateTile<kKeys, kQuads, kAccess>*>(nullptr));
+  };
+  if constexpr (kAccess == TileAccess::kElements) {
+    if (shape.keys > kMostVectorisedKeys) {
+      return sized.template operator()<512>();
+    }
+  }
+  if (shape.keys == 64) {
+    return sized.template operator()<64>();
+  }
+  return shape.keys == 128 ? sized.template operator()<128>() : sized.template operator()<256>();
+}
+
+// Calls visit(a null pointer to the StateTile of that shape).
 template <typename Visit>
-auto with_tile(int padded, deltarule_state_layout layout, Visit visit) {
-  return layout == DELTARULE_STATE_KV ? with_tile_for_keys<DELTARULE_STATE_KV>(padded, visit)
-                                      : with_tile_for_keys<DELTARULE_STATE_VK>(padded, visit);
+auto with_tile(const TileShape& shape, Visit visit) {
+  if (shape.access == TileAccess::kElements) {
+    return with_tile_size<TileAccess::kElements>(shape, visit);
+  }
+  return shape.access == TileAccess::kKeyRows
+             ? with_tile_size<TileAccess::kKeyRows>(shape, visit)
+             : with_tile_size<TileAccess::kValueRows>(shape, visit);
 }
 
 }  // namespace deltarule::detail::gpu

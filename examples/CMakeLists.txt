@@ -1,0 +1,6 @@
+add_executable(continuous_batching serving/continuous_batching.cpp)
+target_compile_features(continuous_batching PRIVATE cxx_std_17)
+target_link_libraries(continuous_batching PRIVATE deltarule::static)
+if(DELTARULE_BUILD_TESTS)
+  add_test(NAME Example.ContinuousBatching COMMAND continuous_batching)
+endif()

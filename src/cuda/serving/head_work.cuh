@@ -1,0 +1,64 @@
+// What a block of the head kernel works on.
+#pragma once
+
+#include <cstdint>
+
+#include "core/drafts.hpp"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/step/staging.cuh"
+#include "plan/serving.hpp"
+
+namespace deltarule::detail::gpu {
+
+// One sequence's head, and the block's shared memory.
+struct HeadWork {
+  const Problem& problem;
+  const HeadPlan& plan;
+  const DraftSequence& sequence;
+  Head head;
+  LogStep log;  // once the header has arrived
+
+  static __device__ __forceinline__ float* shared(int offset) {
+    return reinterpret_cast<float*>(ptx::dynamic_shared()) + offset;
+  }
+  [[nodiscard]] __device__ __forceinline__ int length() const {
+    return static_cast<int>(sequence.length);
+  }
+  [[nodiscard]] __device__ __forceinline__ int padded_columns() const {
+    return plan.record.decay - plan.record.value;
+  }
+  [[nodiscard]] __device__ __forceinline__ LogHeader* stored_header() const {
+    return problem.serving.log.header(sequence.write_slot, head.value);
+  }
+  [[nodiscard]] __device__ __forceinline__ float* entry(int index) const {
+    return shared(kLogHeaderFloats + index * plan.record.query);
+  }
+  [[nodiscard]] __device__ __forceinline__ float* record(int token) const {
+    return shared(plan.tokens_at + token * plan.record.size);
+  }
+  [[nodiscard]] __device__ __forceinline__ float* outputs(int token) const {
+    return shared(plan.outputs_at + token * padded_columns());
+  }
+  [[nodiscard]] __device__ __forceinline__ uint32_t* lineages() const {
+    return reinterpret_cast<uint32_t*>(shared(plan.lineages_at));
+  }
+  [[nodiscard]] __device__ __forceinline__ TokenPlace place(int token) const {
+    return place_of(sequence, token, head);
+  }
+};
+
+// Shares `count` items among the block's warps.
+template <typename Visit>
+__device__ __forceinline__ void by_warps(int count, Visit visit) {
+#pragma unroll 1
+  for (int item = static_cast<int>(threadIdx.x / 32); item < count;
+       item += static_cast<int>(blockDim.x / 32)) {
+    visit(item);
+  }
+}
+
+__device__ __forceinline__ Row row_in_shared(const float* row) {
+  return {reinterpret_cast<const char*>(row), DELTARULE_F32};
+}
+
+}  // namespace deltarule::detail::gpu

@@ -1,0 +1,273 @@
+// The recurrent kernel for logs, trees and the fused layer. Each of them needs a head's columns
+// together, so one block stages all of a short sequence and then takes the head's strips in turn.
+#include <cstdint>
+
+#include "core/drafts.hpp"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/serving/backend.hpp"
+#include "cuda/serving/head_convolution.cuh"
+#include "cuda/step/prefetch.cuh"
+#include "cuda/step/recurrence.cuh"
+#include "cuda/step/sequence_grid.cuh"
+#include "cuda/step/snapshots.cuh"
+#include "plan/serving.hpp"
+
+namespace deltarule::detail::gpu {
+namespace {
+
+__device__ __forceinline__ void begin_loading_entries(const HeadWork& work, int first, int end) {
+  const LogView& log = work.problem.serving.log;
+  by_warps(end - first, [&](int item) {
+    const float* source = log.entry(work.stored_header(), first + item);
+#pragma unroll 1
+    for (int at = first_channel_of_lane(); at < work.plan.record.query; at += kChannelsPerWarp) {
+      ptx::copy_async_16(ptx::shared_address(work.entry(first + item) + at), source + at);
+    }
+  });
+  ptx::commit_copies();
+}
+
+__device__ __forceinline__ void begin_loading_log(const HeadWork& work) {
+  if (const int at = static_cast<int>(4 * threadIdx.x); at < kLogHeaderFloats) {
+    ptx::copy_async_16(ptx::shared_address(HeadWork::shared(at)),
+                       reinterpret_cast<const float*>(work.stored_header()) + at);
+  }
+  begin_loading_entries(work, 0, work.plan.eager_entries);
+}
+
+__device__ __forceinline__ void finish_loading_log(const HeadWork& work) {
+  const int needed = 32 - __clz(static_cast<int>(work.log.replayed));
+  if (__builtin_expect(needed > work.plan.eager_entries, 0)) {
+    begin_loading_entries(work, work.plan.eager_entries, needed);
+    ptx::wait_copies<0>();
+    __syncthreads();
+  }
+}
+
+template <typename Tile>
+__device__ __forceinline__ void stage_tokens(const HeadWork& work) {
+  const Problem& problem = work.problem;
+  const RecordLayout& layout = work.plan.record;
+  by_warps(work.length(), [&](int token) {
+    float* record = work.record(token);
+    TokenRows rows = rows_of_lane(problem, work.place(token), 0);
+    if (problem.serving.convolution.present()) {
+      const float* convolved = record + first_channel_of_lane();
+      rows.query = row_in_shared(convolved + layout.query);
+      rows.key = row_in_shared(convolved + RecordLayout::kKey);
+      rows.value = row_in_shared(convolved + layout.value);
+    }
+    stage_token<Tile::kKeys, Tile::kVectorised>(problem, rows, problem.value_dim, layout, record);
+  });
+  if (const int token = static_cast<int>(blockDim.x - 1 - threadIdx.x); token < work.length()) {
+    work.lineages()[token] = lineage_of(problem, sequence_of_block(), token);
+  }
+}
+
+// Replays the records first + i * stride, for each bit i of `chosen`.
+template <typename Tile>
+__device__ __forceinline__ void replay(Tile& tile, const HeadWork& work, const float* first,
+                                       int stride, uint32_t chosen, int column) {
+#pragma unroll 1
+  for (; chosen != 0; chosen &= chosen - 1) {
+    replay_token(tile, first + (__ffs(static_cast<int>(chosen)) - 1) * stride, work.plan.record,
+                 column);
+  }
+}
+
+// Calls visit(run, its place on the shelf where a tree keeps its root).
+template <typename Tile, typename Visit>
+__device__ __forceinline__ void for_each_shelved(const HeadWork& work, Visit visit) {
+  auto* shelf = reinterpret_cast<float4*>(HeadWork::shared(work.plan.shelf_at)) +
+                threadIdx.x / 32 * 32 * Tile::kRuns + threadIdx.x % 32;
+#pragma unroll
+  for (int run = 0; run < Tile::kRuns; ++run) {
+    visit(run, shelf[32 * run]);
+  }
+}
+
+template <typename Tile>
+__device__ __forceinline__ void run_tokens(Tile& tile, const HeadWork& work, int column) {
+  const Problem& problem = work.problem;
+  const RecordLayout& layout = work.plan.record;
+  const bool is_tree = problem.serving.parents.present();
+  if (is_tree) {
+    for_each_shelved<Tile>(work, [&](int run, float4& shelved) { shelved = tile.run(run); });
+  }
+  OutputCursor<Tile> output(problem, work.place(0), column);
+#pragma unroll 1
+  for (int token = 0; token < work.length(); ++token) {
+    if (is_tree && token > 0) {
+      const uint32_t ancestors = work.lineages()[token] & low_bits(token);
+      if (ancestors != work.lineages()[token - 1]) {
+        __syncwarp();
+        for_each_shelved<Tile>(work, [&](int run, float4& shelved) { tile.set_run(run, shelved); });
+        replay(tile, work, work.record(0), layout.size, ancestors, column);
+      }
+    }
+    float* record = work.record(token);
+    const TokenResult result = run_token(tile, record, layout, column);
+    __syncwarp();
+    if (Tile::key_lane() == 0) {
+      store_four(record + layout.value + column, result.update);
+    }
+    if (!problem.serving.norm.present()) {
+      output.write(problem, result.output);
+    } else if (Tile::key_lane() < 4) {
+      work.outputs(token)[column + Tile::key_lane()] = result.output;
+    }
+    store_token_state(tile, problem, sequence_of_block(), token, work.head.value, column);
+  }
+}
+
+template <typename Tile>
+__device__ __forceinline__ void begin_loading_strip(Tile& tile, const HeadWork& work, int column) {
+  const TilePlace start = starting_place(work.problem, work.sequence, work.head.value, column);
+  begin_load(tile, TileAddress<Tile>(work.problem, start, work.sequence.read_slot >= 0));
+}
+
+// The first strip is on its way into `tile`. Padding is whole warps wide, so a warp leaves as one.
+template <typename Tile>
+__device__ __forceinline__ void run_strips(Tile& tile, const HeadWork& work) {
+  const Problem& problem = work.problem;
+  for (int column = Tile::column_in_block();;) {
+    finish_load(tile, starting_pool(problem).dtype);
+    replay(tile, work, work.entry(0), work.plan.record.query, work.log.replayed, column);
+    if (work.log.stores_before) {
+      store_final_state(tile, problem, work.sequence, work.head.value, column);
+    }
+    run_tokens(tile, work, column);
+    if (work.log.stores_after) {
+      store_final_state(tile, problem, work.sequence, work.head.value, column);
+    }
+    column += static_cast<int>(blockDim.x / 32) * Tile::kColumns;
+    if (__builtin_expect(column >= work.padded_columns(), 1)) {
+      return;
+    }
+    begin_loading_strip(tile, work, column);
+  }
+}
+
+__device__ __forceinline__ void append_to_log(const HeadWork& work) {
+  const LogView& log = work.problem.serving.log;
+  by_warps(work.log.appended, [&](int token) {
+    float* destination = log.entry(work.stored_header(), work.log.kept + token);
+#pragma unroll 1
+    for (int at = first_channel_of_lane(); at < work.plan.record.query; at += kChannelsPerWarp) {
+      store_four(destination + at, load_four(work.record(token) + at));
+    }
+  });
+  if (static_cast<int>(threadIdx.x) < work.log.appended) {
+    work.stored_header()->lineage[threadIdx.x] = work.lineages()[threadIdx.x];
+  }
+  if (threadIdx.x == 0) {
+    close_log_step(log, work.log, *work.stored_header());
+  }
+}
+
+// Starts every load at once, and returns when the records and the log are in shared memory.
+template <typename Tile>
+__device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work) {
+  const Serving& serving = work.problem.serving;
+  if (serving.log.present()) {
+    begin_loading_log(work);
+  }
+  if (serving.convolution.present()) {
+    convolve_tokens(work);
+  }
+  begin_loading_strip(tile, work, Tile::column_in_block());
+  stage_tokens<Tile>(work);
+  ptx::wait_copies<0>();
+  __syncthreads();
+}
+
+template <typename Tile>
+__device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
+  const Problem& problem = work.problem;
+  const Serving& serving = problem.serving;
+  release_histories(work);
+  finish_loading_log(work);
+  run_strips(tile, work);
+  if (serving.convolution.state.present()) {
+    store_histories(work);
+  }
+  __syncthreads();
+  if (serving.log.present()) {
+    append_to_log(work);
+  }
+  if (serving.norm.present()) {
+    by_warps(work.length(), [&](int token) {
+      write_gated_norm<Tile::kVectorised>(problem, work.place(token),
+                                          row_in_shared(work.outputs(token)));
+    });
+  }
+}
+
+// The blocks of a cluster take the value heads of one q/k head, however those are numbered.
+__device__ __forceinline__ Head head_of_block(const Problem& problem, const HeadPlan& plan) {
+  const int block = static_cast<int>(blockIdx.x);
+  if (plan.cluster_heads > 1 && problem.q.head_divisor == 1) {
+    const int key_head = block / plan.cluster_heads;
+    return {block % plan.cluster_heads * problem.qk_heads + key_head, key_head};
+  }
+  return {block, problem.q.head_of(block)};
+}
+
+template <typename Tile>
+__global__ void __launch_bounds__(Tile::kMostThreads, 2)
+    head_kernel(const __grid_constant__ Problem problem, const __grid_constant__ HeadPlan plan) {
+  const int64_t index = sequence_of_block();
+  const Head head = head_of_block(problem, plan);
+  prefetch_if_first(problem, plan.prefetch, index, head.value, 0);
+  ptx::wait_for_prior_grid();
+  if (plan.prefetch.lets_next_start) {
+    ptx::allow_next_grid();
+  }
+  if (index >= problem.sequences) {
+    zero_uncovered_share(problem);
+    return;
+  }
+  const DraftSequence sequence = resolve_drafts(problem, index);
+  if (sequence.skipped) {
+    skip_head(problem, sequence, head.value);
+    return;
+  }
+  // From the barrier on, this copy frees the registers for the state.
+  auto& kept = *reinterpret_cast<DraftSequence*>(HeadWork::shared(plan.sequence_at));
+  if (threadIdx.x == 0) {
+    kept = sequence;
+  }
+  const int32_t accepted = accepted_of(problem, index);
+  Tile tile;
+  load_head(tile, {problem, plan, sequence, head, {}});
+  prefetch_ahead(problem, plan.prefetch, index, head.value, 0);
+  const LogStep log =
+      plan_log_step(problem, kept, reinterpret_cast<LogHeader*>(HeadWork::shared(0)), accepted);
+  if (__builtin_expect(log.faults != 0, 0)) {
+    Sequence faulty = kept;
+    faulty.faults = log.faults;
+    skip_head(problem, faulty, head.value);
+  } else {
+    run_head(tile, {problem, plan, kept, head, log});
+  }
+}
+
+}  // namespace
+
+Status launch_heads(const Problem& problem, const Queue& queue) {
+  const HeadPlan plan = plan_heads(problem, queue.chip);
+  const Grid grid{.blocks = sequence_grid(problem, problem.value_heads),
+                  .threads = 32U * plan.warps,
+                  .shared_bytes = plan.shared_bytes,
+                  .cluster_blocks = static_cast<unsigned>(plan.cluster_heads),
+                  .overlaps_prior = true};
+  const auto launch_for = [&]<typename Tile>(Tile*) {
+    return launch(head_kernel<Tile>, grid, queue, problem, plan);
+  };
+  DELTARULE_TRY(with_tile(plan.tile, launch_for));
+  return plan.stores_history ? Status{} : launch_history_update(problem, queue);
+}
+
+}  // namespace deltarule::detail::gpu

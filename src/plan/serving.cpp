@@ -1,0 +1,65 @@
+#include "plan/serving.hpp"
+
+#include <algorithm>
+
+#include "core/drafts.hpp"
+
+namespace deltarule::detail {
+namespace {
+
+constexpr int32_t kMostEagerEntries = 8;
+constexpr int32_t kLargestCluster = 8;
+constexpr int64_t kHeadAheadKiB = 0;
+// Longer sequences gain more from the chunked kernels than from saving launches.
+constexpr int64_t kLongestFusedSequence = 8;
+
+int64_t longest_sequence(const Problem& problem) {
+  return std::min(problem.tokens, draft_limit(problem));
+}
+
+}  // namespace
+
+bool needs_head_kernel(const Problem& problem) {
+  return problem.serving.log.present() || problem.serving.parents.present();
+}
+
+bool can_fuse_layer(const Problem& problem, const Chip& chip) {
+  if (problem.invariant || problem.checkpoints.present() || problem.state_limit > 0) {
+    return false;
+  }
+  return (needs_head_kernel(problem) || problem.tokens <= kLongestFusedSequence) &&
+         plan_heads(problem, chip).shared_bytes <= static_cast<size_t>(chip.shared_bytes);
+}
+
+HeadPlan plan_heads(const Problem& problem, const Chip& chip) {
+  const Serving& serving = problem.serving;
+  const auto tokens = static_cast<int32_t>(longest_sequence(problem));
+  HeadPlan plan;
+  plan.record = record_layout(problem.key_dim, problem.value_dim, problem.g.per_channel,
+                              problem.beta.per_channel);
+  const int32_t columns = plan.record.decay - plan.record.value;
+  plan.tile = choose_tile(problem);
+  plan.prefetch = plan_prefetch(problem, 1, kHeadAheadKiB);
+  plan.warps = std::min(columns / plan.tile.columns(), plan.tile.most_warps());
+  if (serving.convolution.state.present() && problem.qk_heads > 0) {
+    const int32_t siblings = problem.value_heads / problem.qk_heads;
+    plan.stores_history = siblings <= (chip.capability == 90 ? kLargestCluster : 1);
+    plan.cluster_heads = plan.stores_history ? siblings : 1;
+  }
+  // Decode never leaves the log full.
+  plan.eager_entries = std::min(serving.log.capacity - (serving.log.use == LogUse::kDecode ? 1 : 0),
+                                kMostEagerEntries);
+  plan.sequence_at = kLogHeaderFloats + serving.log.capacity * plan.record.query;
+  plan.tokens_at = plan.sequence_at + 4 * ceil_div<int32_t>(sizeof(DraftSequence), 16);
+  plan.outputs_at = plan.tokens_at + tokens * plan.record.size;
+  plan.lineages_at = plan.outputs_at + (serving.norm.present() ? tokens * columns : 0);
+  plan.histories_at = plan.lineages_at + DELTARULE_MAX_DRAFTS;
+  const int32_t channels =
+      serving.convolution.present() ? 2 * problem.key_dim + problem.value_dim : 0;
+  plan.shelf_at = plan.histories_at + DELTARULE_MAX_CONV_WIDTH * channels;
+  const int32_t shelf = serving.parents.present() ? plan.warps * plan.tile.cells() : 0;
+  plan.shared_bytes = sizeof(float) * (plan.shelf_at + shelf);
+  return plan;
+}
+
+}  // namespace deltarule::detail

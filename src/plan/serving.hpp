@@ -1,0 +1,42 @@
+// Plans the GPU kernel that gives a whole head to one block: logs, trees and the fused layer.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.hpp"
+#include "core/record.hpp"
+#include "plan/plan.hpp"
+#include "plan/step.hpp"
+
+namespace deltarule::detail {
+
+struct HeadPlan {
+  TileShape tile;
+  RecordLayout record;
+  Prefetch prefetch;
+  int32_t warps = 0;
+  // Value heads that share a q/k head share its convolution state, which none may write until all
+  // have read it. They form a cluster, or else a second kernel writes that state.
+  int32_t cluster_heads = 1;
+  bool stores_history = true;
+  // Loaded with the header, before it says how many count: a second wait would cost more.
+  int32_t eager_entries = 0;
+  // Offsets into shared memory, in floats. The log comes first.
+  int32_t sequence_at = 0;
+  int32_t tokens_at = 0;
+  int32_t outputs_at = 0;
+  int32_t lineages_at = 0;
+  int32_t histories_at = 0;
+  int32_t shelf_at = 0;
+  size_t shared_bytes = 0;
+};
+
+// The drafts need that kernel, with or without a layer.
+bool needs_head_kernel(const Problem& problem);
+// That kernel can run the layer too, in one launch.
+bool can_fuse_layer(const Problem& problem, const Chip& chip);
+// For a problem that one of those two accepts.
+HeadPlan plan_heads(const Problem& problem, const Chip& chip);
+
+}  // namespace deltarule::detail

@@ -1,0 +1,137 @@
+#include "plan/step.hpp"
+
+#include <algorithm>
+
+#include "core/drafts.hpp"
+
+namespace deltarule::detail {
+namespace {
+
+constexpr int32_t kStripWarps = 4;
+// Enough to cover the gap between two kernels. More in flight evicts itself from L2.
+constexpr int64_t kFirstKiB = 4096;
+constexpr int64_t kDirectAheadKiB = 2048;
+constexpr int64_t kStripAheadKiB = 0;
+// Up to this much state, a call is bound by latency.
+constexpr int64_t kSmallKiB = 4096;
+constexpr int64_t kLargeKiB = 32768;
+constexpr int64_t kTriggerKiB = 1000000;
+
+// Every row starts at a multiple of four elements.
+bool is_aligned(const void* data, int32_t dtype, int64_t strides) {
+  const auto first = static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) / element_bytes(dtype));
+  return dtype == 0 || ((first | strides) & 3) == 0;
+}
+
+bool is_aligned(const TokenView& view) {
+  return !view.per_channel || is_aligned(view.data, view.dtype,
+                                         view.batch_stride | view.token_stride | view.head_stride);
+}
+
+int64_t state_kib(const Problem& problem) {
+  return problem.sequences * problem.value_heads * problem.key_dim * problem.value_dim / 256;
+}
+
+bool has_indices(const Problem& problem) {
+  return problem.cu_seqlens.present() || problem.read_slots.present() ||
+         problem.write_slots.present() || problem.has_initial_state.present() ||
+         problem.token_slots.present() || problem.checkpoints.present() ||
+         problem.serving.resumes_token_state();
+}
+
+}  // namespace
+
+bool is_vectorised(const Problem& problem) {
+  const auto is_aligned_pool = [&](const StateView* view) {
+    const int64_t row_stride =
+        problem.state_layout == DELTARULE_STATE_KV ? view->key_stride : view->value_stride;
+    return is_aligned(view->data, view->dtype, view->slot_stride | view->head_stride | row_stride);
+  };
+  const ParameterView& bias = problem.dt_bias;
+  const GatedNorm& norm = problem.serving.norm;
+  return ((problem.key_dim | problem.value_dim | problem.token_state_stride) & 3) == 0 &&
+         problem.key_dim <= kMostVectorisedKeys &&
+         std::ranges::all_of(std::initializer_list{&problem.q, &problem.k, &problem.v, &problem.g,
+                                                   &problem.beta, &problem.w, &norm.gate},
+                             [](const TokenView* view) { return is_aligned(*view); }) &&
+         std::ranges::all_of(std::initializer_list{&problem.initial_state, &problem.final_state,
+                                                   &problem.token_states, &problem.checkpoints},
+                             is_aligned_pool) &&
+         (bias.channel_stride == 0 ||
+          (bias.channel_stride == 1 && is_aligned(bias.data, bias.dtype, bias.head_stride))) &&
+         (!norm.present() ||
+          (is_aligned(problem.out) && is_aligned(norm.weight.data, norm.weight.dtype, 0)));
+}
+
+TileShape choose_tile(const Problem& problem) {
+  const int32_t keys = padded_keys(problem.key_dim);
+  const TileAccess rows =
+      problem.state_layout == DELTARULE_STATE_KV ? TileAccess::kKeyRows : TileAccess::kValueRows;
+  return {keys, tile_quads(keys), is_vectorised(problem) ? rows : TileAccess::kElements};
+}
+
+Prefetch plan_prefetch(const Problem& problem, int32_t parts, int64_t ahead_kib) {
+  constexpr int64_t kGranule = 16;
+  const StateView& pool = starting_pool(problem);
+  const int64_t size = element_bytes(pool.dtype);
+  const int64_t strides = pool.slot_stride | pool.head_stride | problem.token_state_stride;
+  const bool dense = problem.state_layout == DELTARULE_STATE_KV
+                         ? pool.key_stride == problem.value_dim
+                         : pool.value_stride == problem.key_dim;
+  Prefetch prefetch;
+  prefetch.lets_next_start = state_kib(problem) <= kTriggerKiB;
+  if (!pool.present() || !dense || reinterpret_cast<uintptr_t>(pool.data) % kGranule != 0 ||
+      (strides & (kGranule / size - 1)) != 0) {
+    return prefetch;
+  }
+  const int64_t head_bytes = size * problem.key_dim * problem.value_dim;
+  const auto sequences_in = [&](int64_t kib) {
+    return static_cast<int32_t>(
+        ceil_div(1024 * kib, head_bytes * std::max(problem.value_heads, 1)));
+  };
+  prefetch.first = static_cast<int32_t>(
+      std::min<int64_t>(sequences_in(std::max<int64_t>(kFirstKiB, ahead_kib)), problem.sequences));
+  prefetch.ahead = state_kib(problem) > kLargeKiB ? sequences_in(ahead_kib) : 0;
+  prefetch.bytes = static_cast<uint32_t>(head_bytes / parts / kGranule * kGranule);
+  return prefetch;
+}
+
+StripPlan plan_strips(const Problem& problem) {
+  StripPlan plan;
+  plan.tile = choose_tile(problem);
+  const int32_t warps_per_head = ceil_div(problem.value_dim, plan.tile.columns());
+  plan.warps = std::min<int32_t>(kStripWarps, warps_per_head);
+  plan.strips = ceil_div(warps_per_head, plan.warps);
+  plan.prefetch = plan_prefetch(problem, plan.strips, kStripAheadKiB);
+  plan.record = record_layout(problem.key_dim, plan.warps * plan.tile.columns(),
+                              problem.g.per_channel, problem.beta.per_channel);
+  plan.shared_bytes = sizeof(float) * plan.warps * plan.record.size;
+  plan.has_indices = has_indices(problem);
+  plan.stores_on_the_way =
+      problem.token_states.present() || problem.checkpoints.present() || problem.state_limit > 0;
+  return plan;
+}
+
+// It sums in another order than the strips do, so invariant mode leaves it out.
+bool prefers_direct(const Problem& problem, int64_t longest) {
+  const bool decodes = problem.batch * problem.tokens <= problem.sequences || longest < INT64_MAX;
+  return (decodes || problem.token_states.present()) && !problem.invariant &&
+         !problem.checkpoints.present() && padded_keys(problem.key_dim) == kDirectKeys &&
+         is_vectorised(problem);
+}
+
+DirectPlan plan_direct(const Problem& problem) {
+  DirectPlan plan;
+  // Memory is faster in long runs, which a [K, V] state gives only to a wide block.
+  const bool wide = problem.state_layout == DELTARULE_STATE_KV && state_kib(problem) > kSmallKiB;
+  plan.columns = wide ? kWideColumns : kNarrowColumns;
+  plan.strips = ceil_div(problem.value_dim, plan.columns);
+  plan.prefetch = plan_prefetch(problem, plan.strips, kDirectAheadKiB);
+  plan.scale = static_cast<float>(problem.scale);
+  plan.has_indices = has_indices(problem);
+  plan.one_token =
+      problem.tokens == 1 && !problem.cu_seqlens.present() && !problem.token_states.present();
+  return plan;
+}
+
+}  // namespace deltarule::detail
