@@ -157,10 +157,10 @@ Status choose_kernel(BackwardCall& call) {
     }
     backward::Plan plan;
     DELTARULE_TRY(select_chip(call.context, call.chip));
-    DELTARULE_TRY(backward::make_plan(call.problem, call.gradients, call.chip, nullptr, plan));
+    DELTARULE_TRY(backward::make_plan(call.problem, call.gradients, call.chip, isa, nullptr, plan));
     call.workspace_bytes = plan.workspace_bytes;
     call.plan.workspace_bytes = padded_workspace(plan.workspace_bytes);
-    call.plan.kernel = plan.planes == 1 ? "sm80_backward" : "sm80_backward_split";
+    call.plan.kernel = backward::kernel_name(plan);
   } else if (by_reference) {
     call.plan.kernel = "reference";
   } else {
@@ -186,10 +186,11 @@ Status run(const BackwardCall& call) {
     return {};
   }
   if (call.context.device == DELTARULE_CUDA) {
-    return run_on_gpu(call.context, call.chip, call.workspace_bytes, call.regions,
-                      [&](const auto& queue) {
-                        return gpu::launch_backward(call.problem, call.gradients, queue);
-                      });
+    return run_on_gpu(
+        call.context, call.chip, call.workspace_bytes, call.regions, [&](const auto& queue) {
+          return gpu::launch_backward(call.problem, call.gradients,
+                                      static_cast<deltarule_isa>(call.context.isa), queue);
+        });
   }
   if (call.plan.algorithm == DELTARULE_ALGORITHM_REFERENCE) {
     return reference::backward(call.problem, call.gradients);

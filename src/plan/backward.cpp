@@ -93,18 +93,72 @@ void choose_scan(const Problem& problem, const Chip& chip, Plan& plan) {
   plan.scan = {keys, warps, stages(warps)};
 }
 
+Status choose_gradient_stages(const Problem& problem, const Chip& chip, Plan& plan) {
+  const GradientShape shape{plan.planes, plan.per_channel};
+  plan.spans = ceil_div(problem.key_dim, shape.span());
+  plan.gradient_stages = kMostStages;
+  while (plan.gradient_stages > 0 && shape.shared_bytes(plan.gradient_stages) > chip.shared_bytes) {
+    --plan.gradient_stages;
+  }
+  if (chip.capability < 80 || plan.gradient_stages == 0) {
+    return {DELTARULE_UNSUPPORTED,
+            "context.device_index: expected a GPU of compute capability 8.0 or later with " +
+                std::to_string(shape.shared_bytes(1)) +
+                " bytes of shared memory a block, got less"};
+  }
+  return {};
+}
+
 bool is_ready(const TokenView& view, int32_t columns, const Plan& plan) {
-  return plan.planes == 1 && view.dtype == DELTARULE_BF16 &&
+  // The copy engine takes only positive strides.
+  const bool rises = std::min({view.batch_stride, view.token_stride, view.head_stride}) > 0;
+  return plan.planes == 1 && (rises || !plan.wide) && view.dtype == DELTARULE_BF16 &&
          reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
          (columns | view.batch_stride | view.token_stride | view.head_stride) % kPiece == 0;
 }
 
-Rows rows_in_place(const TokenView& view, int32_t columns) {
-  return {.data = static_cast<uint16_t*>(view.data),
-          .batch_stride = view.batch_stride,
-          .token_stride = view.token_stride,
-          .head_stride = view.head_stride,
-          .columns = columns};
+bool suits_hopper(const Problem& problem, const Gradients& gradients, const Chip& chip,
+                  const Plan& plan) {
+  if (chip.capability != 90 || plan.planes != 1 || problem.key_dim > kWide ||
+      problem.tokens > INT32_MAX / 2) {
+    return false;
+  }
+  const auto in_tiles = [](const TokenView& view, int32_t columns) {
+    return !view.present() || is_ready(view, columns, Plan{.wide = true});
+  };
+  const int32_t keys = problem.key_dim;
+  if (!in_tiles(gradients.q, keys) || !in_tiles(gradients.k, keys) ||
+      !in_tiles(gradients.v, problem.value_dim)) {
+    return false;
+  }
+  const int32_t heads = problem.value_heads;
+  if (!plan.per_channel) {
+    // dq and dk are summed in bf16, which stays within the bound for this many terms.
+    constexpr int64_t kMostItemUnits = 4;
+    const int64_t units = int64_t{heads} * ceil_div(problem.value_dim, kWide);
+    return keys > kWide / 4 && units <= kMostItemUnits * problem.qk_heads;
+  }
+  const bool takes_beta =
+      !problem.beta.per_channel || (problem.beta_activation == DELTARULE_BETA_IDENTITY &&
+                                    in_tiles(problem.beta, keys) && in_tiles(gradients.beta, keys));
+  return keys == kWide && problem.value_dim <= kWide && problem.qk_heads == heads &&
+         problem.g.per_channel && takes_beta && in_tiles(problem.q, keys) &&
+         in_tiles(problem.k, keys);
+}
+
+void widen(const Problem& problem, const Chip& chip, Plan& plan) {
+  const int32_t value_spans = ceil_div(problem.value_dim, kWide);
+  plan.wide = true;
+  plan.spans = value_spans;
+  plan.key_blocks = kWide / kBlock;
+  plan.value_blocks = value_spans * kWide / kBlock;
+  // Two warpgroups share the keys, but one to a block may be needed to fill the chip.
+  const int64_t halves = 2 * problem.sequences * problem.value_heads * 2 * value_spans;
+  plan.scan = {.keys = kWide, .warps = halves > chip.multiprocessors ? 8 : 4};
+  if (!plan.per_channel) {
+    plan.stretch_chunks = 2;
+    plan.item_units = problem.value_heads / std::max(problem.qk_heads, 1) * value_spans;
+  }
 }
 
 Rows new_rows(const Problem& problem, const Plan& plan, int32_t heads, int32_t channels,
@@ -178,15 +232,15 @@ void place_gradient_inputs(const Problem& problem, const Gradients& gradients, P
   plan.d_residual = is_ready(gradients.v, values, plan)
                         ? rows_in_place(gradients.v, values)
                         : new_rows(problem, plan, problem.value_heads, values, false, arena);
-  plan.states = arena.take<std::byte>(records * plan.state_bytes());
-  plan.adjoints = arena.take<std::byte>(records * plan.state_bytes());
+  plan.states = arena.take<std::byte>(records / plan.stretch_chunks * plan.state_bytes());
+  plan.adjoints = arena.take<std::byte>(records / plan.stretch_chunks * plan.state_bytes());
 
   plan.d_g = gate_target(problem, gradients.g, plan.per_channel ? keys : plan.spans, arena);
   plan.d_beta =
       gate_target(problem, gradients.beta, problem.beta.per_channel ? keys : plan.spans, arena);
   plan.d_w = gate_target(problem, gradients.w, values, arena);
   if (gradients.wants_parameters()) {
-    plan.parameter_parts = plan.per_channel ? kChunkBlocks * keys : plan.spans;
+    plan.parameter_parts = plan.per_channel ? (plan.wide ? 2 : kChunkBlocks) * keys : plan.spans;
     plan.d_a_log = arena.take<float>(records * plan.parameter_parts);
     plan.d_dt_bias = arena.take<float>(records * plan.parameter_parts);
   }
@@ -194,32 +248,41 @@ void place_gradient_inputs(const Problem& problem, const Gradients& gradients, P
 
 }  // namespace
 
+Rows rows_in_place(const TokenView& view, int32_t columns) {
+  return {.data = static_cast<uint16_t*>(view.data),
+          .batch_stride = view.batch_stride,
+          .token_stride = view.token_stride,
+          .head_stride = view.head_stride,
+          .columns = columns};
+}
+
+const char* kernel_name(const Plan& plan) {
+  if (plan.wide) {
+    return "sm90_backward";
+  }
+  return plan.planes == 1 ? "sm80_backward" : "sm80_backward_split";
+}
+
 Status make_plan(const Problem& problem, const Gradients& gradients, const Chip& chip,
-                 void* workspace, Plan& plan) {
+                 deltarule_isa isa, void* workspace, Plan& plan) {
   plan.per_channel = problem.variant != Variant::kScalar;
   plan.key_blocks = ceil_div(problem.key_dim, kBlock);
   plan.value_blocks = ceil_div(problem.value_dim, kBlock);
-  // A packed sequence's chunks start at slot first_row / kChunk + its index, so none collide.
-  plan.chunk_slots = problem.cu_seqlens.present()
-                         ? problem.tokens / kChunk + problem.sequences
-                         : problem.batch * ceil_div<int64_t>(problem.tokens, kChunk);
+  choose_scan(problem, chip, plan);
+  DELTARULE_TRY(choose_gradient_stages(problem, chip, plan));
+  if (isa != DELTARULE_ISA_SM80 && suits_hopper(problem, gradients, chip, plan)) {
+    widen(problem, chip, plan);
+  }
+
+  // A packed sequence's stretches start at its first row's plus its index, so none collide.
+  const int64_t stretch = int64_t{plan.stretch_chunks} * kChunk;
+  plan.chunk_slots =
+      plan.stretch_chunks * (problem.cu_seqlens.present()
+                                 ? problem.tokens / stretch + problem.sequences
+                                 : problem.batch * ceil_div(problem.tokens, stretch));
   constexpr int64_t kMostRecords = INT32_MAX / 16;
   if (std::max(plan.chunk_slots, problem.sequences) * problem.value_heads > kMostRecords) {
     return {DELTARULE_UNSUPPORTED, "v: expected at most 2^27 chunks over all heads, got more"};
-  }
-
-  choose_scan(problem, chip, plan);
-  const GradientShape shape{plan.planes, plan.per_channel};
-  plan.spans = ceil_div(problem.key_dim, shape.span());
-  plan.gradient_stages = kMostStages;
-  while (plan.gradient_stages > 0 && shape.shared_bytes(plan.gradient_stages) > chip.shared_bytes) {
-    --plan.gradient_stages;
-  }
-  if (chip.capability < 80 || plan.gradient_stages == 0) {
-    return {DELTARULE_UNSUPPORTED,
-            "context.device_index: expected a GPU of compute capability 8.0 or later with " +
-                std::to_string(shape.shared_bytes(1)) +
-                " bytes of shared memory a block, got less"};
   }
 
   Arena arena(problem, gradients, workspace);

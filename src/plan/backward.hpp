@@ -41,7 +41,10 @@ struct Plan {
   bool per_channel = false;
   int32_t key_blocks = 0;
   int32_t value_blocks = 0;
-  int32_t spans = 0;
+  bool wide = false;           // takes Hopper's kernels
+  int32_t stretch_chunks = 1;  // between two kept states: 1, or 2 for Hopper's scalar gates
+  int32_t spans = 0;           // parts of the channels, each with its own terms of a scalar gate
+  int32_t item_units = 0;      // spans of all the value heads that share a q/k head
   int32_t gradient_stages = 0;
   int64_t chunk_slots = 0;
   ScanPlan scan;
@@ -50,12 +53,12 @@ struct Plan {
   Chunk* chunks = nullptr;  // packed batches only
   // With per-channel gates the first three are decayed, and have a row for each value head.
   Rows query, key, erase, value, d_out;
-  Rows update, d_residual;  // U and dR
+  Rows update, d_residual;  // U and dR; if `wide`, dR is times a scalar beta
   std::byte* inverses = nullptr;
   std::byte* attention = nullptr;
   float* scan_scales = nullptr;
   TokenGates* gates = nullptr;
-  std::byte* states = nullptr;    // S before each chunk: [value block, key block] of packed blocks
+  std::byte* states = nullptr;  // S before each stretch: [value block, key block] of packed blocks
   std::byte* adjoints = nullptr;  // dS after it
 
   GateTarget d_g, d_beta, d_w;
@@ -71,8 +74,13 @@ struct Plan {
   }
 };
 
+// An absent view gives rows without data.
+Rows rows_in_place(const TokenView& view, int32_t columns);
+
+const char* kernel_name(const Plan& plan);
+
 // `workspace` may be null if only the sizes are wanted.
 Status make_plan(const Problem& problem, const Gradients& gradients, const Chip& chip,
-                 void* workspace, Plan& plan);
+                 deltarule_isa isa, void* workspace, Plan& plan);
 
 }  // namespace deltarule::detail::backward

@@ -68,6 +68,10 @@ struct ScanStage {
         bytes(query + (keys != 0 ? tile_bytes(planes, keys) : 0)) {}
 };
 
+// Hopper's kernels take this many channels at a time, with zeros for those that do not exist.
+inline constexpr int kWide = 128;
+inline constexpr int kWideSharedBytes = 227 * 1024;
+
 // The gradient kernel takes key channels a span at a time and value channels a slice at a time.
 struct GradientShape {
   int planes;

@@ -6,6 +6,10 @@
 
 namespace deltarule::detail::backward {
 
+__device__ __forceinline__ bool is_plain_gate(const Problem& problem) {
+  return problem.gate_activation == DELTARULE_GATE_LOG_DECAY && isinf(problem.gate_cap);
+}
+
 // The activation of one channel of one value head's gate.
 struct DecayGate {
   float rate = 1;
@@ -51,6 +55,17 @@ struct DecayGate {
 __device__ __forceinline__ float beta_slope(const Problem& problem, float beta) {
   const float fraction = problem.beta_activation == DELTARULE_BETA_SIGMOID ? beta : 0.5F * beta;
   return problem.beta_activation == DELTARULE_BETA_IDENTITY ? 1.0F : beta * (1.0F - fraction);
+}
+
+// beta is folded in and later divided out, which zero would not survive.
+__device__ __forceinline__ float nonzero(float beta) {
+  constexpr float kLeast = 1e-12F;
+  return fabsf(beta) < kLeast ? kLeast : beta;
+}
+
+// From dv . U, each of which holds beta once.
+__device__ __forceinline__ float beta_gradient(const Problem& problem, float dot, float beta) {
+  return dot * ptx::reciprocal(beta * beta) * beta_slope(problem, beta);
 }
 
 __device__ __forceinline__ float inverse_norm(const Problem& problem, float squares) {

@@ -39,6 +39,26 @@ struct Block {
   }
 };
 
+// Element by element.
+template <typename Operation>
+__device__ __forceinline__ Block combine(Block left, const Block& right,
+                                         const Operation& operation) {
+#pragma unroll
+  for (int element = 0; element < 8; ++element) {
+    left[element] = operation(left[element], right[element]);
+  }
+  return left;
+}
+__device__ __forceinline__ Block operator*(const Block& left, const Block& right) {
+  return combine(left, right, [](float a, float b) { return a * b; });
+}
+__device__ __forceinline__ Block operator+(const Block& left, const Block& right) {
+  return combine(left, right, [](float a, float b) { return a + b; });
+}
+__device__ __forceinline__ Block operator-(const Block& block) {
+  return combine(block, block, [](float a, float /*same*/) { return -a; });
+}
+
 // The two sides of a product hold their quarters in different orders.
 enum class Side : uint8_t { kLeft, kRight };
 
@@ -108,15 +128,21 @@ __device__ __forceinline__ Block widen(const Left<kPlanes>& operand) {
   return block;
 }
 
-// Multiplies each column by its entry in `scales`.
-__device__ __forceinline__ Block scale_columns(Block block, const float* scales) {
+// Every row is `entries`.
+__device__ __forceinline__ Block by_columns(const float* entries) {
+  Block block;
 #pragma unroll
   for (int element = 0; element < 8; element += 2) {
-    const float2 pair = *reinterpret_cast<const float2*>(scales + own_column(element));
-    block[element] *= pair.x;
-    block[element + 1] *= pair.y;
+    const float2 pair = *reinterpret_cast<const float2*>(entries + own_column(element));
+    block[element] = pair.x;
+    block[element + 1] = pair.y;
   }
   return block;
+}
+
+// Multiplies each column by its entry in `scales`.
+__device__ __forceinline__ Block scale_columns(Block block, const float* scales) {
+  return block * by_columns(scales);
 }
 
 // Sums over the lanes whose indices differ only in the bits from kLowest to kHighest.

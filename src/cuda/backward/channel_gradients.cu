@@ -308,7 +308,7 @@ class ChannelPolicy {
     }
     across += later;
     const ColumnPlace place = column();
-    if (RawColumns::is_plain(problem)) {
+    if (is_plain_gate(problem)) {
 #pragma unroll
       for (int token = 0; token < kBlock; ++token) {
         gradient[token] = log_decay[token] < kNegligibleLogDecay ? 0.0F : gradient[token] + across;

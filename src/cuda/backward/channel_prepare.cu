@@ -82,7 +82,7 @@ __device__ __forceinline__ void prepare_rows(const Work& work, const ChunkHead& 
     TokenGates& gates = work.plan.gates[record];
     ScanScales& scales = scan_scales_of(work.plan, record);
     shared.beta[token] = gates.beta[token] = scales.write[token] =
-        has_beta ? gpu::erase_gate(problem, raw_beta) : 1.0F;
+        has_beta ? nonzero(gpu::erase_gate(problem, raw_beta)) : 1.0F;
     shared.query_norm[token] = gates.query_norm[token] = scales.query[token] = query_norm;
     shared.key_norm[token] = gates.key_norm[token] = scales.key[token] = key_norm;
     scales.erase[token] = -key_norm;

@@ -127,7 +127,7 @@ struct RawColumns {
                                                              const DecayGate& activation,
                                                              const ColumnPlace& place) const {
     Column column = gate.widen<kPlanes>(problem.g.dtype);
-    if (!is_plain(problem)) {
+    if (!is_plain_gate(problem)) {
 #pragma unroll
       for (int token = 0; token < kBlock; ++token) {
         column[token] =
@@ -157,10 +157,6 @@ struct RawColumns {
       }
     }
     return column;
-  }
-
-  static __device__ __forceinline__ bool is_plain(const Problem& problem) {
-    return problem.gate_activation == DELTARULE_GATE_LOG_DECAY && isinf(problem.gate_cap);
   }
 };
 

@@ -4,10 +4,27 @@
 #include "cuda/backward/work.cuh"
 
 namespace deltarule::detail::gpu {
+namespace {
 
-Status launch_backward(const Problem& problem, const Gradients& gradients, const Queue& queue) {
+Status launch_gradients(const backward::Work& work, const Queue& queue) {
+  if (!work.plan.per_channel) {
+    return work.plan.wide ? launch_stretch_gradients(work, queue)
+                          : launch_scalar_gradients(work, queue);
+  }
+  if (!work.plan.wide) {
+    return launch_channel_gradients(work, queue);
+  }
+  DELTARULE_TRY(launch_wide_channel_gradients(work, queue));
+  return work.problem.w.present() ? launch_write_gate(work, queue) : Status{};
+}
+
+}  // namespace
+
+Status launch_backward(const Problem& problem, const Gradients& gradients, deltarule_isa isa,
+                       const Queue& queue) {
   backward::Work work{problem, gradients, {}};
-  DELTARULE_TRY(backward::make_plan(problem, gradients, queue.chip, queue.workspace, work.plan));
+  DELTARULE_TRY(
+      backward::make_plan(problem, gradients, queue.chip, isa, queue.workspace, work.plan));
   const bool per_channel = work.plan.per_channel;
   const bool has_chunks = work.plan.chunk_slots > 0;
   const bool packed = problem.cu_seqlens.present();
@@ -20,14 +37,13 @@ Status launch_backward(const Problem& problem, const Gradients& gradients, const
                               : launch_scalar_prepare(work, queue));
   }
   if (problem.sequences > 0) {
-    DELTARULE_TRY(launch_scans(work, queue));
+    DELTARULE_TRY(work.plan.wide ? launch_wide_scans(work, queue) : launch_scans(work, queue));
   }
   if (!gradients.needs_states()) {
     return {};
   }
   if (has_chunks) {
-    DELTARULE_TRY(per_channel ? launch_channel_gradients(work, queue)
-                              : launch_scalar_gradients(work, queue));
+    DELTARULE_TRY(launch_gradients(work, queue));
   }
   if (packed) {
     DELTARULE_TRY(launch_clear(work, queue));

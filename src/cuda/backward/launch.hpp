@@ -6,6 +6,7 @@
 
 namespace deltarule::detail::gpu {
 
-Status launch_backward(const Problem& problem, const Gradients& gradients, const Queue& queue);
+Status launch_backward(const Problem& problem, const Gradients& gradients, deltarule_isa isa,
+                       const Queue& queue);
 
 }  // namespace deltarule::detail::gpu

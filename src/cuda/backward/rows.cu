@@ -26,7 +26,7 @@ __global__ void index_chunks(const __grid_constant__ Work work) {
     for (int64_t done = thread_index() % sharers * kChunk; done < sequence.length;
          done += sharers * kChunk) {
       const int64_t left = sequence.length - done;
-      work.plan.chunks[first_slot(problem, sequence, index) + done / kChunk] = {
+      work.plan.chunks[first_slot(work, sequence, index) + done / kChunk] = {
           0, static_cast<int>(sequence.first_row + done),
           static_cast<int>(left < kChunk ? left : kChunk)};
     }
@@ -43,6 +43,35 @@ __global__ void copy_rows(const __grid_constant__ Work work, const TokenView vie
   for (int index = thread_index(); index < place.chunk.rows * pieces; index += kThreads) {
     const int column = index % pieces * kPiece;
     copy.store_piece(index / pieces, column, source.load_piece(index / pieces, column));
+  }
+}
+
+// dv = w dR and dw = v dR, where the gradient kernel has not formed them.
+__global__ void split_write_gate(const __grid_constant__ Work work) {
+  const Problem& problem = work.problem;
+  const ChunkHead place(work, problem.value_heads);
+  const auto window = [&](const TokenView& view) {
+    return TokenWindow(view, place.chunk, place.head, problem.value_dim);
+  };
+  const TokenWindow values = window(problem.v);
+  const TokenWindow writes = window(problem.w);
+  const TokenWindow d_values = window(work.gradients.v);
+  const TokenWindow d_writes = window(work.plan.d_w.view);
+  const auto d_residuals = RowWindow<1>::of(work.plan.d_residual, place.chunk, place.head);
+  const int pieces = d_residuals.columns / kPiece;
+  for (int index = thread_index(); index < place.chunk.rows * pieces; index += kThreads) {
+    const int row = index / pieces;
+    const int column = index % pieces * kPiece;
+    const Piece d_residual = load_planes<1>(d_residuals.at(row, column), 0);
+    Piece d_value = writes.load_piece(row, column);
+    Piece d_write = values.load_piece(row, column);
+#pragma unroll
+    for (int channel = 0; channel < kPiece; ++channel) {
+      d_value.at[channel] *= d_residual.at[channel];
+      d_write.at[channel] *= d_residual.at[channel];
+    }
+    d_values.store_piece(row, column, d_value);
+    d_writes.store_piece(row, column, d_write);
   }
 }
 
@@ -158,6 +187,11 @@ Status launch_copies(const Work& work, const gpu::Queue& queue) {
   DELTARULE_TRY(copy(problem.k, work.plan.key, problem.key_dim));
   DELTARULE_TRY(copy(problem.v, work.plan.value, problem.value_dim));
   return copy(work.gradients.out, work.plan.d_out, problem.value_dim);
+}
+
+Status launch_write_gate(const Work& work, const gpu::Queue& queue) {
+  return gpu::launch(split_write_gate, chunk_grid(work, work.problem.value_heads, kThreads), queue,
+                     work);
 }
 
 Status launch_clear(const Work& work, const gpu::Queue& queue) {

@@ -8,12 +8,6 @@
 namespace deltarule::detail::backward {
 namespace {
 
-// beta is folded in and later divided out, which zero would not survive.
-__device__ __forceinline__ float nonzero(float beta) {
-  constexpr float kLeast = 1e-12F;
-  return fabsf(beta) < kLeast ? kLeast : beta;
-}
-
 // For each token, dot products with its own q or k.
 struct RowDots {
   float running;  // the gradient of the running log decay
@@ -124,7 +118,7 @@ class ScalarPolicy {
         const float weight =
             ptx::exp2(gates.log2_decay[late] - gates.log2_decay[early]) * gates.key_norm[early];
         const float read = sums.attention[index][element] * weight * gates.query_norm[late];
-        const float erase = -nonzero(gates.beta[late]) * gates.key_norm[late];
+        const float erase = -gates.beta[late] * gates.key_norm[late];
         attention[element] = early < late ? read : 0.0F;
         lower[element] = early < late ? sums.lower[index][element] * weight * erase : 0.0F;
         own[element / 2 % 2] = early == late ? read : own[element / 2 % 2];
@@ -149,7 +143,7 @@ class ScalarPolicy {
       const int token = token_of(2 * half);
       const float decay = ptx::exp2(gates.log2_decay[token]);
       query_scale[half] = gates.query_norm[token] * decay;
-      erase_scale[half] = -nonzero(gates.beta[token]) * gates.key_norm[token] * decay;
+      erase_scale[half] = -gates.beta[token] * gates.key_norm[token] * decay;
       key_scale[half] =
           gates.key_norm[token] * ptx::exp2(gates.log2_decay[kChunk - 1] - gates.log2_decay[token]);
     }
@@ -259,10 +253,9 @@ class ScalarPolicy {
       d_bias += d_log_decay * gates.gate_slope[token];
       d_rate += d_log_decay * gates.rate_slope[token];
       d_gate.store(token, at_.span, d_log_decay * gates.gate_slope[token]);
-      d_beta.store(
-          token, at_.span,
-          (dots[index].erase * ptx::reciprocal(nonzero(beta)) + memory_.shared.written[token]) *
-              beta_slope(work_.problem, beta));
+      d_beta.store(token, at_.span,
+                   (dots[index].erase * ptx::reciprocal(beta) + memory_.shared.written[token]) *
+                       beta_slope(work_.problem, beta));
     }
     if (plan.parameter_parts != 0) {
       d_bias = sum_lanes<1, 16>(d_bias);

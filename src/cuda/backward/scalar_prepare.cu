@@ -112,7 +112,8 @@ __device__ __forceinline__ void activate_gates(const Work& work, const ChunkHead
     const int token = first + index;
     const float log2_decay = index == 0 ? running - step[1] : running;
     const float decay = ptx::exp2(log2_decay);
-    const float beta = problem.beta.present() ? gpu::erase_gate(problem, raw_beta[index]) : 1.0F;
+    const float beta =
+        problem.beta.present() ? nonzero(gpu::erase_gate(problem, raw_beta[index])) : 1.0F;
     const float query_norm = gates.query_norm[token] = memory.query_norm[token];
     const float key_norm = gates.key_norm[token] = memory.key_norm[token];
     memory.log2_decay[entry][token] = gates.log2_decay[token] = log2_decay;
@@ -164,12 +165,19 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_scalar(const __grid_const
   auto& memory = *reinterpret_cast<Memory<kPlanes>*>(ptx::dynamic_shared());
   const Problem& problem = work.problem;
   const ChunkHead place(work, problem.qk_heads);
+  const int siblings = problem.value_heads / problem.qk_heads;
   if (place.chunk.rows == 0) {
+    // A stretch reads both of its chunks' gates.
+    for (int sibling = 0; sibling < siblings && thread_index() < sizeof(TokenGates) / 16;
+         ++sibling) {
+      const int64_t record =
+          record_of(work, place.slot, sibling_head(problem.q, place.head, sibling));
+      reinterpret_cast<uint4*>(work.plan.gates + record)[thread_index()] = {};
+    }
     return;
   }
   const int row = warp_index();
   const GramRow gram = gram_row(work, place, row, memory);
-  const int siblings = problem.value_heads / problem.qk_heads;
   for (int sibling = 0; sibling < siblings; ++sibling) {
     const int entry = sibling % kChunkBlocks;
     if (entry == 0) {

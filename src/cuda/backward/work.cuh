@@ -19,25 +19,36 @@ Status launch_copies(const Work& work, const gpu::Queue& queue);
 Status launch_scalar_prepare(const Work& work, const gpu::Queue& queue);
 Status launch_channel_prepare(const Work& work, const gpu::Queue& queue);
 Status launch_scans(const Work& work, const gpu::Queue& queue);
+Status launch_wide_scans(const Work& work, const gpu::Queue& queue);
+Status launch_stretch_gradients(const Work& work, const gpu::Queue& queue);
+Status launch_wide_channel_gradients(const Work& work, const gpu::Queue& queue);
+Status launch_write_gate(const Work& work, const gpu::Queue& queue);
 Status launch_clear(const Work& work, const gpu::Queue& queue);
 Status launch_scalar_gradients(const Work& work, const gpu::Queue& queue);
 Status launch_channel_gradients(const Work& work, const gpu::Queue& queue);
 Status launch_sums(const Work& work, const gpu::Queue& queue);
 
+// Of each sequence in a dense batch.
+__device__ __forceinline__ int dense_slots(const Work& work) {
+  const auto chunks = ceil_div<uint32_t>(static_cast<uint32_t>(work.problem.tokens), kChunk);
+  return static_cast<int>(chunks + (chunks & (work.plan.stretch_chunks - 1)));
+}
+
 __device__ __forceinline__ Chunk find_chunk(const Work& work, int slot) {
   if (work.problem.cu_seqlens.present()) {
     return work.plan.chunks[slot];
   }
-  const auto tokens = static_cast<uint32_t>(work.problem.tokens);
-  const auto chunks = static_cast<int>(ceil_div<uint32_t>(tokens, kChunk));
-  const int first_row = slot % chunks * kChunk;
-  return {slot / chunks, first_row, min(kChunk, static_cast<int>(tokens) - first_row)};
+  const int first_row = slot % dense_slots(work) * kChunk;
+  return {slot / dense_slots(work), first_row,
+          max(0, min(kChunk, static_cast<int>(work.problem.tokens) - first_row))};
 }
 
-__device__ __forceinline__ int64_t first_slot(const Problem& problem, const Sequence& sequence,
+__device__ __forceinline__ int64_t first_slot(const Work& work, const Sequence& sequence,
                                               int64_t index) {
-  return problem.cu_seqlens.present() ? sequence.first_row / kChunk + index
-                                      : index * ceil_div<int64_t>(problem.tokens, kChunk);
+  const int chunks = work.plan.stretch_chunks;
+  return work.problem.cu_seqlens.present()
+             ? (sequence.first_row / kChunk & -chunks) + index * chunks
+             : index * dense_slots(work);
 }
 
 // A block's chunk and head, in a grid of `heads` blocks for each chunk slot.

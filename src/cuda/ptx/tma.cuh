@@ -28,6 +28,16 @@ __device__ __forceinline__ void load_box(uint32_t destination, const CUtensorMap
       : "memory");
 }
 
+// Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void load_bytes(void* destination, const void* source, uint32_t bytes,
+                                           Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(destination)),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int4 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(&map),
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));

@@ -138,6 +138,8 @@ __device__ __forceinline__ void wgmma_wait() {
 }
 
 // Keeps the compiler from moving work on these registers across a fence or a wait.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
 template <int kCount>
 __device__ __forceinline__ void pin(float (&registers)[kCount]) {
 #pragma unroll

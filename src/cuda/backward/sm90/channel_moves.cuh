@@ -1,0 +1,295 @@
+// What enters and leaves Hopper's kernel for per-channel gates. Its unit of work is one chunk of
+// one head. These steps take whole rows or columns of the caller's tensors, in short loops.
+#pragma once
+
+#include "cuda/backward/activations.cuh"
+#include "cuda/backward/moves.cuh"
+#include "cuda/backward/sm90/strips.cuh"
+#include "cuda/ptx/copy.cuh"
+
+namespace deltarule::detail::backward {
+
+inline constexpr int kChannelThreads = 2 * kGroupThreads;
+inline constexpr int kHalfChunk = kChunk / 2;
+
+// In the order of ChannelMemory's tiles.
+struct ChannelMaps {
+  RowMap keys[3];  // q, k and b
+  RowMap rows[3];  // dO, dv and U
+};
+
+struct WideTile {
+  alignas(1024) std::byte bytes[kWideBytes];
+
+  [[nodiscard]] __device__ __forceinline__ Panels panels() const {
+    return {ptx::shared_address(bytes)};
+  }
+  [[nodiscard]] __device__ __forceinline__ const std::byte* piece(int row, int index) const {
+    return bytes + index / 8 * kPanelBytes + row * kPanelRowBytes + ((index ^ row) & 7) * 16;
+  }
+};
+
+struct ChannelMemory {
+  WideTile query, key, beta;  // and then their gradients
+  WideTile d_out, d_value, update;
+  std::byte state[kWideStateBytes];
+  std::byte adjoint[kWideStateBytes];
+  std::byte pairs[2][triangle_bytes(1)];  // dO U^T and dv U^T, strictly below the diagonal
+  // The log2 decay from its strip's start, and then the gradient of the running log decay. The
+  // spare columns keep a warp's accumulators clear of bank conflicts.
+  float decays[kChunk][kWide + 4];
+  float query_norm[kChunk];
+  float key_norm[kChunk];
+  float own_attention[kChunk];
+  float after_half[2][kWide];  // what each gate's gradient owes to the tokens after its half
+  ptx::Mbarrier keys_full, rows_full;
+};
+static_assert(sizeof(ChannelMemory) <= kWideSharedBytes);
+
+struct ChannelUnit {
+  uint32_t record;
+  int head;
+  Chunk chunk;  // without rows if there is no such unit
+
+  // This block's first from `start` on.
+  __device__ __forceinline__ ChannelUnit(const Work& work, uint32_t start)
+      : record(start), head(0) {
+    const auto heads = static_cast<uint32_t>(work.problem.value_heads);
+#pragma unroll 1
+    for (; record < static_cast<uint32_t>(work.plan.chunk_slots) * heads; record += gridDim.x) {
+      chunk = find_chunk(work, static_cast<int>(record / heads));
+      head = static_cast<int>(record % heads);
+      if (chunk.rows != 0) {
+        break;
+      }
+    }
+  }
+
+  // Every tensor has a row for each head.
+  [[nodiscard]] __device__ __forceinline__ int64_t offset(const TokenView& view, int row) const {
+    return chunk.batch * view.batch_stride + (chunk.first_row + row) * view.token_stride +
+           head * view.head_stride;
+  }
+
+  // Calls body(map, address, box) for each panel of `count` tiles from `first` on.
+  template <typename Body>
+  __device__ __forceinline__ void for_panels(const Work& work, const RowMap* maps,
+                                             const WideTile& first, int count,
+                                             const Body& body) const {
+#pragma unroll 1
+    for (int panel = 0; panel < 2 * count; ++panel) {
+      body(maps[panel / 2].map, first.panels().address + panel * kPanelBytes,
+           RowMap::box(work, chunk, head, panel % 2 * kPanelColumns));
+    }
+  }
+};
+
+// By one thread.
+__device__ __forceinline__ void load_rows(const ChannelMaps& maps, const Work& work,
+                                          const ChannelUnit& unit, int key_tiles,
+                                          ChannelMemory& memory) {
+  ptx::Mbarrier& full = memory.rows_full;
+  const int64_t offset = int64_t{unit.record} * kWideStateBytes;
+  full.expect_bytes(3 * kWideBytes + 2 * kWideStateBytes);
+  ptx::load_bytes(memory.state, work.plan.states + offset, kWideStateBytes, full);
+  ptx::load_bytes(memory.adjoint, work.plan.adjoints + offset, kWideStateBytes, full);
+  unit.for_panels(work, maps.rows, memory.d_out, 3,
+                  [&](const CUtensorMap& map, uint32_t address, int4 box) {
+                    ptx::load_box(address, map, box, full);
+                  });
+  full.arrive();
+  unit.for_panels(work, maps.keys, memory.query, key_tiles,
+                  [](const CUtensorMap& map, uint32_t, int4 box) { ptx::prefetch_box(map, box); });
+}
+
+__device__ __forceinline__ void load_keys(const ChannelMaps& maps, const Work& work,
+                                          const ChannelUnit& unit, int key_tiles,
+                                          ChannelMemory& memory) {
+  ptx::Mbarrier& full = memory.keys_full;
+  constexpr int kNormBytes = sizeof(memory.query_norm) + sizeof(memory.key_norm);
+  full.expect_bytes(key_tiles * kWideBytes + kNormBytes);
+  ptx::load_bytes(memory.query_norm, work.plan.gates[unit.record].query_norm, kNormBytes, full);
+  unit.for_panels(work, maps.keys, memory.query, key_tiles,
+                  [&](const CUtensorMap& map, uint32_t address, int4 box) {
+                    ptx::load_box(address, map, box, full);
+                  });
+  full.arrive();
+}
+
+// A thread takes one channel of the gate, over half of the chunk.
+template <typename Gate>
+class GateColumn {
+ public:
+  __device__ __forceinline__ GateColumn(const Work& work, const ChannelUnit& unit)
+      : work_(work), unit_(unit), rows_(unit.chunk.rows - first_token()) {}
+
+  __device__ __forceinline__ void prefetch() const {
+    constexpr int kLineChannels = 128 / sizeof(Gate);
+    const int row = thread_index() / 4;
+    if (const int first = thread_index() % 4 * kLineChannels;
+        row < unit_.chunk.rows && first < kWide) {
+      ptx::prefetch_l2(static_cast<const Gate*>(work_.problem.g.data) +
+                       unit_.offset(work_.problem.g, row) + first);
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ void load(int first, Gate (&raw)[kCount]) const {
+    const Gate* gate = at(work_.problem.g, first);
+#pragma unroll
+    for (int index = 0; index < kCount; ++index, gate += work_.problem.g.token_stride) {
+      raw[index] = first + index < rows_ ? *gate : Gate{};
+    }
+  }
+
+  __device__ __forceinline__ void share_decays(const Gate (&raw)[kHalfChunk],
+                                               ChannelMemory& memory) {
+    const Problem& problem = work_.problem;
+#pragma unroll
+    for (int token = 0; token < kHalfChunk; ++token) {
+      decay(memory, token) = static_cast<float>(raw[token]);
+    }
+    if (!is_plain_gate(problem)) {
+      const DecayGate gate(problem, unit_.head, channel());
+#pragma unroll 4
+      for (int token = 0; token < kHalfChunk; ++token) {
+        const float g = gate.log_decay(problem, decay(memory, token));
+        decay(memory, token) = token < rows_ ? g : 0.0F;
+      }
+    }
+#pragma unroll 1
+    for (int first = 0; first < kHalfChunk; first += kStrip) {
+      float sum = 0;
+#pragma unroll
+      for (int index = 0; index < kStrip; ++index) {
+        const float g = decay(memory, first + index);
+        negligible_ = negligible_ << 1U | (g < kNegligibleLogDecay ? 1U : 0U);
+        sum += gpu::kLog2E * g < kStrongestLog2Decay ? kStrongestLog2Decay : gpu::kLog2E * g;
+        decay(memory, first + index) = sum;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void write_gradient(ChannelMemory& memory) {
+    const Problem& problem = work_.problem;
+    const TokenView& gradient = work_.gradients.g;
+    const int stored_rows = gradient.present() ? rows_ : 0;
+    const DecayGate gate(problem, unit_.head, channel());
+    float d_log_decay = memory.after_half[thread_index() / kWide][channel()];
+    float d_bias = 0;
+    float d_rate = 0;
+#pragma unroll 1
+    for (int first = kHalfChunk - kStrip; first >= 0; first -= kStrip) {
+      float sums[kStrip];
+#pragma unroll
+      for (int index = kStrip - 1; index >= 0; --index, negligible_ >>= 1U) {
+        d_log_decay += decay(memory, first + index);
+        sums[index] = (negligible_ & 1U) != 0 || first + index >= rows_ ? 0.0F : d_log_decay;
+      }
+      if (!is_plain_gate(problem)) {
+        Gate raw[kStrip];
+        load(first, raw);
+#pragma unroll
+        for (int index = 0; index < kStrip; ++index) {
+          const auto value = static_cast<float>(raw[index]);
+          const auto slopes = gate.slopes(problem, value, gate.log_decay(problem, value));
+          d_rate += sums[index] * slopes.by_a_log;
+          d_bias += sums[index] *= slopes.by_gate;
+        }
+      }
+      Gate* place = at(gradient, first);
+#pragma unroll
+      for (int index = 0; index < kStrip; ++index, place += gradient.token_stride) {
+        if (first + index < stored_rows) {
+          *place = static_cast<Gate>(sums[index]);
+        }
+      }
+    }
+    if (work_.plan.parameter_parts != 0) {
+      const int64_t part = int64_t{unit_.record} * kChannelThreads + thread_index();
+      work_.plan.d_dt_bias[part] = d_bias;
+      work_.plan.d_a_log[part] = d_rate;
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ int channel() { return thread_index() % kWide; }
+  static __device__ __forceinline__ int first_token() {
+    return thread_index() / kWide * kHalfChunk;
+  }
+  static __device__ __forceinline__ float& decay(ChannelMemory& memory, int token) {
+    return memory.decays[first_token() + token][channel()];
+  }
+  [[nodiscard]] __device__ __forceinline__ Gate* at(const TokenView& view, int token) const {
+    return static_cast<Gate*>(view.data) + unit_.offset(view, first_token() + token) + channel();
+  }
+
+  const Work& work_;
+  const ChannelUnit& unit_;
+  int rows_;
+  uint32_t negligible_ = 0;  // a bit for each token, the last one lowest
+};
+
+// Stores dq, dk and db, sixteen lanes to a row. Under the norm, it takes out of the first two what
+// lies along the row, which the norm hides from the loss.
+__device__ __forceinline__ void write_key_gradients(const Work& work, const ChannelUnit& unit,
+                                                    int key_tiles, const ChannelMemory& memory) {
+  constexpr int kRowPieces = kWide / kPiece;
+  constexpr int kRounds = kChunk * kRowPieces / kChannelThreads;
+  const int piece = thread_index() % kRowPieces;
+  const auto row_of = [](int round) {
+    return round * (kChunk / kRounds) + thread_index() / kRowPieces;
+  };
+  const auto at = [&](const TokenView& view, int round) {
+    return reinterpret_cast<uint4*>(static_cast<Bf16*>(view.data) +
+                                    unit.offset(view, row_of(round))) +
+           piece;
+  };
+#pragma unroll 1
+  for (int tile = 0; tile < key_tiles; ++tile) {
+    const Gradients& gradients = work.gradients;
+    const TokenView& gradient = tile == 0 ? gradients.q : tile == 1 ? gradients.k : gradients.beta;
+    uint4 results[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      results[round] =
+          *reinterpret_cast<const uint4*>((&memory.query)[tile].piece(row_of(round), piece));
+    }
+    if (work.problem.l2_norm && tile < 2) {
+      uint4 inputs[kRounds];
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        inputs[round] = row_of(round) < unit.chunk.rows
+                            ? *at(tile == 0 ? work.problem.q : work.problem.k, round)
+                            : uint4{};
+      }
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        const Piece x = load_planes<1>(&inputs[round], 0);
+        Piece dx = load_planes<1>(&results[round], 0);
+        float along = 0;
+        float squares = 0;
+#pragma unroll
+        for (int index = 0; index < kPiece; ++index) {
+          along += x.at[index] * dx.at[index];
+          squares += x.at[index] * x.at[index];
+        }
+        along = sum_lanes<1, 8>(along) *
+                ptx::reciprocal(sum_lanes<1, 8>(squares) + static_cast<float>(kL2NormEpsilon));
+#pragma unroll
+        for (int index = 0; index < kPiece; ++index) {
+          dx.at[index] -= along * x.at[index];
+        }
+        store_planes(&results[round], 1, 0, dx);
+      }
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (gradient.present() && row_of(round) < unit.chunk.rows) {
+        *at(gradient, round) = results[round];
+      }
+    }
+  }
+}
+
+}  // namespace deltarule::detail::backward

@@ -1,0 +1,249 @@
+// The scans with wgmma: a warpgroup takes 64 value channels. The triangular products stay on
+// mma.sync, which skips their empty blocks.
+#include "cuda/backward/scan_steps.cuh"
+#include "cuda/backward/sm90/panels.cuh"
+
+namespace deltarule::detail::backward {
+namespace {
+
+// The first index is 1 for the adjoints.
+struct ScanMaps {
+  RowMap values[2], results[2];
+  RowMap key, erase, query;
+};
+
+struct alignas(1024) Notes {
+  std::byte inverse[triangle_bytes(kInversePlanes)];
+  std::byte attention[triangle_bytes(1)];
+  ScanScales scales;
+  float decays[kWide];
+  Handover handover;
+};
+constexpr int kNotesBytes = sizeof(Notes);
+
+// A stage is its notes, the values, and then up to three tiles of keys.
+class Ring {
+ public:
+  __device__ __forceinline__ Ring(const Plan& plan, bool adjoint)
+      : groups_(plan.scan.warps / kChunkBlocks),
+        erase_(plan.per_channel ? kWideBytes : 0),
+        bytes_(kNotesBytes + groups_ * kPanelBytes + erase_ + (adjoint ? 2 : 1) * kWideBytes),
+        stages_(kWideSharedBytes / bytes_) {}
+
+  [[nodiscard]] __device__ __forceinline__ int groups() const { return groups_; }
+  [[nodiscard]] __device__ __forceinline__ int stages() const { return stages_; }
+  [[nodiscard]] __device__ __forceinline__ int tile_bytes() const { return bytes_ - kNotesBytes; }
+  [[nodiscard]] __device__ __forceinline__ uint32_t turn() const { return turn_; }
+
+  [[nodiscard]] __device__ __forceinline__ Notes& notes() const {
+    return *reinterpret_cast<Notes*>(ptx::dynamic_shared() + offset_);
+  }
+  [[nodiscard]] __device__ __forceinline__ Panels values() const {
+    return {ptx::shared_address(ptx::dynamic_shared()) + offset_ + kNotesBytes};
+  }
+  [[nodiscard]] __device__ __forceinline__ Panels key() const {
+    return {values().address + groups_ * kPanelBytes};
+  }
+  [[nodiscard]] __device__ __forceinline__ Panels erase() const { return {key().address + erase_}; }
+  [[nodiscard]] __device__ __forceinline__ Panels query() const {
+    return {erase().address + kWideBytes};
+  }
+
+  __device__ __forceinline__ void advance() {
+    offset_ += bytes_;
+    if (offset_ == stages_ * bytes_) {
+      offset_ = 0;
+      ++turn_;
+    }
+  }
+
+ private:
+  int groups_, erase_, bytes_, stages_;
+  int offset_ = 0;
+  uint32_t turn_ = 0;
+};
+
+__device__ __forceinline__ void fill_stage(const ScanMaps& maps, const ScanPlace& at,
+                                           const Ring& ring, int step) {
+  const Plan& plan = at.work.plan;
+  Notes& notes = ring.notes();
+  ptx::Mbarrier& full = notes.handover.full;
+  const Chunk chunk = at.chunk_of(step);
+  const int64_t record = at.record_at(step);
+  constexpr uint32_t kScaleBytes = sizeof(notes.scales) + sizeof(notes.decays);
+  const uint32_t bytes = ring.tile_bytes() + sizeof(notes.inverse) + kScaleBytes +
+                         (at.adjoint ? sizeof(notes.attention) : 0);
+  notes.handover.fill(bytes, [&] {
+    const int4 keys = RowMap::box(at.work, chunk, at.key_head, 0);
+    maps.key.load(ring.key(), 2, keys, full);
+    maps.values[at.adjoint].load(ring.values(), ring.groups(),
+                                 RowMap::box(at.work, chunk, at.head, at.first_value), full);
+    ptx::load_bytes(notes.inverse, inverse_of(plan, record).data, sizeof(notes.inverse), full);
+    ptx::load_bytes(&notes.scales, &scan_scales_of(plan, record), kScaleBytes, full);
+    if (plan.per_channel) {
+      maps.erase.load(ring.erase(), 2, keys, full);
+    }
+    if (at.adjoint) {
+      maps.query.load(ring.query(), 2, keys, full);
+      ptx::load_bytes(notes.attention, attention_of<1>(plan, record).data, sizeof(notes.attention),
+                      full);
+    }
+  });
+}
+
+// By one thread. A stage's results lie where its values were, and leave before it is filled again.
+__device__ __forceinline__ void move_data(const ScanMaps& maps, const ScanPlace& at) {
+  Ring ring(at.work.plan, at.adjoint);
+  for (int step = 0; step < at.chunks + ring.stages(); ++step, ring.advance()) {
+    if (const int done = step - ring.stages(); done >= 0) {
+      ring.notes().handover.await_free(ring.turn());
+      if (at.work.plan.states != nullptr) {
+        maps.results[at.adjoint].store(
+            ring.values(), ring.groups(),
+            RowMap::box(at.work, at.chunk_of(done), at.head, at.first_value));
+        ptx::wait_box_stores();
+      }
+    }
+    if (step < at.chunks) {
+      fill_stage(maps, at, ring, step);
+    }
+  }
+}
+
+template <bool kAdjoint>
+__device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, int step, int warp,
+                                        Sums<kWideBlocks>& state) {
+  Notes& notes = ring.notes();
+  const ChunkSolver<1, kAdjoint> solver{{notes.inverse}, {notes.attention}, notes.scales};
+
+  // Read the state. Meanwhile keep it, decay it, and take in the chunk's own values.
+  Left<1> packed[kWideBlocks];
+#pragma unroll
+  for (int block = 0; block < kWideBlocks; ++block) {
+    packed[block] = narrow<1>(state[block]);
+  }
+  notes.handover.full.wait(ring.turn());
+  Sums<kChunkBlocks> stored;
+  pin(packed);
+  stored.pin();
+  ptx::wgmma_wait<0>();  // nothing is running, but ptxas would otherwise wait before the decay
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int block = 0; block < kWideBlocks; ++block) {
+    ptx::wgmma_64x64<Bf16>(stored.at, packed[block].quarters[0],
+                           (kAdjoint ? ring.key() : ring.erase()).columns(block), block > 0);
+  }
+  ptx::wgmma_commit();
+#pragma unroll
+  for (int block = 0; block < kWideBlocks; ++block) {
+    state[block] = scale_columns(state[block], notes.decays + block * kBlock);
+  }
+  if (const Packed<1> snapshot{at.snapshot(step, warp)}; snapshot.data != nullptr) {
+#pragma unroll
+    for (int block = 0; block < kWideBlocks; ++block) {
+      snapshot.store(block, packed[block]);
+    }
+  }
+  Block brought[kChunkBlocks];
+  Left<1> direct[kChunkBlocks];
+  solver.read_values(ring.values(), warp, brought, direct);
+  ptx::wgmma_wait<0>();
+  stored.pin();
+  pin(packed);
+
+  Block solved[kChunkBlocks];
+  Left<1> update[kChunkBlocks];
+  solver.solve(brought, stored.blocks(), solved);
+  if constexpr (kAdjoint) {
+    pin(direct);
+    state.pin();
+    ptx::wgmma_fence();
+    add_rows(state, direct, ring.query());
+  }
+#pragma unroll
+  for (int token = 0; token < kChunkBlocks; ++token) {
+    update[token] = solver.update(solved[token], token);
+  }
+  pin(update);
+  if constexpr (!kAdjoint) {
+    state.pin();
+  }
+  ptx::wgmma_fence();
+  add_rows(state, update, kAdjoint ? ring.erase() : ring.key());
+  ptx::wgmma_commit();
+
+  // What is kept of dR is times a scalar beta, and so is dv itself.
+#pragma unroll
+  for (int token = 0; token < kChunkBlocks; ++token) {
+    const Block kept = kAdjoint ? scale_columns(solved[token], notes.scales.write + token * kBlock)
+                                : solved[token];
+    ring.values().block(token, warp).place.store<true>(narrow<1>(kept));
+  }
+  ptx::fence_async_proxy();
+  ptx::wgmma_wait<0>();
+  state.pin();
+  notes.handover.free.arrive();
+}
+
+template <bool kAdjoint>
+__device__ __forceinline__ void compute(const ScanPlace& at, int warp) {
+  Sums<kWideBlocks> state;
+  const auto for_blocks = [&](const auto& body) {
+#pragma unroll
+    for (int block = 0; block < kWideBlocks; ++block) {
+      body(block, state[block]);
+    }
+  };
+  carry_state(at, warp, for_blocks, [&] {
+    Ring ring(at.work.plan, kAdjoint);
+    for (int step = 0; step < at.chunks; ++step, ring.advance()) {
+      advance<kAdjoint>(at, ring, step, warp, state);
+    }
+  });
+}
+
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    scan_wide(const __grid_constant__ ScanMaps maps, const __grid_constant__ Work work) {
+  if (thread_index() == 0) {
+    for (Ring ring(work.plan, ScanPlace::is_adjoint(work.plan)); ring.turn() == 0; ring.advance()) {
+      ring.notes().handover.init(ring.groups() * kGroupThreads);
+    }
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+  if (const int warp = warp_index(); warp < work.plan.scan.warps) {
+    ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
+    const ScanPlace at(work);
+    at.adjoint ? compute<true>(at, warp) : compute<false>(at, warp);
+  } else {
+    ptx::set_register_limit<kLaunchRegisters, kMoveRegisters>();
+    if (warp == work.plan.scan.warps && ptx::elect_one()) {
+      move_data(maps, ScanPlace(work));
+    }
+  }
+}
+
+}  // namespace
+
+Status launch_wide_scans(const Work& work, const gpu::Queue& queue) {
+  const Problem& problem = work.problem;
+  const Plan& plan = work.plan;
+  const int heads = problem.value_heads;
+  const int key_heads = plan.per_channel ? heads : problem.qk_heads;
+  ScanMaps maps{};
+  // With a write gate of its own, w v waits where U will go.
+  DELTARULE_TRY(
+      maps.values[0].describe(problem, problem.w.present() ? plan.update : plan.value, heads));
+  DELTARULE_TRY(maps.values[1].describe(problem, plan.d_out, heads));
+  DELTARULE_TRY(maps.results[0].describe(problem, plan.update, heads));
+  DELTARULE_TRY(maps.results[1].describe(problem, plan.d_residual, heads));
+  DELTARULE_TRY(maps.key.describe(problem, plan.key, key_heads));
+  DELTARULE_TRY(maps.erase.describe(problem, plan.erase, key_heads));
+  DELTARULE_TRY(maps.query.describe(problem, plan.query, key_heads));
+  const gpu::Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
+                       .threads = static_cast<unsigned>(plan.scan.warps * 32 + kGroupThreads),
+                       .shared_bytes = kWideSharedBytes};
+  return gpu::launch(scan_wide, grid, queue, maps, work);
+}
+
+}  // namespace deltarule::detail::backward

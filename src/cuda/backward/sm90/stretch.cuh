@@ -1,0 +1,96 @@
+// What the roles of Hopper's kernel for scalar gates share. Its unit of work is a stretch of two
+// chunks and 128 value channels of one value head. The gradients' formulas hold for any number of
+// tokens, and two chunks halve the states that pass through memory, which is what limits the speed.
+#pragma once
+
+#include "cuda/backward/sm90/panels.cuh"
+
+namespace deltarule::detail::backward {
+
+inline constexpr int kStretchChunks = 2;
+inline constexpr int kStretch = kStretchChunks * kChunk;
+
+// In the order of StretchMemory's tiles.
+struct StretchMaps {
+  RowMap keys[2], d_keys[2];  // q and k
+  RowMap rows[3];             // dO, U and dv
+};
+
+struct StretchTiles {
+  alignas(1024) std::byte bytes[kStretchChunks * kWideBytes];
+
+  __device__ __forceinline__ Panels operator[](int chunk) const {
+    return {ptx::shared_address(bytes) + chunk * kWideBytes};
+  }
+};
+
+// These three of a TokenGates.
+struct TokenScales {
+  float query_norm[kChunk];
+  float key_norm[kChunk];
+  float log2_decay[kChunk];
+};
+
+// There is room for one of everything, so each group of buffers is given back as soon as it is
+// read.
+struct StretchMemory {
+  StretchTiles query, key;  // and then their gradients
+  StretchTiles d_out, update, d_value;
+  std::byte state[kWideStateBytes];
+  std::byte adjoint[kWideStateBytes];
+  TokenScales scales[kStretchChunks];
+
+  float running[kStretch];          // the gradient of the running log decay
+  float written[kStretch];          // dv . U
+  float leaving[2 * kChunkBlocks];  // for each warp, k . what its gradient owes to later stretches
+
+  Handover keys_turn, rows_turn, state_turn, adjoint_turn;
+  ptx::Mbarrier dots_full;
+};
+static_assert(sizeof(StretchMemory) <= kWideSharedBytes);
+
+// One stretch of one q/k head.
+struct Item {
+  int stretch;
+  int key_head;
+  Chunk first;
+  int second_rows;
+
+  [[nodiscard]] __device__ __forceinline__ Chunk chunk(int index) const {
+    return index == 0 ? first : Chunk{first.batch, first.first_row + first.rows, second_rows};
+  }
+};
+
+// Calls body(item) for each of this block's.
+template <typename Body>
+__device__ __forceinline__ void for_each_item(const Work& work, const Body& body) {
+  const auto heads = static_cast<uint32_t>(work.problem.qk_heads);
+  const auto items = static_cast<uint32_t>(work.plan.chunk_slots) / kStretchChunks * heads;
+#pragma unroll 1
+  for (uint32_t index = blockIdx.x; index < items; index += gridDim.x) {
+    const auto stretch = static_cast<int>(index / heads);
+    const Chunk first = find_chunk(work, kStretchChunks * stretch);
+    if (first.rows != 0) {
+      const int second_rows =
+          work.problem.cu_seqlens.present()
+              ? work.plan.chunks[kStretchChunks * stretch + 1].rows
+              : min(kChunk, static_cast<int>(work.problem.tokens) - first.first_row - first.rows);
+      body(Item{stretch, static_cast<int>(index % heads), first, second_rows});
+    }
+  }
+}
+
+// Calls body(value head, span) for each unit of an item.
+template <typename Body>
+__device__ __forceinline__ void for_each_unit(const Work& work, const Item& item,
+                                              const Body& body) {
+#pragma unroll 1
+  for (int sibling = 0; sibling * work.plan.spans < work.plan.item_units; ++sibling) {
+#pragma unroll 1
+    for (int span = 0; span < work.plan.spans; ++span) {
+      body(sibling_head(work.problem.q, item.key_head, sibling), span);
+    }
+  }
+}
+
+}  // namespace deltarule::detail::backward
