@@ -35,7 +35,8 @@ bool has_no_tokens(const Problem& problem) {
 }
 
 bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, CudaPlan& plan) {
-  if (isa != DELTARULE_ISA_SM80 && chip.capability == 90 && sm90_accepts(problem, chip)) {
+  const bool hopper = isa != DELTARULE_ISA_SM80 && chip.capability == 90;
+  if (hopper && sm90_accepts(problem, chip)) {
     plan.kernel = CudaKernel::kSm90Chunked;
     plan.sm90 = plan_sm90(problem, chip);
     plan.workspace_bytes = plan.sm90.workspace_bytes;
@@ -43,7 +44,7 @@ bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, C
   }
   if (sm80_accepts(problem, chip)) {
     plan.kernel = CudaKernel::kSm80Chunked;
-    plan.sm80 = plan_sm80(problem, chip);
+    plan.sm80 = plan_sm80(problem, chip, hopper);
     plan.workspace_bytes = plan.sm80.workspace_bytes;
     return true;
   }
@@ -89,7 +90,10 @@ const char* kernel_name(const CudaPlan& plan) {
   if (plan.kernel == CudaKernel::kStep) {
     return "cuda_step";
   }
-  return plan.kernel == CudaKernel::kSm90Chunked ? "sm90_chunked" : "sm80_chunked";
+  if (plan.kernel == CudaKernel::kSm90Chunked) {
+    return "sm90_chunked";
+  }
+  return plan.sm80.scan.wgmma ? "sm90_scan" : "sm80_chunked";
 }
 
 }  // namespace deltarule::detail

@@ -1,9 +1,12 @@
 #include "plan/sm80.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <cstdlib>
 #include <limits>
 
 #include "plan/plan.hpp"
+#include "plan/tiles.hpp"
 
 namespace deltarule::detail {
 namespace sm80 {
@@ -112,6 +115,69 @@ ScanShape plan_scan(const Problem& problem, const Chip& chip) {
   return best;
 }
 
+bool suits_wgmma(const Problem& problem) {
+  constexpr int kUnit = 8;  // elements of 16 bytes
+  const bool keys_load = problem.variant != Variant::kScalar ||
+                         (loads_as_tiles(problem.q) && loads_as_tiles(problem.k));
+  const bool has_kernel =
+      problem.q.dtype == DELTARULE_F32
+          ? problem.variant == Variant::kScalar && problem.key_dim <= 2 * kPanelKeys
+          : problem.state_limit == 0 && problem.key_dim <= 4 * kPanelKeys;
+  return has_kernel && problem.key_dim % kUnit == 0 && problem.value_dim % kUnit == 0 &&
+         keys_load && loads_as_tiles(problem.v) && loads_as_tiles(problem.out) &&
+         (!problem.w.present() || loads_as_tiles(problem.w)) &&
+         moves_in_pairs(problem.initial_state) && moves_in_pairs(problem.final_state) &&
+         moves_in_pairs(problem.checkpoints);
+}
+
+int32_t key_panels(const ScanShape& shape) {
+  return (shape.splits_rows ? 2 : 1) * shape.keys() / kPanelKeys;
+}
+
+StageLayout lay_out_panels(const Problem& problem, const ScanShape& shape) {
+  constexpr int kSwizzleBytes = 1024;
+  const int32_t key_tile = key_panels(shape) * kPanelBytes;
+  StageLayout stage;
+  stage.erasing_keys = round_up(kStageHeadBytes + shape.record_bytes(), kSwizzleBytes);
+  stage.queries = stage.erasing_keys + key_tile;
+  stage.writing_keys =
+      problem.variant == Variant::kScalar ? stage.erasing_keys : stage.queries + key_tile;
+  stage.values = std::max(stage.queries, stage.writing_keys) + key_tile;
+  stage.value_bytes = shape.columns() * element_bytes(problem.v.dtype);
+  stage.write_gates = stage.values + kChunk * stage.value_bytes;
+  stage.write_gate_bytes =
+      problem.w.present() ? shape.columns() * element_bytes(problem.w.dtype) : 0;
+  stage.bytes = stage.write_gates + kChunk * stage.write_gate_bytes;
+  return stage;
+}
+
+// A warpgroup is fastest alone on its multiprocessor. Where there are too many for that, two share
+// a block and its keys, or else two blocks share the shared memory.
+ScanShape plan_wgmma_scan(const Problem& problem, const Chip& chip) {
+  constexpr int kMostStages = 8;
+  constexpr int kReservedBytes = 1024;  // of each block, by the driver
+  const int32_t groups = ceil_div(problem.value_dim, kGroupStrips * kStripColumns);
+  const bool crowded = problem.sequences * problem.value_heads * groups > chip.multiprocessors;
+  ScanShape shape;
+  shape.wgmma = true;
+  shape.splits_rows = problem.q.dtype == DELTARULE_F32;
+  shape.warp_keys =
+      static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(problem.key_dim, kPanelKeys)));
+  const bool doubles = crowded && most_groups(key_panels(shape)) > 1;
+  // An fp32 block votes on the state limit as one warpgroup.
+  bool paired = doubles && groups % 2 == 0 && !shape.splits_rows;
+  if (getenv("PAIR"))
+    paired = atoi(getenv("PAIR"));
+  shape.strips = (paired ? 2 : 1) * kGroupStrips;
+  shape.slices = ceil_div(problem.value_dim, shape.columns());
+  shape.stage = lay_out_panels(problem, shape);
+  const bool shares = doubles && !paired;
+  const int32_t room = shares ? (chip.shared_bytes - kReservedBytes) / 2 : chip.shared_bytes;
+  shape.stages = std::min(room / shape.stage.bytes, kMostStages);
+  shape.shared_bytes = shape.stages * shape.stage.bytes;
+  return shape;
+}
+
 bool is_indexed(const Problem& problem) {
   return problem.cu_seqlens.present() || problem.checkpoints.present();
 }
@@ -123,6 +189,19 @@ int64_t chunk_bound(const Problem& problem) {
   }
   return problem.batch * problem.tokens / kChunk +
          problem.sequences * (int64_t{1} + problem.checkpoint_slots.columns);
+}
+
+// As many as still leave every multiprocessor its fill of warps.
+int32_t count_siblings(const Problem& problem, const Chip& chip, int64_t chunks) {
+  constexpr int64_t kFillingWarps = 24;
+  const int32_t ratio =
+      problem.variant == Variant::kScalar ? problem.value_heads / std::max(problem.qk_heads, 1) : 1;
+  const int64_t most = chunks * problem.value_heads / (kFillingWarps * chip.multiprocessors);
+  auto siblings = static_cast<int32_t>(std::max<int64_t>(std::min<int64_t>(most, ratio), 1));
+  while (ratio % siblings != 0) {
+    --siblings;
+  }
+  return getenv("SIB") ? atoi(getenv("SIB")) : siblings;
 }
 
 }  // namespace
@@ -138,11 +217,13 @@ bool sm80_accepts(const Problem& problem, const Chip& chip) {
          sm80::chunk_bound(problem) <= kMaxCount / heads;
 }
 
-Sm80Plan plan_sm80(const Problem& problem, const Chip& chip) {
+Sm80Plan plan_sm80(const Problem& problem, const Chip& chip, bool hopper) {
   Sm80Plan plan;
-  plan.scan = sm80::plan_scan(problem, chip);
+  plan.scan = hopper && sm80::suits_wgmma(problem) ? sm80::plan_wgmma_scan(problem, chip)
+                                                   : sm80::plan_scan(problem, chip);
   plan.indexed = sm80::is_indexed(problem);
   plan.chunks = sm80::chunk_bound(problem);
+  plan.siblings = sm80::count_siblings(problem, chip, plan.chunks);
 
   const auto reserve = [&plan](int64_t bytes) {
     const size_t offset = plan.workspace_bytes;
@@ -160,6 +241,12 @@ Sm80Plan plan_sm80(const Problem& problem, const Chip& chip) {
                           element_bytes(problem.q.dtype);
     plan.operand_bytes = static_cast<size_t>(bytes);
     plan.operands = reserve(3 * bytes);
+  } else if (plan.scan.splits_rows) {
+    plan.operand_keys = 2 * plan.scan.keys();
+    const int64_t bytes = problem.qk_heads * problem.batch * problem.tokens * plan.operand_keys *
+                          element_bytes(DELTARULE_F16);
+    plan.operand_bytes = static_cast<size_t>(bytes);
+    plan.operands = reserve(2 * bytes);
   }
   return plan;
 }

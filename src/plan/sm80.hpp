@@ -25,6 +25,18 @@ inline constexpr int kSlabKeys = 32;  // decayed rows are made, and padded, this
 inline constexpr int kTokenVectors = 4;  // that the token loop keeps beside the state
 inline constexpr int kPrepareWarps = 4;
 
+// The wgmma scan.
+inline constexpr int kGroupStrips = 4;  // of a warpgroup
+inline constexpr int kMostGroups = 2;
+inline constexpr int kCopyWarps = 2;
+inline constexpr int kPanelKeys = 64;
+inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kPanelBytes = kChunk * kPanelRowBytes;
+inline constexpr int kStageHeadBytes = 128;  // barriers, before the record
+
+// Registers set the limit. A key row has `panels`, counting both planes of an fp32 one.
+constexpr int most_groups(int panels) { return panels <= 2 ? kMostGroups : 1; }
+
 // A lower-triangular kChunk x kChunk matrix, as its row-major 8x8 blocks, row by row.
 struct alignas(16) Triangle {
   float blocks[10][64];
@@ -68,10 +80,12 @@ constexpr int most_strips(int warp_keys, bool is_float) {
 }
 
 struct ScanShape {
-  int32_t warp_keys = 0;   // key rows of the state that a warp holds
-  int32_t key_groups = 1;  // warps that share a strip
-  int32_t strips = 0;      // of a block
-  int32_t slices = 0;      // blocks that share a head
+  bool wgmma = false;
+  bool splits_rows = false;  // fp32 keys and queries reach it as fp16 planes, in the workspace
+  int32_t warp_keys = 0;     // key rows of the state that a warp holds
+  int32_t key_groups = 1;    // warps that share a strip
+  int32_t strips = 0;        // of a block
+  int32_t slices = 0;        // blocks that share a head
   int32_t stages = 0;
   int32_t shared_bytes = 0;
   StageLayout stage;
@@ -79,7 +93,10 @@ struct ScanShape {
   [[nodiscard]] DELTARULE_SHARED int32_t keys() const { return warp_keys * key_groups; }
   [[nodiscard]] DELTARULE_SHARED int32_t columns() const { return strips * kStripColumns; }
   [[nodiscard]] DELTARULE_SHARED int32_t state_warps() const { return strips * key_groups; }
-  [[nodiscard]] int32_t warps() const { return state_warps() + (key_groups > 1 ? 0 : kMoverWarps); }
+  [[nodiscard]] int32_t warps() const {
+    const int32_t movers = key_groups > 1 ? 0 : kMoverWarps;
+    return state_warps() + (wgmma ? kCopyWarps : movers);
+  }
   [[nodiscard]] DELTARULE_SHARED int32_t record_bytes() const {
     return static_cast<int32_t>(sizeof(ChunkRecord) + keys() * sizeof(float));
   }
@@ -95,15 +112,18 @@ struct Sm80Plan {
   bool indexed = false;
   int64_t chunks = 0;  // an upper bound if indexed
 
+  int32_t siblings = 1;  // value heads whose records one warp makes from the same products
+
   // Offsets in the workspace, which starts with the records.
   size_t chunk_table = 0;
   size_t first_chunks = 0;
-  size_t operands = 0;  // per-channel variants: three of [head, row, operand_keys]
+  size_t operands = 0;  // decayed or split rows: three or two of [head, row, operand_keys]
   size_t operand_bytes = 0;
   int32_t operand_keys = 0;
 };
 
 bool sm80_accepts(const Problem& problem, const Chip& chip);
-Sm80Plan plan_sm80(const Problem& problem, const Chip& chip);
+// `hopper` allows the wgmma scan.
+Sm80Plan plan_sm80(const Problem& problem, const Chip& chip, bool hopper);
 
 }  // namespace deltarule::detail

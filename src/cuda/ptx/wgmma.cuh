@@ -27,6 +27,17 @@ struct Operand {
   }
 };
 
+// Sixteen rows in shared memory, as 16x16 blocks of four 8x8 quarters, down and then across.
+struct BlockRow {
+  uint32_t address;
+
+  [[nodiscard]] __device__ __forceinline__ uint64_t bits() const {
+    constexpr uint64_t kDownStride = 128 / 16;
+    constexpr uint64_t kAcrossStride = 256 / 16;
+    return address / 16 | kDownStride << 16U | kAcrossStride << 32U;
+  }
+};
+
 #define DELTARULE_KEPT(VALUE) "+f"(VALUE)
 #define DELTARULE_FRESH(VALUE) "=f"(VALUE)
 #define DELTARULE_D4(USE, I) USE(d[(I)]), USE(d[(I) + 1]), USE(d[(I) + 2]), USE(d[(I) + 3])
@@ -54,6 +65,36 @@ struct Operand {
   } else {                                         \
     DELTARULE_FOR_USE(PRODUCT, "bf16.bf16")        \
   }
+
+// d[64x32] (+)= a b^T, with a in registers.
+template <typename Element>
+__device__ __forceinline__ void wgmma_64x32(float (&d)[16], const uint32_t (&a)[4], Operand b,
+                                            bool accumulate) {
+#define DELTARULE_PRODUCT(TYPES, USE)                                             \
+  asm volatile(                                                                   \
+      "{ .reg .pred p; setp.ne.u32 p, %21, 0;"                                    \
+      "wgmma.mma_async.sync.aligned.m64n32k16.f32." TYPES " {" DELTARULE_FIRST_16 \
+      "}, {%16,%17,%18,%19}, %20, p, 1, 1, 0; }"                                  \
+      : DELTARULE_D16(USE, 0)                                                     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}))
+  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
+#undef DELTARULE_PRODUCT
+}
+
+// d[64x64] (+)= a b, with a in registers and b as 16 rows of a panel.
+template <typename Element>
+__device__ __forceinline__ void wgmma_64x64_rows(float (&d)[32], const uint32_t (&a)[4], Operand b,
+                                                 bool accumulate) {
+#define DELTARULE_PRODUCT(TYPES, USE)                                             \
+  asm volatile(                                                                   \
+      "{ .reg .pred p; setp.ne.u32 p, %37, 0;"                                    \
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32." TYPES " {" DELTARULE_FIRST_32 \
+      "}, {%32,%33,%34,%35}, %36, p, 1, 1, 1; }"                                  \
+      : DELTARULE_D32(USE, 0)                                                     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}))
+  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
+#undef DELTARULE_PRODUCT
+}
 
 // d[64x64] (+)= a b^T, with a in registers.
 template <typename Element>
@@ -95,6 +136,21 @@ __device__ __forceinline__ void wgmma_64x128(float (&d)[64], const uint32_t (&a)
       "," DELTARULE_SECOND_32 "}, {%64,%65,%66,%67}, %68, p, 1, 1, 1; }"           \
       : DELTARULE_D32(USE, 0), DELTARULE_D32(USE, 32)                              \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}))
+  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
+#undef DELTARULE_PRODUCT
+}
+
+// d[64x128] (+)= a b, with both in shared memory.
+template <typename Element>
+__device__ __forceinline__ void wgmma_64x128(float (&d)[64], Operand a, BlockRow b,
+                                             bool accumulate) {
+#define DELTARULE_PRODUCT(TYPES, USE)                                              \
+  asm volatile(                                                                    \
+      "{ .reg .pred p; setp.ne.u32 p, %66, 0;"                                     \
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPES " {" DELTARULE_FIRST_32 \
+      "," DELTARULE_SECOND_32 "}, %64, %65, p, 1, 1, 0, 1; }"                      \
+      : DELTARULE_D32(USE, 0), DELTARULE_D32(USE, 32)                              \
+      : "l"(a.bits()), "l"(b.bits()), "r"(int{accumulate}))
   DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
 #undef DELTARULE_PRODUCT
 }

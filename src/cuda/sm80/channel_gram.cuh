@@ -39,11 +39,6 @@ struct ChannelSums {
 template <typename Element>
 inline constexpr int kSlabWidth = kSlabKeys * sizeof(Element);
 
-// Of keys, queries, decays and, if per channel, beta.
-template <typename Element, bool kChannelBeta>
-inline constexpr int kChannelSlabsBytes = 2 * slab_bytes(kSlabWidth<Element>) +
-                                          (kChannelBeta ? 2 : 1) * slab_bytes(kSlabWidth<float>);
-
 // Four channels of a lane's tokens, from a slab of this type.
 template <typename Element>
 __device__ __forceinline__ void read_run(std::byte* data, int channel, RunValues& values) {
@@ -276,6 +271,11 @@ struct Slabs {
         decays{problem.g, keys.from_row(2 * kChunk).data},
         betas{problem.beta, decays.data + slab_bytes(kSlabWidth<float>)} {}
 
+  static int bytes(const Problem& problem) {
+    return 2 * slab_bytes(kSlabWidth<Element>) +
+           (problem.beta.per_channel ? 2 : 1) * slab_bytes(kSlabWidth<float>);
+  }
+
   // Narrower rows than the decays' own overwrite only channels that have been read.
   [[nodiscard]] __device__ __forceinline__ Tile erasing_keys() const {
     return {decays.data, decays.is_float() || !decays.view.per_channel ? kSlabWidth<float>
@@ -284,16 +284,21 @@ struct Slabs {
 };
 
 // Takes sixteen channels of the slabs: four of each lane, from `channel` on.
-template <typename Element, bool kChannelBeta>
+template <typename Element>
 __device__ __forceinline__ void take_channels(const Problem& problem, const Slabs<Element>& slabs,
                                               int channel, const RunValues& log2_decays,
                                               ChannelSums& sums, float* chunk_decays) {
   RunValues keys;
   RunValues queries;
-  RunValues betas;
+  RunValues erasing_keys;
   read_run<Element>(slabs.keys.data, channel, keys);
   read_run<Element>(slabs.queries.data, channel, queries);
-  if constexpr (kChannelBeta) {
+#pragma unroll
+  for (int index = 0; index < kRun * kRun; ++index) {
+    erasing_keys[index / kRun][index % kRun] = keys[index / kRun][index % kRun];
+  }
+  if (problem.beta.per_channel) {
+    RunValues betas;
     slabs.betas.read(channel, betas);
     if (problem.beta_activation != DELTARULE_BETA_IDENTITY) {
 #pragma unroll
@@ -302,6 +307,10 @@ __device__ __forceinline__ void take_channels(const Problem& problem, const Slab
         beta = gpu::erase_gate(problem, beta);
       }
     }
+#pragma unroll
+    for (int index = 0; index < kRun * kRun; ++index) {
+      erasing_keys[index / kRun][index % kRun] *= betas[index / kRun][index % kRun];
+    }
   }
 
   DecayedRun runs[kRun];
@@ -309,10 +318,9 @@ __device__ __forceinline__ void take_channels(const Problem& problem, const Slab
   for (int index = 0; index < kRun; ++index) {
 #pragma unroll
     for (int token = 0; token < kRun; ++token) {
-      const float key = keys[index][token];
-      runs[index].erasing[token] = kChannelBeta ? betas[index][token] * key : key;
+      runs[index].erasing[token] = erasing_keys[index][token];
       runs[index].query[token] = queries[index][token];
-      runs[index].writing[token] = key;
+      runs[index].writing[token] = keys[index][token];
     }
     decay_within_run(log2_decays[index], runs[index], sums);
   }
@@ -341,7 +349,7 @@ __device__ __forceinline__ void take_channels(const Problem& problem, const Slab
 
 // Also writes the decayed rows and `chunk_decays`. Returns the largest log decay that this lane
 // saw.
-template <typename Element, bool kChannelBeta>
+template <typename Element>
 __device__ __forceinline__ float form_channel_gram(const Problem& problem,
                                                    const Workspace& workspace,
                                                    const ChunkHead& chunk, std::byte* scratch,
@@ -352,7 +360,7 @@ __device__ __forceinline__ float form_channel_gram(const Problem& problem,
   const Rows keys = chunk.of(problem.k, problem.key_dim);
   const Rows queries = chunk.of(problem.q, problem.key_dim);
   const Rows decays = chunk.of(problem.g, problem.g.per_channel ? problem.key_dim : 0);
-  const Rows betas = chunk.of(problem.beta, kChannelBeta ? problem.key_dim : 0);
+  const Rows betas = chunk.of(problem.beta, problem.beta.per_channel ? problem.key_dim : 0);
   const Rows erasing_out = chunk.of(workspace.erasing_keys, 0);
   const Rows queries_out = chunk.of(workspace.queries, 0);
   const Rows writing_out = chunk.of(workspace.writing_keys, 0);
@@ -369,7 +377,7 @@ __device__ __forceinline__ float form_channel_gram(const Problem& problem,
     load_slab<kWidth>(slabs.keys.data, keys, offset, length);
     load_slab<kWidth>(slabs.queries.data, queries, offset, length);
     slabs.decays.load(decays, first_key, length);
-    if constexpr (kChannelBeta) {
+    if (problem.beta.per_channel) {
       slabs.betas.load(betas, first_key, length);
     }
     wait_for_slabs();
@@ -377,11 +385,10 @@ __device__ __forceinline__ float form_channel_gram(const Problem& problem,
     for (int channel = kRun * quad_lane(); channel < kSlabKeys; channel += 4 * kRun) {
       RunValues log2_decays;
       slabs.decays.read(channel, log2_decays);
-      if (!kChannelBeta || problem.g.present()) {
+      if (problem.g.present()) {
         largest = fmaxf(largest, activate_decays(problem, chunk, first_key + channel, log2_decays));
       }
-      take_channels<Element, kChannelBeta>(problem, slabs, channel, log2_decays, sums,
-                                           chunk_decays + first_key);
+      take_channels<Element>(problem, slabs, channel, log2_decays, sums, chunk_decays + first_key);
     }
     __syncwarp();
     store_slab<kWidth>(slabs.erasing_keys(), erasing_out, offset, length);

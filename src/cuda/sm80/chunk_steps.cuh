@@ -2,20 +2,20 @@
 //   U = T (w V - erase K S),  O = read Q S + P U,  S = decay S + K^T (carry U).
 #pragma once
 
-#include "cuda/sm80/movers.cuh"
 #include "cuda/sm80/strip.cuh"
 #include "cuda/tile/tf32.cuh"
 
 namespace deltarule::detail::sm80 {
 
-__device__ __forceinline__ void scale_tokens(TokenTiles& tiles, const float (&scales)[kChunk]) {
+__device__ __forceinline__ void scale_tokens(const TokenTiles& tiles, const float (&scales)[kChunk],
+                                             TokenTiles& scaled) {
 #pragma unroll
   for (int tile = 0; tile < kTokenTiles; ++tile) {
     const float2 scale = *reinterpret_cast<const float2*>(&scales[8 * tile + 2 * quad_lane()]);
-    tiles[tile][0] *= scale.x;
-    tiles[tile][1] *= scale.y;
-    tiles[tile][2] *= scale.x;
-    tiles[tile][3] *= scale.y;
+#pragma unroll
+    for (int element = 0; element < 4; ++element) {
+      scaled[tile][element] = tiles[tile][element] * (element % 2 == 0 ? scale.x : scale.y);
+    }
   }
 }
 
@@ -37,36 +37,31 @@ __device__ __forceinline__ void multiply_triangle(const Triangle& matrix, const 
 }
 
 // Calls visit(pair in memory, column 2 g, column 2 g + 1) for each of this lane's tokens.
-template <typename Element, typename Visit>
-__device__ __forceinline__ void visit_strip(const Tile& tile, int first_column, TokenTiles& tiles,
+template <typename Element, typename Layout, typename Visit>
+__device__ __forceinline__ void visit_strip(const Layout& tile, int first_column, TokenTiles& tiles,
                                             Visit visit) {
-  using Pair = std::conditional_t<kIsFloat<Element>, float2, uint32_t>;
   const int byte = (first_column + 2 * quad_index()) * static_cast<int>(sizeof(Element));
 #pragma unroll
   for (int index = 0; index < 2 * kTokenTiles; ++index) {
-    visit(tile.at<Pair>(index / 2 * 8 + index % 2 + 2 * quad_lane(), byte),
+    visit(tile.from_row(index / 2 * 8)
+              .template at<PairIn<Element>>(index % 2 + 2 * quad_lane(), byte),
           tiles[index / 2][index % 2], tiles[index / 2][2 + index % 2]);
   }
 }
 
-template <typename Element>
-__device__ __forceinline__ void load_strip(const Tile& tile, int first_column, TokenTiles& values) {
+template <typename Element, typename Layout>
+__device__ __forceinline__ void load_strip(const Layout& tile, int first_column,
+                                           TokenTiles& values) {
   visit_strip<Element>(tile, first_column, values, [](auto stored, float& first, float& second) {
-    float2 pair;
-    if constexpr (kIsFloat<Element>) {
-      pair = stored;
-    } else {
-      pair = gpu::unpack<Element>(stored);
-    }
+    const float2 pair = widen<Element>(stored);
     first = pair.x;
     second = pair.y;
   });
 }
 
-template <typename Element>
-__device__ __forceinline__ void load_written_values(const Problem& problem,
-                                                    const Stage<Element>& stage, int first_column,
-                                                    TokenTiles& values) {
+template <typename Element, typename Stage>
+__device__ __forceinline__ void load_written_values(const Problem& problem, const Stage& stage,
+                                                    int first_column, TokenTiles& values) {
   load_strip<Element>(stage.values(), first_column, values);
   if (problem.w.present()) {
     TokenTiles gates;
@@ -82,28 +77,24 @@ __device__ __forceinline__ void load_written_values(const Problem& problem,
   }
 }
 
-template <typename Element>
-__device__ __forceinline__ void solve_updates(const ChunkRecord& record, const TokenTiles& values,
-                                              const TokenTiles& stored, TokenTiles& updates) {
-  TokenTiles residuals;
+// Turns values into residuals.
+__device__ __forceinline__ void subtract_stored(const ChunkRecord& record, const TokenTiles& stored,
+                                                TokenTiles& values) {
 #pragma unroll
   for (int tile = 0; tile < kTokenTiles; ++tile) {
     const float2 erase =
         *reinterpret_cast<const float2*>(&record.erase[8 * tile + 2 * quad_lane()]);
 #pragma unroll
     for (int element = 0; element < 4; ++element) {
-      residuals[tile][element] = fmaf(element % 2 == 0 ? -erase.x : -erase.y, stored[tile][element],
-                                      values[tile][element]);
-      updates[tile][element] = 0;
+      values[tile][element] -= (element % 2 == 0 ? erase.x : erase.y) * stored[tile][element];
     }
   }
-  multiply_triangle<kIsFloat<Element>>(record.solve, residuals, updates);
 }
 
 // Whether an entry of this lane may reach `limit` within the chunk. Decays are at most 1, so an
 // entry stays under its start plus every |k| |u|.
-template <typename Element, int kKeys>
-__device__ __forceinline__ bool may_reach(float limit, const Strip<Element, kKeys>& strip,
+template <int kTiles>
+__device__ __forceinline__ bool may_reach(float limit, const float (&state)[kTiles][4],
                                           const ChunkRecord& record, const TokenTiles& updates) {
   constexpr float kRoundingMargin = 0.9F;
   float added[2] = {};
@@ -112,25 +103,20 @@ __device__ __forceinline__ bool may_reach(float limit, const Strip<Element, kKey
     added[index % 4 / 2] += fabsf(updates[index / 4][index % 4]) *
                             record.reach[index / 4 * 8 + 2 * quad_lane() + index % 2];
   }
-  const float2 bound = {largest_magnitude(strip.tiles, 0) + quad_sum(added[0]),
-                        largest_magnitude(strip.tiles, 1) + quad_sum(added[1])};
+  const float2 bound = {largest_magnitude(state, 0) + quad_sum(added[0]),
+                        largest_magnitude(state, 1) + quad_sum(added[1])};
   return !(bound.x < kRoundingMargin * limit) || !(bound.y < kRoundingMargin * limit);  // or NaN
 }
 
 // `outputs` comes as Q S.
-template <typename Element>
-__device__ __forceinline__ void write_outputs(const Stage<Element>& stage, int first_column,
+template <typename Element, typename Stage>
+__device__ __forceinline__ void write_outputs(const Stage& stage, int first_column,
                                               const TokenTiles& updates, TokenTiles& outputs) {
-  scale_tokens(outputs, stage.record().read);
+  scale_tokens(outputs, stage.record().read, outputs);
   multiply_triangle<kIsFloat<Element>>(stage.record().attention, updates, outputs);
-  visit_strip<Element>(stage.values(), first_column, outputs,
-                       [](auto& stored, float first, float second) {
-                         if constexpr (kIsFloat<Element>) {
-                           stored = {first, second};
-                         } else {
-                           stored = gpu::pack<Element>(first, second);
-                         }
-                       });
+  visit_strip<Element>(
+      stage.values(), first_column, outputs,
+      [](auto& stored, float first, float second) { stored = narrow<Element>(first, second); });
 }
 
 }  // namespace deltarule::detail::sm80

@@ -18,7 +18,6 @@ struct alignas(16) Gram {
   float query_key[kChunk][kPitch];
   float key_squares[kChunk];
   float query_squares[kChunk];
-  float4 row_scales[kChunk];
 };
 
 // One chunk of one head.

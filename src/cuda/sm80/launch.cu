@@ -6,14 +6,17 @@
 namespace deltarule::detail::gpu {
 namespace {
 
-TokenView decayed_rows(const Problem& problem, const Sm80Plan& plan, std::byte* memory,
+// Decayed rows belong to value heads, and split ones to q/k heads.
+TokenView operand_rows(const Problem& problem, const Sm80Plan& plan, std::byte* memory,
                        size_t index) {
+  const bool split = plan.scan.splits_rows;
   return {.data = memory + plan.operands + index * plan.operand_bytes,
           .batch_stride = problem.tokens * plan.operand_keys,
           .token_stride = plan.operand_keys,
           .head_stride = problem.batch * problem.tokens * plan.operand_keys,
-          .heads = problem.value_heads,
-          .dtype = problem.q.dtype,
+          .heads = split ? problem.k.heads : problem.value_heads,
+          .head_divisor = split ? problem.k.head_divisor : 1,
+          .dtype = split ? DELTARULE_F16 : problem.q.dtype,
           .per_channel = true};
 }
 
@@ -21,18 +24,17 @@ sm80::Workspace lay_out(const Problem& problem, const Sm80Plan& plan, std::byte*
   sm80::Workspace workspace;
   workspace.scan = plan.scan;
   workspace.chunks = static_cast<int32_t>(plan.chunks);
+  workspace.siblings = plan.siblings;
   workspace.records = memory;
   if (plan.indexed) {
     workspace.chunk_table = reinterpret_cast<sm80::ChunkRows*>(memory + plan.chunk_table);
     workspace.first_chunks = reinterpret_cast<int32_t*>(memory + plan.first_chunks);
   }
-  if (problem.variant == Variant::kScalar) {
-    workspace.erasing_keys = problem.k;
-    workspace.queries = problem.q;
-  } else {
-    workspace.erasing_keys = decayed_rows(problem, plan, memory, 0);
-    workspace.queries = decayed_rows(problem, plan, memory, 1);
-    workspace.writing_keys = decayed_rows(problem, plan, memory, 2);
+  const bool prepared = plan.operand_keys > 0;
+  workspace.erasing_keys = prepared ? operand_rows(problem, plan, memory, 0) : problem.k;
+  workspace.queries = prepared ? operand_rows(problem, plan, memory, 1) : problem.q;
+  if (problem.variant != Variant::kScalar) {
+    workspace.writing_keys = operand_rows(problem, plan, memory, 2);
   }
   return workspace;
 }
@@ -41,7 +43,8 @@ template <typename Element>
 Status prepare_and_scan(const Problem& problem, const sm80::Workspace& workspace,
                         const Queue& queue) {
   DELTARULE_TRY(sm80::launch_prepare<Element>(problem, workspace, queue));
-  return sm80::launch_scan<Element>(problem, workspace, queue);
+  return workspace.scan.wgmma ? sm80::launch_wgmma_scan<Element>(problem, workspace, queue)
+                              : sm80::launch_scan<Element>(problem, workspace, queue);
 }
 
 }  // namespace

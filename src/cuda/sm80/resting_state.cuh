@@ -2,30 +2,10 @@
 // that meets global memory, the registers and the token loop.
 #pragma once
 
-#include "core/sequence.hpp"
-#include "cuda/ptx/opaque.cuh"
+#include "cuda/sm80/slice.cuh"
 #include "cuda/sm80/tile_copy.cuh"
-#include "cuda/sm80/workspace.hpp"
 
 namespace deltarule::detail::sm80 {
-
-// The part of the problem that one scan block owns.
-struct Slice {
-  int64_t batch;
-  int64_t first_row;
-  int head;
-  int first_column;
-  int columns;  // that exist
-
-  [[nodiscard]] __device__ __forceinline__ Rows key_rows(const TokenView& view, int position,
-                                                         int key_dim) const {
-    return token_rows(view, batch, first_row + position, head, key_dim);
-  }
-  [[nodiscard]] __device__ __forceinline__ Rows value_rows(const TokenView& view,
-                                                           int position) const {
-    return token_rows(view, batch, first_row + position, head, columns, first_column);
-  }
-};
 
 class RestingState {
  public:

@@ -70,7 +70,7 @@ __device__ __forceinline__ int run_shared_strips(const Problem& problem, const W
     TokenTiles product[1];
     TokenTiles outputs;
     TokenTiles stored;
-    TokenTiles updates;
+    TokenTiles updates = {};
     bring(kQueries, [&] {
       mover.load_queries(stage, chunk);
       mover.load_record_and_values(stage, chunk);
@@ -79,19 +79,20 @@ __device__ __forceinline__ int run_shared_strips(const Problem& problem, const W
     sum_key_groups(shape, product[0], outputs);
     bring(kErasingKeys, [&] { mover.load_erasing_keys(stage, chunk); });
     strip.project({tile}, first_key, product);
-    load_written_values(problem, stage, first_column, values);
+    load_written_values<Element>(problem, stage, first_column, values);
     sum_key_groups(shape, product[0], stored);
-    solve_updates<Element>(stage.record(), values, stored, updates);
+    subtract_stored(stage.record(), stored, values);
+    multiply_triangle<kIsFloat<Element>>(stage.record().solve, values, updates);
     if (__syncthreads_or(stage.record().grows != 0 ||
-                         (problem.state_limit > 0 &&
-                          may_reach(problem.state_limit, strip, stage.record(), updates))) != 0) {
+                         (problem.state_limit > 0 && may_reach(problem.state_limit, strip.tiles,
+                                                               stage.record(), updates))) != 0) {
       break;
     }
     if (first_key == 0) {
-      write_outputs(stage, first_column, updates, outputs);
+      write_outputs<Element>(stage, first_column, updates, outputs);
     }
     bring(kWritingKeys, [&] { mover.load_writing_keys(stage, chunk); });
-    scale_tokens(updates, stage.record().carry);
+    scale_tokens(updates, stage.record().carry, updates);
     strip.update(stage.decays(), tile, first_key, updates);
     if (moves) {
       mover.store_outputs(stage, chunk);

@@ -88,18 +88,20 @@ __device__ __forceinline__ bool take_chunk(const Problem& problem, const ScanSha
   const bool grows = record.grows != 0;
   TokenTiles values;
   TokenTiles products[2];
-  TokenTiles updates;
-  load_written_values(problem, stage, first_column, values);
+  TokenTiles updates = {};
+  load_written_values<Element>(problem, stage, first_column, values);
   strip.project({stage.key_tile(stage.layout.erasing_keys), stage.key_tile(stage.layout.queries)},
                 0, products);
-  solve_updates<Element>(record, values, products[0], updates);
-  if (grows || (problem.state_limit > 0 &&
-                ptx::sync_threads_any(kLimitBarrier, 32 * shape.strips,
-                                      may_reach(problem.state_limit, strip, record, updates)))) {
+  subtract_stored(record, products[0], values);
+  multiply_triangle<kIsFloat<Element>>(record.solve, values, updates);
+  if (grows ||
+      (problem.state_limit > 0 &&
+       ptx::sync_threads_any(kLimitBarrier, 32 * shape.strips,
+                             may_reach(problem.state_limit, strip.tiles, record, updates)))) {
     return false;
   }
-  write_outputs(stage, first_column, updates, products[1]);
-  scale_tokens(updates, record.carry);
+  write_outputs<Element>(stage, first_column, updates, products[1]);
+  scale_tokens(updates, record.carry, updates);
   strip.update(stage.decays(), stage.key_tile(stage.layout.writing_keys), 0, updates);
   return true;
 }
