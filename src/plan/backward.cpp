@@ -123,8 +123,10 @@ bool suits_hopper(const Problem& problem, const Gradients& gradients, const Chip
       problem.tokens > INT32_MAX / 2) {
     return false;
   }
-  const auto in_tiles = [](const TokenView& view, int32_t columns) {
-    return !view.present() || is_ready(view, columns, Plan{.wide = true});
+  Plan wide;
+  wide.wide = true;
+  const auto in_tiles = [&wide](const TokenView& view, int32_t columns) {
+    return !view.present() || is_ready(view, columns, wide);
   };
   const int32_t keys = problem.key_dim;
   if (!in_tiles(gradients.q, keys) || !in_tiles(gradients.k, keys) ||

@@ -166,14 +166,15 @@ __device__ __forceinline__ void begin_load(Tile& tile, const TileAddress<Tile>& 
 // Widens the bf16 pairs that begin_load() left packed.
 template <typename Tile>
 __device__ __forceinline__ void finish_load(Tile& tile, int dtype) {
-  if (!Tile::kVectorised || __builtin_expect(dtype != DELTARULE_BF16, 1)) {
-    return;
-  }
+  if constexpr (Tile::kVectorised) {
+    if (__builtin_expect(dtype == DELTARULE_BF16, 0)) {
 #pragma unroll
-  for (int run = 0; run < Tile::kRuns; ++run) {
-    const float2 low = unpack<Bf16>(__float_as_uint(tile.in_run(run, 0)));
-    const float2 high = unpack<Bf16>(__float_as_uint(tile.in_run(run, 1)));
-    tile.set_run(run, make_float4(low.x, low.y, high.x, high.y));
+      for (int run = 0; run < Tile::kRuns; ++run) {
+        const float2 low = unpack<Bf16>(__float_as_uint(tile.in_run(run, 0)));
+        const float2 high = unpack<Bf16>(__float_as_uint(tile.in_run(run, 1)));
+        tile.set_run(run, make_float4(low.x, low.y, high.x, high.y));
+      }
+    }
   }
 }
 

@@ -20,8 +20,6 @@ inline constexpr int kWideStateBytes = kWide * kWide * 2;
 // Two warpgroups compute, and a third gives them its registers and moves the data.
 inline constexpr int kBlockThreads = 3 * kGroupThreads;
 inline constexpr int kLaunchRegisters = 168;
-inline constexpr int kComputeRegisters = 224;
-inline constexpr int kMoveRegisters = 56;
 
 struct PanelPlace {
   static constexpr int kPlanes = 1;
@@ -97,7 +95,6 @@ __device__ __forceinline__ void add_rows(Sums<kWideBlocks>& sums,
 // Starts sums = rows columns^T.
 __device__ __forceinline__ void start_pairs(Sums<kChunkBlocks>& sums, const Panels& rows,
                                             const Panels& columns) {
-  sums.pin();
   ptx::wgmma_fence();
 #pragma unroll
   for (int block = 0; block < kWideBlocks; ++block) {

@@ -6,6 +6,9 @@
 namespace deltarule::detail::backward {
 namespace {
 
+constexpr int kComputeRegisters = 232;
+constexpr int kMoveRegisters = 40;
+
 // The first index is 1 for the adjoints.
 struct ScanMaps {
   RowMap values[2], results[2];
@@ -125,7 +128,6 @@ __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, i
   notes.handover.full.wait(ring.turn());
   Sums<kChunkBlocks> stored;
   pin(packed);
-  stored.pin();
   ptx::wgmma_wait<0>();  // nothing is running, but ptxas would otherwise wait before the decay
   ptx::wgmma_fence();
 #pragma unroll

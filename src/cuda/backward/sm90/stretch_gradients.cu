@@ -15,6 +15,9 @@
 namespace deltarule::detail::backward {
 namespace {
 
+constexpr int kComputeRegisters = 224;
+constexpr int kMoveRegisters = 56;
+
 using Row = Sums<kWideBlocks>;
 using Total = Left<1>[kWideBlocks];  // over an item's units so far
 

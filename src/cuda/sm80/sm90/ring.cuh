@@ -90,8 +90,8 @@ class RingStage {
   [[nodiscard]] __device__ __forceinline__ StageHead& head() const {
     return *reinterpret_cast<StageHead*>(data());
   }
-  [[nodiscard]] __device__ __forceinline__ const ChunkRecord& record() const {
-    return *reinterpret_cast<const ChunkRecord*>(data() + kStageHeadBytes);
+  [[nodiscard]] __device__ __forceinline__ ChunkRecord& record() const {
+    return *reinterpret_cast<ChunkRecord*>(data() + kStageHeadBytes);
   }
   [[nodiscard]] __device__ __forceinline__ const float* decays() const {
     return reinterpret_cast<const float*>(&record() + 1);
