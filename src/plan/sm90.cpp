@@ -1,6 +1,7 @@
 #include "plan/sm90.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "plan/plan.hpp"
@@ -14,6 +15,7 @@ using sm90::kChunk;
 using sm90::kHeadDim;
 
 constexpr int64_t kIndexLimit = int64_t{1} << 30;  // rows, slots and items are counted in 32 bits
+constexpr size_t kStateBytes = sizeof(float) * kHeadDim * kHeadDim;
 
 // A [V, K] state moves two keys at a time.
 bool moves_as_fragments(const StateView& view) {
@@ -38,17 +40,18 @@ int32_t most_state_groups(const Problem& problem) {
 }
 
 // The times are those of an H100 SXM; only their ratios matter.
-CostModel cost_model(const Problem& problem, const Chip& chip, int32_t groups,
-                     int32_t summary_groups) {
+CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_groups) {
   const int32_t heads = problem.value_heads;
   CostModel model;
   model.blocks = chip.multiprocessors;
   if (problem.variant == Variant::kScalar) {
-    model.outputs = {heads * 2 / groups, groups == 1 ? 1.15F : 1.8F, 2.0F * groups};
-    model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 0.8F : 1.2F, 2.0F};
+    model.outputs[0] = {heads * 2, 1.55F, 2.0F};
+    model.outputs[1] = {heads, 2.5F, 4.0F};
+    model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 1.2F : 2.0F, 2.0F};
   } else {
-    model.outputs = {heads * 2, 2.2F, 2.0F};
-    model.summaries = {heads * 4, 1.7F, 2.0F};
+    model.blocks -= model.blocks % 2;  // in clusters of two
+    model.outputs[0] = {heads * 2, 2.3F, 2.0F};
+    model.summaries = {heads * 4, 2.0F, 2.0F};
   }
   // Past two waves of segments, more of them cannot fill the chip any better.
   const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);
@@ -75,17 +78,18 @@ Lengths even_lengths(const Problem& problem) {
 }
 
 Lengths one_long_sequence(const Problem& problem) {
-  return {chunks_in(problem.tokens), 1, 1, static_cast<int32_t>(problem.sequences - 1)};
+  const int64_t others = problem.stepped_length > 0 ? 0 : problem.sequences - 1;
+  return {chunks_in(problem.tokens), 1, 1, static_cast<int32_t>(others)};
 }
 
-float fastest_us(const CostModel& model, const Lengths& lengths, bool split) {
+float fastest_us(const CostModel& model, int32_t groups, const Lengths& lengths, bool split) {
   const int32_t most_pieces = split ? std::min(sm90::kMostPieces, model.boundary_capacity) : 1;
   float fastest = std::numeric_limits<float>::infinity();
   for (int32_t pieces = 1; pieces <= std::max(1, most_pieces); ++pieces) {
     sm90::Cut cut{.limit = ceil_div(lengths.longest, pieces)};
     cut.add(lengths.longest, lengths.count);
     cut.add(lengths.other, lengths.other_count);
-    fastest = std::min(fastest, sm90::predicted_us(model, cut));
+    fastest = std::min(fastest, sm90::predicted_us(model, groups, cut));
   }
   return fastest;
 }
@@ -100,7 +104,7 @@ Candidate best_shape(const Problem& problem, const Chip& chip, const Lengths& le
   Candidate best;
   for (int32_t groups = 1; groups <= most_state_groups(problem); ++groups) {
     for (int32_t summary = 1; summary <= most_state_groups(problem); ++summary) {
-      const float us = fastest_us(cost_model(problem, chip, groups, summary), lengths, split);
+      const float us = fastest_us(cost_model(problem, chip, summary), groups, lengths, split);
       if (us < best.us) {
         best = {groups, summary, us};
       }
@@ -109,18 +113,39 @@ Candidate best_shape(const Problem& problem, const Chip& chip, const Lengths& le
   return best;
 }
 
-// Launching the split's kernels costs a few microseconds even when the device decides against it,
-// so a batch that is only possibly lopsided must stand to gain much.
-bool lopsided_batch_needs_split(const Problem& problem, const Chip& chip) {
-  constexpr float kWorthwhileGain = 2;
-  const Lengths lengths = one_long_sequence(problem);
-  return problem.cu_seqlens.present() &&
-         best_shape(problem, chip, lengths, false).us >
-             kWorthwhileGain * best_shape(problem, chip, lengths, true).us;
+// The leading block gives outputs for a share x of the chunks, at c each. The other passes those at
+// s each and then gives the rest, so they end together when x c = x s + (1 - x) c.
+float lead_share(const CostModel& half_heads) {
+  const float outputs = half_heads.outputs[0].chunk_us;
+  return outputs / (2 * outputs - half_heads.summaries.chunk_us);
+}
+
+// Checkpoints cut the leading block's chunks alone, which would show in the bits.
+float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths) {
+  constexpr float kCopyUs = 2;
+  const CostModel model = cost_model(problem, chip, 1);
+  const sm90::PassCost& pass = model.outputs[0];
+  if (2 * problem.sequences * pass.items_per_segment > model.blocks ||
+      (problem.invariant && problem.checkpoints.present())) {
+    return std::numeric_limits<float>::infinity();
+  }
+  const float chunks = std::ceil(static_cast<float>(lengths.longest) * lead_share(model));
+  return chunks * pass.chunk_us + pass.item_us + kCopyUs;
+}
+
+Sm90Plan shared_plan(const Problem& problem, const Chip& chip) {
+  Sm90Plan plan;
+  plan.model = cost_model(problem, chip, 1);
+  plan.model.boundary_capacity = 0;
+  plan.model.outputs[1] = {};
+  plan.lead_share = lead_share(plan.model);
+  if (problem.initial_state.present()) {
+    plan.workspace_bytes = problem.sequences * problem.value_heads * kStateBytes;
+  }
+  return plan;
 }
 
 void lay_out_workspace(const Problem& problem, Sm90Plan& plan) {
-  constexpr size_t kStateBytes = sizeof(float) * kHeadDim * kHeadDim;
   const auto capacity = static_cast<size_t>(plan.model.boundary_capacity);
   size_t used = sizeof(Sm90Counts);
   const auto reserve = [&](size_t bytes) {
@@ -148,28 +173,42 @@ bool sm90_accepts(const Problem& problem, const Chip& /*chip*/) {
          moves_as_fragments(problem.final_state) && moves_as_fragments(problem.checkpoints);
 }
 
+// The host cannot see a packed batch's lengths, so it plans for even ones, and lets the device
+// choose among more if one long sequence would gain much by it. Each option costs a few
+// microseconds of launches even when it is not taken.
 Sm90Plan plan_sm90(const Problem& problem, const Chip& chip) {
+  constexpr float kGainWorthASplit = 2;
+  constexpr float kGainWorthAShape = 1.2F;
   const bool can_order = problem.sequences <= sm90::kMostOrderedSequences;
-  Candidate shape = best_shape(problem, chip, even_lengths(problem), false);
-  bool split = false;
-  if (can_order && !problem.invariant) {
-    const Candidate cut = best_shape(problem, chip, even_lengths(problem), true);
-    split = cut.us < shape.us || lopsided_batch_needs_split(problem, chip);
-    shape = cut.us < shape.us || !split
-                ? cut
-                : best_shape(problem, chip, one_long_sequence(problem), true);
+  const bool can_split = can_order && !problem.invariant;
+  const bool uneven = can_order && problem.cu_seqlens.present() && problem.sequences > 1;
+  const Lengths even = even_lengths(problem);
+  const Lengths lopsided = uneven ? one_long_sequence(problem) : even;
+
+  const Candidate expected = best_shape(problem, chip, even, can_split);
+  const bool splits_even = expected.us < best_shape(problem, chip, even, false).us;
+  const bool splits_lopsided = best_shape(problem, chip, lopsided, false).us >
+                               kGainWorthASplit * best_shape(problem, chip, lopsided, can_split).us;
+  if (shared_us(problem, chip, even) < expected.us && !(uneven && splits_lopsided)) {
+    return shared_plan(problem, chip);
   }
+  const bool split = splits_even || splits_lopsided;
+  const Candidate other = best_shape(problem, chip, lopsided, split);
 
   Sm90Plan plan;
-  plan.state_groups = shape.groups;
-  plan.summary_state_groups = shape.summary_groups;
-  plan.model = cost_model(problem, chip, shape.groups, shape.summary_groups);
+  plan.summary_state_groups = (splits_even ? expected : other).summary_groups;
+  plan.model = cost_model(problem, chip, plan.summary_state_groups);
   if (!split) {
     plan.model.boundary_capacity = 0;
   }
-  const bool several_waves =
-      problem.sequences * plan.model.outputs.items_per_segment > chip.multiprocessors;
-  plan.scheduled = split || (can_order && problem.cu_seqlens.present() && several_waves);
+  const bool both_shapes =
+      fastest_us(plan.model, expected.groups, lopsided, split) > kGainWorthAShape * other.us;
+  if (!both_shapes) {
+    plan.model.outputs[2 - expected.groups] = {};
+  }
+  const int64_t items =
+      problem.sequences * plan.model.outputs[expected.groups - 1].items_per_segment;
+  plan.scheduled = split || both_shapes || (uneven && items > plan.model.blocks);
   if (plan.scheduled) {
     lay_out_workspace(problem, plan);
   }

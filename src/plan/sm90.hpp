@@ -26,15 +26,16 @@ struct Sm90Split {
 };
 
 struct Sm90Counts {
-  int32_t segments;
+  int32_t segments[2];  // for each shape of block: all for one, and none for the other
   int32_t summaries;
   int32_t splits;
 };
 
 struct Sm90Plan {
   // Warpgroups that hold state in each block: 2 for a whole head, 1 for half its value columns.
-  int32_t state_groups = 1;
   int32_t summary_state_groups = 1;
+  // If not zero, two blocks share each item, and the first gives this share of its outputs.
+  float lead_share = 0;
   bool scheduled = false;  // a first kernel orders the sequences, and splits them if that pays
   sm90::CostModel model;
 
@@ -45,6 +46,9 @@ struct Sm90Plan {
   size_t boundaries_at = 0;
   size_t workspace_bytes = 0;
 
+  [[nodiscard]] bool launches(int32_t state_groups) const {
+    return model.outputs[state_groups - 1].items_per_segment > 0;
+  }
   [[nodiscard]] bool may_split() const { return model.boundary_capacity > 0; }
 };
 

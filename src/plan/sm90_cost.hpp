@@ -27,7 +27,8 @@ struct PassCost {
 struct CostModel {
   int32_t blocks = 0;
   int32_t boundary_capacity = 0;  // segments of split sequences that the workspace can hold
-  PassCost outputs;
+  // For blocks of one state warpgroup, and of two. A shape that is not launched has no items.
+  PassCost outputs[2];
   PassCost summaries;
 };
 
@@ -58,11 +59,14 @@ DELTARULE_SHARED float waves_us(const PassCost& pass, int32_t segments, int32_t 
   return static_cast<float>(waves) * (static_cast<float>(chunks) * pass.chunk_us + pass.item_us);
 }
 
-// Infinite for a cut that the workspace cannot hold or whose segments are too short.
-DELTARULE_SHARED float predicted_us(const CostModel& model, const Cut& cut) {
+// Infinite for a shape that is not launched, or a cut that the workspace cannot hold or whose segments are too short.
+DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t groups, const Cut& cut) {
   constexpr float kExtraLaunchesUs = 9;
   constexpr float kCombineStepUs = 0.9F;
-  const PassCost& pass = model.outputs;
+  const PassCost& pass = model.outputs[groups - 1];
+  if (pass.items_per_segment == 0) {
+    return __builtin_huge_valf();
+  }
   const float latest = waves_us(pass, cut.long_segments, cut.limit, model.blocks);
   const float mean = (cut.chunks * pass.chunk_us + cut.segments * pass.item_us) *
                      static_cast<float>(pass.items_per_segment) / static_cast<float>(model.blocks);

@@ -116,8 +116,13 @@ TEST(HopperPlan, TakesLongInputsWithHeadsOf128) {
 }
 
 TEST(HopperPlan, SplitsTheValuesOnlyWhileThatFillsTheChip) {
-  EXPECT_EQ(hopper_plan(qwen(2, 512)).state_groups, 1);
-  EXPECT_EQ(hopper_plan(qwen(4, 512)).state_groups, 2);
+  EXPECT_FALSE(hopper_plan(qwen(2, 512)).launches(2));
+  EXPECT_FALSE(hopper_plan(qwen(4, 512)).launches(1));
+}
+
+TEST(HopperPlan, SharesASequenceOnlyWhileBlocksAreIdle) {
+  EXPECT_GT(hopper_plan(qwen(1, 8192)).lead_share, 0.5F);
+  EXPECT_EQ(hopper_plan(qwen(2, 8192)).lead_share, 0.0F);
 }
 
 TEST(HopperPlan, SplitsALongSequenceOfFewHeadsUnlessInvariant) {

@@ -17,4 +17,9 @@ __device__ __forceinline__ void wait_for_cluster() {
 #endif
 }
 
+// For every thread of the cluster. Orders memory, and publishes the blocks' new mbarriers.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 }  // namespace deltarule::detail::ptx

@@ -15,7 +15,8 @@ struct Operand {
 
   __device__ __forceinline__ static Operand at(uint32_t address) {
     constexpr uint32_t kPanelStride = 8192 / 16;
-    return {address / 16 | kPanelStride << 16U};
+    constexpr uint32_t kWithinBlock = 0x3ffff;  // higher bits hold the rank in a cluster
+    return {(address & kWithinBlock) / 16 | kPanelStride << 16U};
   }
   [[nodiscard]] __device__ __forceinline__ Operand advanced(uint32_t bytes) const {
     return {low + bytes / 16};

@@ -34,6 +34,8 @@ struct Arguments {
   Problem problem;
   Schedule schedule;
   Pass pass = Pass::kOutputs;
+  float lead_share = 0;           // as in Sm90Plan
+  bool starts_from_copy = false;  // sequence s starts from boundary slot s
 };
 
 template <typename Element, Variant kVariant, int kStateGroups>
@@ -41,6 +43,7 @@ Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& que
 
 Status launch_scheduler(const Arguments& arguments, const CostModel& model,
                         const gpu::Queue& queue);
+Status launch_start_copies(const Arguments& arguments, const gpu::Queue& queue);
 Status launch_combine(const Arguments& arguments, const CostModel& model, const gpu::Queue& queue);
 
 }  // namespace deltarule::detail::sm90

@@ -6,52 +6,69 @@
 
 namespace deltarule::detail::sm90 {
 
-// Publishes the depths, and gives the log decay from the block's rounded middle to its start.
-__device__ __forceinline__ void publish_depths(Channels& origin, const BlockGates& sums,
-                                               ChannelDecay& decay, const Lane& lane) {
-  const int first = kLaneChannels * lane.index;
-  const Channels& to_middle = sums.halves[0].tokens[kHalfBlock - 1];
-  const Channels& to_end = sums.halves[1].tokens[kHalfBlock - 1];
-  *reinterpret_cast<float4*>(decay.block_sums[lane.warp] + first) =
-      make_float4(to_end[0], to_end[1], to_end[2], to_end[3]);
+struct Depths {
+  Channels origin;  // the log decay from the block's rounded middle to this half's start
+  Channels end;     // and from the chunk's start to this half's end
+};
+
+// Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+
+// The first half's end is the block's middle, so each half publishes the depth at its own end.
+__device__ __forceinline__ Depths publish_depths(const Gates& sums, ChannelDecay& decay,
+                                                 const Lane& lane) {
+  const bool second = half_of(lane) == 1;
+  const Channels& own = sums.tokens[kHalfBlock - 1];
+  Channels to_middle;
+  Channels to_own_end;
+#pragma unroll
+  for (int channel = 0; channel < kLaneChannels; ++channel) {
+    to_middle[channel] = __shfl_sync(kFullWarp, own[channel], lane.index & 15);
+    to_own_end[channel] = second ? to_middle[channel] + own[channel] : own[channel];
+  }
+  const auto sums_of = [&](int block) -> float4& {
+    return *reinterpret_cast<float4*>(decay.block_sums[block] + first_column(lane));
+  };
+  if (second) {
+    sums_of(lane.warp) = make_float4(to_own_end[0], to_own_end[1], to_own_end[2], to_own_end[3]);
+  }
   sync_group();
   Channels start = {};
 #pragma unroll
   for (int block = 0; block < kBlocks - 1; ++block) {
-    if (block < lane.warp) {
-      const float4 earlier = *reinterpret_cast<const float4*>(decay.block_sums[block] + first);
-      start[0] += earlier.x;
-      start[1] += earlier.y;
-      start[2] += earlier.z;
-      start[3] += earlier.w;
-    }
+    const float4 earlier = block < lane.warp ? sums_of(block) : float4{};
+    start[0] += earlier.x;
+    start[1] += earlier.y;
+    start[2] += earlier.z;
+    start[3] += earlier.w;
   }
   sync_group();  // the depths take the sums' place
 
-  uint32_t depths[2][kLaneChannels];
+  Depths depths;
+  uint32_t rounded[kLaneChannels];
 #pragma unroll
   for (int channel = 0; channel < kLaneChannels; ++channel) {
-    // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
-    constexpr float kRounder = 0x1.8p23F;
-    const float end = start[channel] + to_end[channel];
-    const float middle_depth = kRounder - (start[channel] + to_middle[channel]);
-    const float end_depth = kRounder - end;
-    origin[channel] = start[channel] + (middle_depth - kRounder);
-    depths[0][channel] = __float_as_uint(middle_depth);
-    depths[1][channel] = __float_as_uint(end_depth);
-    if (lane.warp == kBlocks - 1) {
-      decay.rest[first + channel] = ptx::exp2(end + (end_depth - kRounder));
-    }
+    const float middle = start[channel] + to_middle[channel];
+    depths.origin[channel] = (second ? middle : start[channel]) + ((kRounder - middle) - kRounder);
+    depths.end[channel] = start[channel] + to_own_end[channel];
+    rounded[channel] = __float_as_uint(kRounder - depths.end[channel]);
   }
+  reinterpret_cast<uint2*>(decay.depth[2 * lane.warp])[lane.index] = make_uint2(
+      __byte_perm(rounded[0], rounded[1], 0x5410), __byte_perm(rounded[2], rounded[3], 0x5410));
+  return depths;
+}
+
+// By the lanes that hold the chunk's end.
+__device__ __forceinline__ void publish_chunk_decay(PanelDecay& decay, const Channels& end,
+                                                    const Lane& lane) {
 #pragma unroll
-  for (int point = 0; point < 2; ++point) {
-#pragma unroll
-    for (int pair = 0; pair < 2; ++pair) {
-      uint2& entry =
-          decay.depth[2 * lane.warp + point][lane.index >> 2][(lane.index & 1) * 2 + pair];
-      reinterpret_cast<uint32_t*>(&entry)[lane.index >> 1 & 1] =
-          __byte_perm(depths[point][2 * pair], depths[point][2 * pair + 1], 0x5410);
-    }
+  for (int channel = 0; channel < kLaneChannels; channel += 2) {
+    const float depths[] = {(kRounder - end[channel]) - kRounder,
+                            (kRounder - end[channel + 1]) - kRounder};
+    const int column = first_column(lane) + channel;
+    decay.whole.put_pair(column, ptx::exp2(-depths[0]), ptx::exp2(-depths[1]));
+    decay.rest.put_pair(column, ptx::exp2(end[channel] + depths[0]),
+                        ptx::exp2(end[channel + 1] + depths[1]));
   }
 }
 
@@ -68,13 +85,19 @@ __device__ __forceinline__ uint2 multiply_four(uint2 left, uint2 right) {
   return make_uint2(multiply_bf16(left.x, right.x), multiply_bf16(left.y, right.y));
 }
 
+// This lane's four channels of one of its tokens.
+__device__ __forceinline__ uint2& own_entry(Panel (&tile)[2], int token, const Lane& lane) {
+  const int half = 2 * lane.warp + half_of(lane);
+  return *reinterpret_cast<uint2*>(tile[ptx::cluster_rank()].bytes + half * kHalfBlock * kRowBytes +
+                                   Panel::offset(token, first_column(lane)));
+}
+
 // The activation of GDN-2's erase gates, in place.
-__device__ __forceinline__ void activate_erasers(const Problem& problem, Panel* erasers,
+__device__ __forceinline__ void activate_erasers(const Problem& problem, ChannelTiles& tiles,
                                                  const Lane& lane) {
 #pragma unroll 2
-  for (int token = 0; token < kBlock; ++token) {
-    auto& entry = erasers[lane.index >> 4].at<uint2>(lane.warp * kBlock + token,
-                                                     (lane.index & 15) * kLaneChannels);
+  for (int token = 0; token < kHalfBlock; ++token) {
+    uint2& entry = own_entry(tiles.erasers, token, lane);
     Channels values;
     unpack_four(values, entry);
 #pragma unroll
@@ -87,48 +110,39 @@ __device__ __forceinline__ void activate_erasers(const Problem& problem, Panel* 
 
 // Rewrites the keys as columns, and the queries and the erasing keys as rows.
 template <typename Shape>
-__device__ __forceinline__ void fold_decay(BlockGates& sums, const Channels& origin,
-                                           const Stage<Shape>& stage, const Lane& lane) {
-  const int column = (lane.index & 15) * kLaneChannels;
-  int offset = (lane.index >> 4) * kPanelBytes + lane.warp * kBlockRowBytes;
-#pragma unroll 1
-  for (int half = 0; half < 2; ++half, offset += kHalfBlock * kRowBytes) {
+__device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& origin,
+                                           ChannelTiles& tiles, const Lane& lane) {
+  // The compiler cannot tell that the stores below leave later tokens alone.
+  uint2 keys[kHalfBlock];
 #pragma unroll
-    for (int token = 0; token < kHalfBlock; ++token) {
-      const auto entry = [&](Panel* tile) -> uint2& {
-        return *reinterpret_cast<uint2*>(reinterpret_cast<std::byte*>(tile) + offset +
-                                         Panel::offset(token, column));
-      };
-      const uint2 keys = entry(stage.tiles.keys);
-      const uint2 queries = entry(stage.tiles.queries);
-      Channels decay;
-      Channels growth;
+  for (int token = 0; token < kHalfBlock; ++token) {
+    keys[token] = own_entry(tiles.keys, token, lane);
+  }
 #pragma unroll
-      for (int channel = 0; channel < kLaneChannels; ++channel) {
-        const float exponent = origin[channel] + sums.halves[0].tokens[token][channel];
-        decay[channel] = ptx::exp2(exponent);
-        growth[channel] = ptx::exp2(-exponent);
-      }
-      entry(stage.tiles.queries) = multiply_four(queries, pack_four(decay));
-      Channels wide;
-      unpack_four(wide, keys);
-      if constexpr (Shape::kChannelGates) {
-        Channels erase;
-        unpack_four(erase, entry(stage.tiles.erasers));
-#pragma unroll
-        for (int channel = 0; channel < kLaneChannels; ++channel) {
-          decay[channel] *= erase[channel];
-        }
-      }
-#pragma unroll
-      for (int channel = 0; channel < kLaneChannels; ++channel) {
-        decay[channel] *= wide[channel];
-        growth[channel] *= wide[channel];
-      }
-      entry(stage.tiles.erasers) = pack_four(decay);
-      entry(stage.tiles.keys) = pack_four(growth);
+  for (int token = 0; token < kHalfBlock; ++token) {
+    const uint2 queries = own_entry(tiles.queries, token, lane);
+    Channels decay;
+    Channels growth;
+    Channels erase = {1.0F, 1.0F, 1.0F, 1.0F};
+    if constexpr (Shape::kChannelGates) {
+      unpack_four(erase, own_entry(tiles.erasers, token, lane));
     }
-    sums.halves[0] = sums.halves[1];
+#pragma unroll
+    for (int channel = 0; channel < kLaneChannels; ++channel) {
+      const float exponent = origin[channel] + sums.tokens[token][channel];
+      decay[channel] = ptx::exp2(exponent);
+      growth[channel] = ptx::exp2(-exponent);
+    }
+    own_entry(tiles.queries, token, lane) = multiply_four(queries, pack_four(decay));
+    Channels wide;
+    unpack_four(wide, keys[token]);
+#pragma unroll
+    for (int channel = 0; channel < kLaneChannels; ++channel) {
+      decay[channel] *= erase[channel] * wide[channel];
+      growth[channel] *= wide[channel];
+    }
+    own_entry(tiles.erasers, token, lane) = pack_four(decay);
+    own_entry(tiles.keys, token, lane) = pack_four(growth);
   }
 }
 

@@ -1,5 +1,5 @@
-// Reads per-channel gates and sums them. A warp takes one block of 16 tokens and a lane four
-// channels.
+// Reads per-channel gates and sums them. A warp takes one block of 16 tokens, and a lane four
+// channels of the block's panel over half of those tokens.
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
@@ -7,12 +7,12 @@
 
 namespace deltarule::detail::sm90 {
 
-inline constexpr int kLaneChannels = kHeadDim / 32;
+inline constexpr int kLaneChannels = 4;
 inline constexpr int kHalfBlock = kBlock / 2;
 
 using Channels = float[kLaneChannels];
 
-struct HalfGates {
+struct Gates {
   Channels tokens[kHalfBlock];
 
   template <typename Change>
@@ -27,11 +27,15 @@ struct HalfGates {
   }
 };
 
-// Loops work on one half and move the other into its place: unrolled, they would not fit the
-// instruction cache.
-struct BlockGates {
-  HalfGates halves[2];
-};
+__device__ __forceinline__ int half_of(const Lane& lane) { return lane.index >> 4; }
+
+// Within the panel, and within the head.
+__device__ __forceinline__ int first_column(const Lane& lane) {
+  return kLaneChannels * (lane.index & 15);
+}
+__device__ __forceinline__ int first_channel(const Lane& lane) {
+  return ptx::cluster_rank() * kGroupColumns + first_column(lane);
+}
 
 __device__ __forceinline__ void unpack_four(Channels& values, uint2 bits) {
   const float2 low = unpack<Bf16>(bits.x);
@@ -44,11 +48,11 @@ __device__ __forceinline__ void unpack_four(Channels& values, uint2 bits) {
 
 // Reads `count` tokens, from the chunk's token `first` on.
 template <typename Stored>
-__device__ __forceinline__ void load_gates_as(HalfGates& gates, int first, int count,
+__device__ __forceinline__ void load_gates_as(Gates& gates, int first, int count,
                                               const TokenView& view, const Chunk& chunk,
                                               const Lane& lane) {
   const Stored* row = static_cast<const Stored*>(view.data) + chunk.offset(view, chunk.decay_head) +
-                      first * view.token_stride + kLaneChannels * lane.index;
+                      first * view.token_stride + first_channel(lane);
 #pragma unroll
   for (int token = 0; token < kHalfBlock; ++token, row += view.token_stride) {
     Channels& values = gates.tokens[token];
@@ -71,7 +75,7 @@ __device__ __forceinline__ float softplus2(float x) {
 }
 
 // Turns raw gates into log decays.
-__device__ __forceinline__ void activate(HalfGates& gates, const Problem& problem,
+__device__ __forceinline__ void activate(Gates& gates, const Problem& problem,
                                          const Chunk& chunk, const Lane& lane) {
   const float rate = gpu::gate_rate(problem, chunk.decay_head);
   const bool bounded = problem.gate_activation == DELTARULE_GATE_BOUNDED;
@@ -80,7 +84,7 @@ __device__ __forceinline__ void activate(HalfGates& gates, const Problem& proble
 #pragma unroll
   for (int channel = 0; channel < kLaneChannels; ++channel) {
     bias[channel] = slope * gpu::load_parameter(problem.dt_bias, chunk.decay_head,
-                                                kLaneChannels * lane.index + channel);
+                                                first_channel(lane) + channel);
   }
   if (bounded) {
     gates.change([&](float raw, int, int channel) {
@@ -98,7 +102,7 @@ __device__ __forceinline__ void activate(HalfGates& gates, const Problem& proble
 // 2^-108. A token keeps at least 2^-25 of the state, which fp32 cannot tell from nothing. Only in a
 // channel that would still fall too far, and so forgets on most tokens, does it keep 2^-13.5.
 // Returns false if a gate is positive or NaN.
-__device__ __forceinline__ bool accumulate(HalfGates& gates, Channels& running) {
+__device__ __forceinline__ bool accumulate(Gates& gates) {
   constexpr float kFloor = -25.0F / gpu::kLog2E;
   constexpr float kHalfBlockFloor = -108.0F / gpu::kLog2E;
   bool decays = true;
@@ -112,41 +116,35 @@ __device__ __forceinline__ bool accumulate(HalfGates& gates, Channels& running) 
   for (float& floor : floors) {
     floor = floor < kHalfBlockFloor ? kHalfBlockFloor / kHalfBlock : kFloor;
   }
+  Channels running = {};
   gates.change([&](float g, int, int channel) {
     return running[channel] += fmaxf(g, floors[channel]) * gpu::kLog2E;
   });
   return decays;
 }
 
-// From gates in memory to running sums within the warp's block. Returns false as `accumulate` does.
-__device__ __forceinline__ bool sum_gates(BlockGates& sums, const Problem& problem,
-                                          const Chunk& chunk, const Lane& lane) {
-  Channels running = {};
-  bool decays = true;
-  HalfGates& half = sums.halves[1];
-  half = {};
-#pragma unroll 1
-  for (int part = 0; part < 2; ++part) {
-    const int first = lane.warp * kBlock + part * kHalfBlock;
-    const int count = chunk.count - first;
-    sums.halves[0] = half;
-    if (problem.g.dtype != DELTARULE_F32) {
-      load_gates_as<uint16_t>(half, first, count, problem.g, chunk, lane.afresh());
-    } else if (count < kHalfBlock) {
-      load_gates_as<float>(half, first, count, problem.g, chunk, lane.afresh());
-    } else {
-      load_gates_as<float>(half, first, kHalfBlock, problem.g, chunk, lane.afresh());
-    }
-    if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && count > 0) {
-      activate(half, problem, chunk, lane.afresh());
-      if (count < kHalfBlock) {
-        half.change([&](float g, int token, int) { return token < count ? g : 0.0F; });
-        __syncwarp();  // keeps this a branch, out of the way of whole chunks
-      }
-    }
-    decays = __all_sync(kFullWarp, accumulate(half, running)) != 0 && decays;
+// From gates in memory to running sums within each half block. Returns false, in the whole warp, as
+// `accumulate` does.
+__device__ __forceinline__ bool sum_gates(Gates& sums, const Problem& problem, const Chunk& chunk,
+                                          const Lane& lane) {
+  const int first = lane.warp * kBlock + half_of(lane) * kHalfBlock;
+  const int count = chunk.count - first;
+  const bool whole = chunk.count == kChunk;
+  if (problem.g.dtype != DELTARULE_F32) {
+    load_gates_as<uint16_t>(sums, first, count, problem.g, chunk, lane.afresh());
+  } else if (whole) {
+    load_gates_as<float>(sums, first, kHalfBlock, problem.g, chunk, lane.afresh());
+  } else {
+    load_gates_as<float>(sums, first, count, problem.g, chunk, lane.afresh());
   }
-  return decays;
+  if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && chunk.count > 0) {
+    activate(sums, problem, chunk, lane.afresh());
+    if (!whole) {
+      sums.change([&](float g, int token, int) { return token < count ? g : 0.0F; });
+      __syncwarp();  // keeps this a branch, out of the way of whole chunks
+    }
+  }
+  return __all_sync(kFullWarp, accumulate(sums)) != 0;
 }
 
 }  // namespace deltarule::detail::sm90

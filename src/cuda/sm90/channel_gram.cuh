@@ -7,28 +7,26 @@
 
 namespace deltarule::detail::sm90 {
 
-// One value for each of a fragment's two pairs of channels.
-struct ChannelPairs {
-  uint32_t low;
-  uint32_t high;
+// Powers of two for the panel's channels: lane l has those of channels 2l and 2l + 1.
+class ChannelFactors {
+ public:
+  // The decay from a depth down to a deeper one.
+  __device__ __forceinline__ ChannelFactors(uint32_t from, uint32_t to)
+      : pair_(power_of_fall(to - from)) {}
 
-  __device__ __forceinline__ static ChannelPairs depth(const ChannelDecay& decay, int point,
-                                                       int step, const Lane& lane) {
-    const uint2 pairs = decay.depth[point][step][lane.index & 3];
-    return {pairs.x, pairs.y};
-  }
-
-  // The decay from this depth down to a deeper one.
-  [[nodiscard]] __device__ __forceinline__ ChannelPairs decay_to(const ChannelPairs& deeper) const {
-    return {power_of_fall(deeper.low - low), power_of_fall(deeper.high - high)};
-  }
-
-  __device__ __forceinline__ void scale(uint32_t (&fragment)[4]) const {
+  // Scales 16x16 blocks of the panel's columns number `step`.
+  template <typename... Fragments>
+  __device__ __forceinline__ void scale(int step, const Lane& lane, Fragments&... fragments) const {
+    const uint32_t low = __shfl_sync(kFullWarp, pair_, 8 * step + (lane.index & 3));
+    const uint32_t high = __shfl_sync(kFullWarp, pair_, 8 * step + 4 + (lane.index & 3));
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      fragment[pair] = multiply_bf16(fragment[pair], pair < 2 ? low : high);
+      ((fragments[pair] = multiply_bf16(fragments[pair], pair < 2 ? low : high)), ...);
     }
   }
+
+ private:
+  uint32_t pair_;
 };
 
 struct Grams {
@@ -36,48 +34,46 @@ struct Grams {
   TokenBlocks queries = {};
 };
 
-// Also leaves the warp's queries and erasers decayed from the chunk's start, which is how the state
-// meets them.
-template <typename Shape>
-__device__ __forceinline__ void multiply_rows(Grams& grams, const Stage<Shape>& stage,
-                                              const Lane& lane) {
-  const ChannelDecay& decay = stage.notes.decay;
-  Tiles<Shape>& tiles = stage.tiles;
+// Over this block's channels. Also leaves the warp's queries and erasers decayed from the chunk's
+// start, which is how the state meets them.
+__device__ __forceinline__ void multiply_rows(Grams& grams, ChannelTiles& tiles,
+                                              const ChannelDecay& decay, const Lane& lane) {
+  const int panel = ptx::cluster_rank();
+  const auto depth = [&](int point) { return decay.depth[point][lane.index]; };
+  const uint32_t start = lane.warp == 0 ? 0 : depth(2 * lane.warp - 1);
+  const ChannelFactors to_start(0, start);
+  const ChannelFactors to_middle(start, depth(2 * lane.warp));
+  const ChannelFactors from_middles[] = {{depth(0), start}, {depth(2), start}, {depth(4), start}};
 #pragma unroll 1
-  for (int step = 0; step < kKeySteps; ++step) {
+  for (int step = 0; step < kPanelSteps; ++step) {
     uint32_t erasers[4];
     uint32_t queries[4];
-    uint32_t keys[4];
-    const auto accumulate_block = [&](int block) {
-      multiply_block<Bf16, false>(grams.keys + 8 * block, erasers, keys);
-      multiply_block<Bf16, false>(grams.queries + 8 * block, queries, keys);
+    uint32_t keys[2][4];
+    const auto accumulate_block = [&](int block, const uint32_t(&columns)[4]) {
+      multiply_block<Bf16, false>(grams.keys + 8 * block, erasers, columns);
+      multiply_block<Bf16, false>(grams.queries + 8 * block, queries, columns);
     };
-    const auto scale_rows = [&](const ChannelPairs& factors) {
-      factors.scale(erasers);
-      factors.scale(queries);
-    };
-    const auto depth = [&](int point) { return ChannelPairs::depth(decay, point, step, lane); };
-    constexpr ChannelPairs kSurface{0, 0};
-    const ChannelPairs start = lane.warp == 0 ? kSurface : depth(2 * lane.warp - 1);
-    const ChannelPairs to_middle = start.decay_to(depth(2 * lane.warp));
-    ptx::load_matrices(erasers, lane.block(tiles.erasers[0], lane.warp, step));
-    ptx::load_matrices(queries, lane.block(tiles.queries[0], lane.warp, step));
-    ptx::load_matrices(keys, lane.block(tiles.keys[0], lane.warp, step));
+    ptx::load_matrices(erasers, lane.block(tiles.erasers[panel], lane.warp, step));
+    ptx::load_matrices(queries, lane.block(tiles.queries[panel], lane.warp, step));
+    ptx::load_matrices(keys[1], lane.block(tiles.keys[panel], lane.warp, step));
+    ptx::load_matrices(keys[0], lane.block(tiles.keys[panel], 0, step));
 
     // The diagonal block waits in the last place, which only the last warp has a use for.
-    accumulate_block(kBlocks - 1);
-    scale_rows(to_middle);
+    accumulate_block(kBlocks - 1, keys[1]);
+    to_middle.scale(step, lane, erasers, queries);
 #pragma unroll
     for (int block = 0; block < kBlocks - 1; ++block) {
       if (block < lane.warp) {
-        ptx::load_matrices(keys, lane.block(tiles.keys[0], block, step));
-        depth(2 * block).decay_to(start).scale(keys);
-        accumulate_block(block);
+        if (block + 1 < kBlocks - 1) {
+          ptx::load_matrices(keys[(block + 1) % 2], lane.block(tiles.keys[panel], block + 1, step));
+        }
+        from_middles[block].scale(step, lane, keys[block % 2]);
+        accumulate_block(block, keys[block % 2]);
       }
     }
-    scale_rows(kSurface.decay_to(start));
-    ptx::store_matrices(lane.block(tiles.erasers[0], lane.warp, step), erasers);
-    ptx::store_matrices(lane.block(tiles.queries[0], lane.warp, step), queries);
+    to_start.scale(step, lane, erasers, queries);
+    ptx::store_matrices(lane.block(tiles.erasers[panel], lane.warp, step), erasers);
+    ptx::store_matrices(lane.block(tiles.queries[panel], lane.warp, step), queries);
   }
 #pragma unroll
   for (int e = 0; e < 8 * (kBlocks - 1); ++e) {
@@ -88,20 +84,21 @@ __device__ __forceinline__ void multiply_rows(Grams& grams, const Stage<Shape>& 
   }
 }
 
-// Decays a block of keys to the chunk's end, which is how they join the state.
-template <typename Shape>
-__device__ __forceinline__ void decay_keys_to_end(int block, const Stage<Shape>& stage,
+// Decays the warp's keys to the chunk's end, which is how they join the state.
+__device__ __forceinline__ void decay_keys_to_end(ChannelTiles& tiles, const ChannelDecay& decay,
                                                   const Lane& lane) {
-  const ChannelDecay& decay = stage.notes.decay;
-#pragma unroll 2
-  for (int step = 0; step < kKeySteps; ++step) {
-    const uint32_t address = lane.block(stage.tiles.keys[0], block, step);
-    uint32_t keys[4];
-    ptx::load_matrices(keys, address);
-    ChannelPairs::depth(decay, 2 * block, step, lane)
-        .decay_to(ChannelPairs::depth(decay, 2 * kBlocks - 1, step, lane))
-        .scale(keys);
-    ptx::store_matrices(address, keys);
+  const Panel& panel = tiles.keys[ptx::cluster_rank()];
+  const ChannelFactors to_end(decay.depth[2 * lane.warp][lane.index],
+                              decay.depth[2 * kBlocks - 1][lane.index]);
+  uint32_t keys[kPanelSteps][4];
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    ptx::load_matrices(keys[step], lane.block(panel, lane.warp, step));
+  }
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    to_end.scale(step, lane, keys[step]);
+    ptx::store_matrices(lane.block(panel, lane.warp, step), keys[step]);
   }
 }
 

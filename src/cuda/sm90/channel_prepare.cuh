@@ -2,7 +2,7 @@
 // the shorter rows of the triangle, so they take the odd jobs.
 #pragma once
 
-#include "cuda/sm90/channel_gram.cuh"
+#include "cuda/sm90/channel_exchange.cuh"
 #include "cuda/sm90/feeder.cuh"
 #include "cuda/sm90/norms.cuh"
 #include "cuda/sm90/solve.cuh"
@@ -21,22 +21,46 @@ __device__ __forceinline__ float load_beta(const TokenView& view, const Chunk& c
       chunk.offset(view, chunk.erase_head) + own_token(lane) * view.token_stride);
 }
 
+// Until `finish_scales`, two of the scales hold this block's part of the squared norms. A NaN for
+// the key's spoils both blocks' systems, and so sends both to the token loop.
 template <typename Shape>
-__device__ __forceinline__ void publish_scales(float raw_beta, const Problem& problem,
-                                               const Stage<Shape>& stage, const Lane& lane) {
-  const SquaredNorms squares = problem.l2_norm ? squared_norms<true>(stage, lane) : SquaredNorms{};
+__device__ __forceinline__ void start_scales(float raw_beta, bool decays, const Problem& problem,
+                                             const Stage<Shape>& stage, const Lane& lane) {
+  float2 squares = {};
+  if (problem.l2_norm) {
+    squares.x = own_square_in_panel(stage.tiles.keys[ptx::cluster_rank()], lane);
+    squares.y = own_square_in_panel(stage.tiles.queries[ptx::cluster_rank()], lane);
+  }
+  squares.x = decays ? squares.x : __builtin_nanf("");
   const bool scalar = !Shape::kChannelGates && problem.beta.present();
   const int token = own_token(lane);
   if (lane.index % 4 < 2) {
     TokenScales& scales = stage.notes.scales;
-    scales.beta[token] = (scalar ? gpu::erase_gate(problem, raw_beta) : 1.0F) * kTruncationGain;
-    scales.key_scale[token] = ptx::rsqrt(squares.key);
-    scales.query_scale[token] = static_cast<float>(problem.scale) * ptx::rsqrt(squares.query);
+    scales.beta[token] = (scalar ? gpu::erase_gate(problem, raw_beta) : 1.0F) * kBothGains;
+    scales.key_scale[token] = squares.x;
+    scales.query_scale[token] = squares.y;
+    other_block().store(ptx::shared_address(stage.notes.decay.other_squares + token), squares,
+                        stage.notes.exchanged);
   }
   __syncwarp();
 }
 
-// GDN-2 writes w * v. Two warps do it, 32 rows each.
+template <typename Shape>
+__device__ __forceinline__ void finish_scales(const Problem& problem, const Stage<Shape>& stage,
+                                              const Lane& lane) {
+  const int token = own_token(lane);
+  if (lane.index % 4 < 2) {
+    TokenScales& scales = stage.notes.scales;
+    const float2 other = stage.notes.decay.other_squares[token];
+    const float key = scales.key_scale[token] + other.x;
+    const float query = scales.query_scale[token] + other.y;
+    scales.key_scale[token] = problem.l2_norm ? inverse_norm(key) : 1.0F + key;
+    scales.query_scale[token] =
+        static_cast<float>(problem.scale) * (problem.l2_norm ? inverse_norm(query) : 1.0F);
+  }
+}
+
+// GDN-2 writes w * v. The second and third warps do it, 32 rows each.
 template <typename Shape>
 __device__ __forceinline__ void gate_values(const TokenView& w, const Stage<Shape>& stage,
                                             const Lane& lane) {
@@ -46,7 +70,7 @@ __device__ __forceinline__ void gate_values(const TokenView& w, const Stage<Shap
     return;
   }
   const int column = lane.index % 8 * 8;
-  const int first_row = lane.warp * 4 * kRounds + lane.index / 8;
+  const int first_row = (lane.warp - 1) * 4 * kRounds + lane.index / 8;
   const auto* rows = static_cast<const uint16_t*>(w.data) + chunk.offset(w, chunk.write_head) +
                      chunk.column + column;
   uint4 gates[kRounds];
@@ -65,40 +89,14 @@ __device__ __forceinline__ void gate_values(const TokenView& w, const Stage<Shap
   }
 }
 
-// The stage is busy until its chunk is consumed, so the next one can only come as far as L2.
-template <typename Shape>
-__device__ __forceinline__ void prefetch_tiles(const Arguments& arguments, const Chunk& chunk) {
-  const TensorMaps& maps = arguments.maps;
-  if (chunk.count == 0) {
-    return;
-  }
-  int4 at = chunk.box(chunk.key_head);
-#pragma unroll 1
-  for (; at.x < kHeadDim; at.x += kGroupColumns) {
-    ptx::prefetch_box(maps.k, at);
-    if (!chunk.has(Chunk::kSilent)) {
-      ptx::prefetch_box(maps.q, at);
-    }
-    if constexpr (Shape::kChannelGates) {
-      ptx::prefetch_box(maps.erase, chunk.box(chunk.erase_head, at.x));
-    }
-  }
-  ptx::prefetch_box(maps.v, chunk.box(chunk.head, chunk.column));
-  if constexpr (Shape::kChannelGates) {
-    ptx::prefetch_box(maps.write, chunk.box(chunk.write_head, chunk.column));
-  }
-}
-
 __device__ __forceinline__ void prefetch_gates(const TokenView& view, const Chunk& chunk,
                                                const Lane& lane) {
-  const int bytes = view.dtype == DELTARULE_F32 ? 4 : 2;
-  const auto* line = static_cast<const char*>(view.data) +
-                     (chunk.offset(view, chunk.decay_head) + lane.row() * view.token_stride +
-                      lane.index % 4 * (kHeadDim / 4)) *
-                         bytes;
-#pragma unroll 1
-  for (int row = lane.row(); row < chunk.count; row += 8, line += 8 * bytes * view.token_stride) {
-    ptx::prefetch_l2(line);
+  const int row = lane.thread() / 2;
+  if (row < chunk.count) {
+    const int channel = (2 * ptx::cluster_rank() + lane.index % 2) * (kGroupColumns / 2);
+    ptx::prefetch_l2(static_cast<const char*>(view.data) +
+                     (chunk.offset(view, chunk.decay_head) + row * view.token_stride + channel) *
+                         (view.dtype == DELTARULE_F32 ? 4 : 2));
   }
 }
 
@@ -108,10 +106,12 @@ __device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeli
                                               uint32_t number, const Lane& lane) {
   const Problem& problem = arguments.problem;
   const Stage<Shape> stage = pipeline.stage(number);
+  ChannelDecay& decay = stage.notes.decay;
   const Chunk& chunk = stage.notes.walker.chunk;
-  BlockGates gates;
-  const bool decays = sum_gates(gates, problem, chunk, lane);
+  Gates gates;
   const float beta = load_beta<Shape>(problem.beta, chunk, lane.afresh());
+  const bool decays = sum_gates(gates, problem, chunk, lane);
+  const Depths depths = publish_depths(gates, decay, lane.afresh());
 
   pipeline.wait_consumed(number, Shape::kStages);
   if (lane.warp == 0) {
@@ -121,19 +121,23 @@ __device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeli
   if (chunk.has(Chunk::kNoMore)) {
     return false;
   }
-  Channels origin;
-  publish_depths(origin, gates, stage.notes.decay, lane.afresh());
+  if (lane.warp == kBlocks - 1) {
+    if (lane.index == 0) {
+      expect_parts(stage);
+    } else if (half_of(lane) == 1) {
+      publish_chunk_decay(decay.over_chunk[ptx::cluster_rank()], depths.end, lane.afresh());
+    }
+    __syncwarp();
+  }
 
+  const int count = chunk.count;
   stage.notes.loaded.wait(stage.phase);
-  if (!decays) {
-    stage.request_token_loop();
-  }
-  zero_tail(stage, lane.afresh());
-  publish_scales(beta, problem, stage, lane.afresh());
+  zero_tail(count, stage, lane.afresh());
+  start_scales(beta, decays, problem, stage, lane.afresh());
   if (Shape::kChannelGates && problem.beta_activation != DELTARULE_BETA_IDENTITY) {
-    activate_erasers(problem, stage.tiles.erasers, lane.afresh());
+    activate_erasers(problem, stage.tiles, lane.afresh());
   }
-  fold_decay(gates, origin, stage, lane.afresh());
+  fold_decay<Shape>(gates, depths.origin, stage.tiles, lane.afresh());
   sync_group();
   return true;
 }
@@ -144,25 +148,20 @@ __device__ __forceinline__ void solve_channels(const Grams& grams, const Stage<S
                                                const Lane& lane) {
   static_assert(sizeof(System) <= sizeof(Triangle::lower) - kBlockRowBytes);
   System& system = *reinterpret_cast<System*>(stage.solution.update.lower);
-  const TokenScales& scales = stage.notes.scales;
-  float system_rows[2];
-  float readout_rows[2];
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const int token = lane.warp * kBlock + lane.row() + 8 * row;
-    system_rows[row] = scales.beta[token] * scales.key_scale[token] * (-1.0F / kTruncationGain);
-    readout_rows[row] = scales.query_scale[token] * kTruncationGain;
-  }
-  publish_system(
-      system, grams.keys, scales.key_scale, lane,
-      [&](float entry, int row, float column) { return entry * system_rows[row] * column; });
+  TokenScales& scales = stage.notes.scales;
+  const RowPair beta(scales.beta, lane);
+  const RowPair key_scale(scales.key_scale, lane);
+  const RowPair query_scale(scales.query_scale, lane);
+  publish_system(system, grams.keys, scales.key_scale, lane,
+                 [&](float entry, int row, float column) {
+                   return entry * (beta.rows[row] * key_scale.rows[row] * (-1.0F / kBothGains)) *
+                          column;
+                 });
   publish_readout(
       stage.solution.readout, grams.queries, scales.key_scale, lane,
-      [&](float entry, int row, float column) { return entry * readout_rows[row] * column; });
+      [&](float entry, int row, float) { return entry * (query_scale.rows[row] * kBothGains); });
   invert_corners(system.diagonal[lane.warp], lane);
   publish_update(system, stage, lane.afresh());
-  decay_keys_to_end(lane.warp, stage, lane.afresh());
-  stage.hand_over();
 }
 
 template <typename Shape>
@@ -181,19 +180,29 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
     if (lane.warp == 0) {
       if (ptx::elect_one()) {
         walker.advance(arguments, Shape::kStages);
-        prefetch_tiles<Shape>(arguments, walker.chunk);
+        prefetch_tiles<Shape>(arguments.maps, walker.chunk);
       }
       __syncwarp();
-      prefetch_gates(arguments.problem.g, walker.chunk, lane.afresh());
-    }
-    if (Shape::kChannelGates && lane.warp < 2) {
+    } else if (Shape::kChannelGates && lane.warp < 3) {
       gate_values(arguments.problem.w, stage, lane.afresh());
     }
 
     Grams grams;
-    multiply_rows(grams, stage, lane.afresh());
+    multiply_rows(grams, stage.tiles, stage.notes.decay, lane.afresh());
     pipeline.wait_consumed(number, Shape::kSolutions);
+    send_parts(grams, stage, lane.afresh());
+    sync_group();
+    prefetch_gates(arguments.problem.g, walker.chunk, lane.afresh());
+    decay_keys_to_end(stage.tiles, stage.notes.decay, lane.afresh());
+    ptx::fence_async_proxy();
+    add_parts(grams, stage, lane.afresh());
+    finish_scales(arguments.problem, stage, lane.afresh());
+    sync_group();
+    if (lane.warp == 0 && ptx::elect_one()) {
+      send_panels(stage);
+    }
     solve_channels(grams, stage, lane.afresh());
+    stage.hand_over();
   }
 }
 

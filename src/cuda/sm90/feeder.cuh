@@ -46,18 +46,47 @@ template <typename Shape>
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Stage<Shape>& stage,
                                            const Chunk& chunk) {
   ptx::Mbarrier& loaded = stage.notes.loaded;
-  const int4 at = chunk.box(chunk.key_head);
-  load_panels<2>(stage.tiles.keys, arguments.maps.k, at, loaded);
+  constexpr int kPanels = Shape::kOwnPanels;
+  const int first = Shape::own_panel();
+  const int4 at = chunk.box(chunk.key_head, first * kGroupColumns);
+  load_panels<kPanels>(stage.tiles.keys + first, arguments.maps.k, at, loaded);
   if (!chunk.has(Chunk::kSilent)) {
-    load_panels<2>(stage.tiles.queries, arguments.maps.q, at, loaded);
+    load_panels<kPanels>(stage.tiles.queries + first, arguments.maps.q, at, loaded);
   }
   if constexpr (Shape::kChannelGates) {
-    load_panels<2>(stage.tiles.erasers, arguments.maps.erase, chunk.box(chunk.erase_head), loaded);
+    load_panels<kPanels>(stage.tiles.erasers + first, arguments.maps.erase,
+                         chunk.box(chunk.erase_head, at.x), loaded);
   }
   ptx::wait_box_stores();
   if (!chunk.has(Chunk::kTransition)) {
     load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
                                      chunk.box(chunk.head, chunk.column), loaded);
+  }
+}
+
+// The stage is busy until its chunk is consumed, so the next one can only come as far as L2.
+template <typename Shape>
+__device__ __forceinline__ void prefetch_tiles(const TensorMaps& maps, const Chunk& chunk) {
+  if (chunk.count == 0) {
+    return;
+  }
+#pragma unroll
+  for (int panel = 0; panel < Shape::kOwnPanels; ++panel) {
+    const int4 at = chunk.box(chunk.key_head, (Shape::own_panel() + panel) * kGroupColumns);
+    ptx::prefetch_box(maps.k, at);
+    if (!chunk.has(Chunk::kSilent)) {
+      ptx::prefetch_box(maps.q, at);
+    }
+    if constexpr (Shape::kChannelGates) {
+      ptx::prefetch_box(maps.erase, chunk.box(chunk.erase_head, at.x));
+    }
+  }
+#pragma unroll
+  for (int group = 0; group < Shape::kStateGroups; ++group) {
+    ptx::prefetch_box(maps.v, chunk.box(chunk.head, chunk.column + group * kGroupColumns));
+  }
+  if constexpr (Shape::kChannelGates) {
+    ptx::prefetch_box(maps.write, chunk.box(chunk.write_head, chunk.column));
   }
 }
 
@@ -101,7 +130,6 @@ __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<S
     } else {
       ptx::wait_box_stores();
     }
-    stage.notes.token_loop = next.count == 0 ? 1 : 0;  // which leaves the state as it is
   }
   if (lane.index < static_cast<int>(sizeof(Chunk) / sizeof(int32_t))) {
     reinterpret_cast<int32_t*>(&stage.notes.chunk)[lane.index] =
@@ -113,8 +141,7 @@ __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<S
 
 // 0 * NaN is NaN, so rows past the chunk's end must hold zeros, not merely get no weight.
 template <typename Shape>
-__device__ __forceinline__ void zero_tail(const Stage<Shape>& stage, const Lane& lane) {
-  const int count = stage.notes.chunk.count;
+__device__ __forceinline__ void zero_tail(int count, const Stage<Shape>& stage, const Lane& lane) {
   if (count == kChunk) {
     return;
   }
@@ -126,11 +153,11 @@ __device__ __forceinline__ void zero_tail(const Stage<Shape>& stage, const Lane&
       }
     }
   };
-  zero(stage.tiles.keys, 2);
-  zero(stage.tiles.queries, 2);
+  zero(stage.tiles.keys + Shape::own_panel(), Shape::kOwnPanels);
+  zero(stage.tiles.queries + Shape::own_panel(), Shape::kOwnPanels);
   zero(stage.tiles.values, Shape::kStateGroups);
   if constexpr (Shape::kChannelGates) {
-    zero(stage.tiles.erasers, 2);
+    zero(stage.tiles.erasers + Shape::own_panel(), Shape::kOwnPanels);
   }
   ptx::fence_async_proxy();
   sync_group();

@@ -2,6 +2,7 @@
 // docs/hopper.md says why it has this shape.
 #pragma once
 
+#include "cuda/ptx/cluster_barrier.cuh"
 #include "cuda/sm90/channel_prepare.cuh"
 #include "cuda/sm90/scalar_feed.cuh"
 #include "cuda/sm90/scalar_prepare.cuh"
@@ -14,8 +15,9 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
   if (threadIdx.x < Shape::kStages) {
     Notes<Shape>& notes = pipeline.notes[threadIdx.x];
     notes.loaded.init(32);
+    notes.exchanged.init(1);
     notes.prepared.init(kGroupThreads);
-    notes.consumed.init(Shape::kStateGroups * kGroupThreads);
+    notes.consumed.init(Shape::kConsumers);
     notes.walker.reset();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(maps.k);
@@ -30,7 +32,11 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     solutions[unit] = make_uint4(0, 0, 0, 0);
   }
   ptx::fence_async_proxy();
-  __syncthreads();
+  if constexpr (Shape::kClusterBlocks > 1) {
+    ptx::sync_cluster();
+  } else {
+    __syncthreads();
+  }
 }
 
 template <typename Shape>
@@ -65,6 +71,7 @@ Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& que
                      {.blocks = dim3(blocks),
                       .threads = Kernel::kThreads,
                       .shared_bytes = sizeof(Pipeline<Kernel>),
+                      .cluster_blocks = Kernel::kClusterBlocks,
                       .overlaps_prior = true},
                      queue, arguments);
 }

@@ -11,41 +11,36 @@ __device__ __forceinline__ int own_token(const Lane& lane) {
   return lane.warp * kBlock + lane.row() + lane.index % 2 * 8;
 }
 
-// The values of the quad's two tokens, in every thread.
-struct RowPair {
-  float rows[2];
+// The squared length of this thread's own token, from the warp's diagonal block of a Gram matrix.
+__device__ __forceinline__ float own_square(const float* block, const Lane& lane) {
+  const bool odd = lane.row() % 2 != 0;
+  const float upper = __shfl_sync(kFullWarp, odd ? block[1] : block[0], lane.row() / 2, 4);
+  const float lower = __shfl_sync(kFullWarp, odd ? block[7] : block[6], lane.row() / 2, 4);
+  return lane.index % 2 == 0 ? upper : lower;
+}
 
-  __device__ __forceinline__ RowPair(float own)
-      : rows{__shfl_sync(kFullWarp, own, 0, 4), __shfl_sync(kFullWarp, own, 1, 4)} {}
-};
-
-struct SquaredNorms {
-  float key = 1.0F;
-  float query = 1.0F;
-};
-
-// Of this thread's own token: the diagonals of two Gram matrices.
-template <bool kOutputs, typename Shape>
-__device__ __forceinline__ SquaredNorms squared_norms(const Stage<Shape>& stage, const Lane& lane) {
-  constexpr int kTiles = kOutputs ? 2 : 1;
-  float grams[kTiles][8] = {};
-#pragma unroll 4
-  for (int step = 0; step < kKeySteps; ++step) {
+__device__ __forceinline__ float own_square_in_row(const TokenBlocks& gram, const Lane& lane) {
+  float block[8];
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      uint32_t rows[4];
-      ptx::load_matrices(rows, lane.block(tile == 0 ? stage.tiles.keys[0] : stage.tiles.queries[0],
-                                          lane.warp, step));
-      multiply_block<typename Shape::Element, false>(grams[tile], rows, rows);
-    }
+  for (int e = 0; e < 8 * kBlocks; ++e) {
+    block[e % 8] = e < 8 || e / 8 == lane.warp ? gram[e] : block[e % 8];
   }
-  const auto from_diagonal = [&](const float* gram) {
-    const bool odd = lane.row() % 2 != 0;
-    const float upper = __shfl_sync(kFullWarp, odd ? gram[1] : gram[0], lane.row() / 2, 4);
-    const float lower = __shfl_sync(kFullWarp, odd ? gram[7] : gram[6], lane.row() / 2, 4);
-    return (lane.index % 2 == 0 ? upper : lower) + static_cast<float>(kL2NormEpsilon);
-  };
-  return {from_diagonal(grams[0]), kOutputs ? from_diagonal(grams[kTiles - 1]) : 1.0F};
+  return own_square(block, lane);
+}
+
+__device__ __forceinline__ float own_square_in_panel(const Panel& panel, const Lane& lane) {
+  float block[8] = {};
+#pragma unroll
+  for (int step = 0; step < kPanelSteps; ++step) {
+    uint32_t rows[4];
+    ptx::load_matrices(rows, lane.block(panel, lane.warp, step));
+    multiply_block<Bf16, false>(block, rows, rows);
+  }
+  return own_square(block, lane);
+}
+
+__device__ __forceinline__ float inverse_norm(float square) {
+  return ptx::rsqrt(square + static_cast<float>(kL2NormEpsilon));
 }
 
 }  // namespace deltarule::detail::sm90

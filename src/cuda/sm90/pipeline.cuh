@@ -7,7 +7,7 @@
 
 #include <type_traits>
 
-#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/cluster_memory.cuh"
 #include "cuda/sm90/inverse.cuh"
 #include "cuda/sm90/triangle.cuh"
 #include "cuda/sm90/walker.cuh"
@@ -28,6 +28,15 @@ struct Shape {
   static constexpr int kStages = kPrepareGroups == 2 ? 4 : 3;
   static constexpr int kSolutions = 2;
 
+  // Per-channel decay costs more to prepare than to run. So the two blocks of a head form a
+  // cluster, and each loads and prepares one panel of the key channels for both.
+  static constexpr int kClusterBlocks = kChannelDecay ? 2 : 1;
+  static constexpr int kOwnPanels = 2 / kClusterBlocks;
+  __device__ __forceinline__ static int own_panel() {
+    return kChannelDecay ? ptx::cluster_rank() : 0;
+  }
+  static constexpr int kConsumers = kChannelDecay ? 4 * kClusterBlocks : kGroups * kGroupThreads;
+
   static constexpr int kLaunchRegisters = 128;
   static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
   static constexpr int kPrepareRegisters = kChannelDecay ? 104 : kGroups == 2 ? 88 : 112;
@@ -36,28 +45,34 @@ struct Shape {
   static_assert(kStages % kPrepareGroups == 0, "a waiter must have seen its stage's last phase");
 };
 
-// Per token. G is the running log decay of a scalar gate, and r the reciprocal of a norm.
+// G is the running log decay of a scalar gate, and r the reciprocal of a norm.
 struct TokenScales {
-  float beta[kChunk];
-  float key_scale[kChunk];    // exp(G) r_k
-  float query_scale[kChunk];  // exp(G) r_q scale
+  TokenVector beta;
+  TokenVector key_scale;    // exp(G) r_k
+  TokenVector query_scale;  // exp(G) r_q scale
 };
 
 struct ScalarDecay {
-  float log2_decay[kChunk];       // G, in base 2
-  float column_exponent[kChunk];  // log2(r_k) - G
-  float end_weight[kChunk];       // exp(G_end - G) r_k
+  TokenVector column_exponent;   // log2(r_k) - G, with G in base 2
+  TokenVector end_weight;        // exp(G_end - G) r_k
+  float whole;                   // exp(G_end)
 };
 
 // Per-channel decay is split into whole powers of two, which rescale bf16 exactly, and a rest.
+struct PanelDecay {
+  Vector<kGroupColumns> whole;
+  Vector<kGroupColumns> rest;
+};
+
 struct ChannelDecay {
+  PanelDecay over_chunk[2];
+  // Of this block's channels.
   union {
-    float block_sums[kBlocks][kHeadDim];
-    // -round(G) at the middle (2i) and the end (2i + 1) of block i, in 16 bits a channel. An entry
-    // has the two pairs of channels that a thread holds in one fragment.
-    uint2 depth[2 * kBlocks][kKeySteps][4];
-  };
-  float rest[kHeadDim];  // what the depth at the chunk's end leaves of its decay
+  float block_sums[kBlocks][kGroupColumns];
+  // -round(G) at the middle (2i) and the end (2i + 1) of block i, in 16 bits a channel.
+  uint32_t depth[2 * kBlocks][kGroupColumns / 2];
+};
+  float2 other_squares[kChunk];  // of k and q, over the other block's channels
 };
 
 template <int kValuePanels>
@@ -96,8 +111,8 @@ struct alignas(16) Notes {
   std::conditional_t<Shape::kChannelDecay, ChannelDecay, ScalarDecay> decay;
   Chunk chunk;
   Walker<Shape::kStateGroups> walker;
-  uint32_t token_loop;  // the chunk is outside the range of the chunked form
   ptx::Mbarrier loaded;
+  ptx::Mbarrier exchanged;  // the other block's part of the Gram matrices is here
   ptx::Mbarrier prepared;
   ptx::Mbarrier consumed;
 };
@@ -109,10 +124,22 @@ struct Stage {
   Notes<Shape>& notes;
   uint32_t phase;
 
-  __device__ __forceinline__ void request_token_loop() const { atomicOr(&notes.token_loop, 1U); }
+  __device__ __forceinline__ void request_token_loop() const {
+    atomicOr(&notes.chunk.flags, uint32_t{Chunk::kTokenLoop});
+  }
   __device__ __forceinline__ void hand_over() const {
     ptx::fence_async_proxy();
     notes.prepared.arrive();
+  }
+  __device__ __forceinline__ void release(const Lane& lane) const {
+    if constexpr (Shape::kClusterBlocks == 1) {
+      notes.consumed.arrive();
+    } else {
+      __syncwarp();
+      if (lane.index < Shape::kClusterBlocks) {
+        ptx::RemoteBlock(lane.index).arrive(notes.consumed);
+      }
+    }
   }
 };
 

@@ -72,12 +72,22 @@ __device__ __forceinline__ void publish_gates(const Problem& problem, const RawG
     second += lane.index >= distance ? earlier : 0.0F;
   }
   const float first = second - step[1];
+  const float end = __shfl_sync(kFullWarp, second, 31);
 
-  const auto put = [&](float* vector, float x, float y) {
-    reinterpret_cast<float2*>(vector)[lane.index] = make_float2(x, y);
+  const auto put = [&](TokenVector& vector, const auto& entry) {
+    vector.put_pair(2 * lane.index, entry(first, beta[0]), entry(second, beta[1]));
   };
-  put(stage.notes.scales.beta, beta[0], beta[1]);
-  put(stage.notes.decay.log2_decay, first, second);
+  const auto scale = static_cast<float>(problem.scale);
+  TokenScales& scales = stage.notes.scales;
+  ScalarDecay& decay = stage.notes.decay;
+  put(scales.beta, [](float, float erase) { return erase * kBothGains; });
+  put(scales.key_scale, [](float sum, float) { return ptx::exp2(sum); });
+  put(scales.query_scale, [&](float sum, float) { return ptx::exp2(sum) * scale; });
+  put(decay.column_exponent, [](float sum, float) { return -sum; });
+  put(decay.end_weight, [&](float sum, float) { return ptx::exp2(end - sum); });
+  if (lane.index == 0) {
+    decay.whole = ptx::exp2(end);
+  }
 }
 
 template <typename Shape>
@@ -90,8 +100,11 @@ __device__ __forceinline__ void feed_scalar(const Arguments& arguments, Pipeline
     const Stage<Shape> stage = pipeline.stage(number);
     auto& walker = stage.notes.walker;
     __syncwarp();
-    if (lane.index == 0) {
+    if (ptx::elect_one()) {
       walker.advance(arguments, stage.phase == 0 ? lane.warp + 1 : Shape::kStages);
+      if (stage.phase > 0) {
+        prefetch_tiles<Shape>(arguments.maps, walker.chunk);
+      }
     }
     __syncwarp();
     const RawGates raw = load_gates(arguments.problem, walker.chunk, lane);

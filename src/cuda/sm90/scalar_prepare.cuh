@@ -20,31 +20,35 @@ __device__ __forceinline__ void start_gram(TokenBlocks& gram, const Panel& rows,
   ptx::wgmma_commit();
 }
 
-struct RowExponents {
+// What the norms add to the rows' exponents, beside taking theirs out of the column exponents.
+struct NormExponents {
   RowPair system;
   RowPair readout;
 };
 
 template <typename Shape>
-__device__ __forceinline__ RowExponents publish_scales(const SquaredNorms& squares, float scale,
-                                                       Notes<Shape>& notes, const Lane& lane) {
+__device__ __forceinline__ float query_square(const Stage<Shape>& stage, const Lane& lane) {
+  TokenBlocks gram;
+  start_gram<typename Shape::Element>(gram, stage.tiles.queries[0], stage.tiles.queries[0]);
+  ptx::wgmma_wait<0>();
+  ptx::pin(gram);
+  return own_square_in_row(gram, lane);
+}
+
+// Puts the norms of this thread's own token into the scales.
+template <typename Shape>
+__device__ __forceinline__ NormExponents normalise(float key_square, float query_square,
+                                                   Notes<Shape>& notes, const Lane& lane) {
   const int token = own_token(lane);
-  const float decay = notes.decay.log2_decay[token];
-  const float end = notes.decay.log2_decay[kChunk - 1];
-  const float beta = notes.scales.beta[token];
-  const float key_norm = -0.5F * ptx::log2(squares.key);
-  const float query_factor = scale * ptx::rsqrt(squares.query);
-  const RowExponents exponents{decay + (key_norm + ptx::log2(beta)),
-                               decay + ptx::log2(query_factor * kTruncationGain)};
-  __syncwarp();
+  const float key_norm = inverse_norm(key_square);
+  const float query_norm = inverse_norm(query_square);
   if (lane.index % 4 < 2) {
-    notes.scales.beta[token] = beta * kTruncationGain;
-    notes.scales.key_scale[token] = ptx::exp2(decay + key_norm);
-    notes.scales.query_scale[token] = ptx::exp2(decay) * query_factor;
-    notes.decay.column_exponent[token] = key_norm - decay;
-    notes.decay.end_weight[token] = ptx::exp2(end - decay + key_norm);
+    notes.scales.key_scale[token] *= key_norm;
+    notes.scales.query_scale[token] *= query_norm;
+    notes.decay.end_weight[token] *= key_norm;
+    notes.decay.column_exponent[token] += ptx::log2(key_norm);
   }
-  return exponents;
+  return {RowPair(2 * ptx::log2(key_norm)), RowPair(ptx::log2(key_norm) + ptx::log2(query_norm))};
 }
 
 template <bool kOutputs, typename Shape>
@@ -53,21 +57,36 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   using Element = typename Shape::Element;
   const Stage<Shape> stage = pipeline.stage(number);
   System& system = pipeline.systems[lane.group - Shape::kStateGroups];
-  const float* columns = stage.notes.decay.column_exponent;
+  ScalarDecay& decay = stage.notes.decay;
   const Panel& keys = stage.tiles.keys[0];
-  const SquaredNorms squares =
-      problem.l2_norm ? squared_norms<kOutputs>(stage, lane) : SquaredNorms{};
 
+  const float square = kOutputs && problem.l2_norm ? query_square(stage, lane) : 1.0F;
   TokenBlocks gram;
   start_gram<Element>(gram, keys, keys);
-  const RowExponents exponents =
-      publish_scales(squares, static_cast<float>(problem.scale), stage.notes, lane);
-  sync_group();
+  sync_group();  // frees the system from the chunk before
   ptx::wgmma_wait<0>();
   ptx::pin(gram);
-  publish_system(system, gram, columns, lane, [&](float entry, int row, float column) {
-    return -entry * ptx::exp2(exponents.system.rows[row] + column);
-  });
+  NormExponents norms;
+  if (problem.l2_norm) {
+    norms = normalise(own_square_in_row(gram, lane), square, stage.notes, lane);
+    sync_group();
+  }
+  const RowPair own_columns(decay.column_exponent, lane);
+  const RowPair beta(stage.notes.scales.beta, lane);
+  float system_rows[2];
+  float readout_rows[2];
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const auto scale = static_cast<float>(problem.scale);
+    system_rows[row] = ptx::log2(beta.rows[row] * (1 / kBothGains)) + norms.system.rows[row] -
+                       own_columns.rows[row];
+    readout_rows[row] =
+        ptx::log2(scale * kTruncationGain) + norms.readout.rows[row] - own_columns.rows[row];
+  }
+  publish_system(system, gram, decay.column_exponent, lane,
+                 [&](float entry, int row, float column) {
+                   return -entry * ptx::exp2(system_rows[row] + column);
+                 });
 
   if constexpr (kOutputs) {
     start_gram<Element>(gram, stage.tiles.queries[0], keys);
@@ -77,9 +96,9 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   pipeline.wait_consumed(number, Shape::kSolutions);
   if constexpr (kOutputs) {
     ptx::pin(gram);
-    publish_readout(stage.solution.readout, gram, columns, lane,
+    publish_readout(stage.solution.readout, gram, decay.column_exponent, lane,
                     [&](float entry, int row, float column) {
-                      return entry * ptx::exp2(exponents.readout.rows[row] + column);
+                      return entry * ptx::exp2(readout_rows[row] + column);
                     });
   }
   publish_update(system, stage, lane);
@@ -93,11 +112,12 @@ __device__ __forceinline__ void prepare_scalar(const Problem& problem, Pipeline<
     const Lane lane = place.afresh();
     const Stage<Shape> stage = pipeline.stage(number);
     stage.notes.loaded.wait(stage.phase);
-    if (stage.notes.chunk.has(Chunk::kNoMore)) {
+    const Chunk chunk = stage.notes.chunk;
+    if (chunk.has(Chunk::kNoMore)) {
       return;
     }
-    zero_tail(stage, lane);
-    if (stage.notes.chunk.has(Chunk::kSilent)) {
+    zero_tail(chunk.count, stage, lane);
+    if (chunk.has(Chunk::kSilent)) {
       prepare_chunk<false>(problem, pipeline, number, lane);
     } else {
       prepare_chunk<true>(problem, pipeline, number, lane);

@@ -7,26 +7,22 @@
 
 namespace deltarule::detail::sm90 {
 
-// Calls visit(index, block) with each weighed block of the warp's rows, up to the diagonal.
+// Calls visit(index, block) with each weighed block of the warp's rows, up to the diagonal. The
+// blocks past it are weighed too: one branch-free run is faster for the warp that has most.
 template <typename Weigh, typename Visit>
-__device__ __forceinline__ void for_each_weighed(const TokenBlocks& gram, const float* column_terms,
+__device__ __forceinline__ void for_each_weighed(const TokenBlocks& gram, const TokenVector& column_terms,
                                                  const Lane& lane, const Weigh& weigh,
                                                  const Visit& visit) {
-  float2 terms[2 * kBlocks];
+  float weighed[8 * kBlocks];
 #pragma unroll
-  for (int strip = 0; strip < 2 * kBlocks; ++strip) {
-    terms[strip] = lane.columns_of(column_terms, strip);
+  for (int e = 0; e < 8 * kBlocks; ++e) {
+    weighed[e] = weigh(gram[e], e / 2 % 2, of_element(column_terms.of_block(e / 8, lane), e));
   }
+  ptx::pin(weighed);
 #pragma unroll
   for (int index = 0; index < kBlocks; ++index) {
     if (index == 0 || index <= lane.warp) {
-      float block[8];
-#pragma unroll
-      for (int e = 0; e < 8; ++e) {
-        const float2 pair = terms[2 * index + e / 4];
-        block[e] = weigh(gram[8 * index + e], e / 2 % 2, e % 2 == 0 ? pair.x : pair.y);
-      }
-      visit(index, block);
+      visit(index, weighed + 8 * index);
     }
   }
 }
@@ -34,7 +30,7 @@ __device__ __forceinline__ void for_each_weighed(const TokenBlocks& gram, const 
 // `weigh` gives -L.
 template <typename Weigh>
 __device__ __forceinline__ void publish_system(System& system, const TokenBlocks& gram,
-                                               const float* column_terms, const Lane& lane,
+                                               const TokenVector& column_terms, const Lane& lane,
                                                const Weigh& weigh) {
   for_each_weighed(gram, column_terms, lane, weigh,
                    [&](int index, const float* block) { system.store(index, block, lane); });
@@ -42,7 +38,7 @@ __device__ __forceinline__ void publish_system(System& system, const TokenBlocks
 
 template <typename Weigh>
 __device__ __forceinline__ void publish_readout(Triangle& readout, const TokenBlocks& gram,
-                                                const float* column_terms, const Lane& lane,
+                                                const TokenVector& column_terms, const Lane& lane,
                                                 const Weigh& weigh) {
   for_each_weighed(gram, column_terms, lane, weigh, [&](int index, float* block) {
     const bool below = index < lane.warp && index < kBlocks - 1;
@@ -57,6 +53,19 @@ __device__ __forceinline__ void publish_readout(Triangle& readout, const TokenBl
     readout.store(index, block, lane);
   });
 }
+
+// The entries of a vector for this thread's two rows.
+struct RowPair {
+  float rows[2] = {};
+
+  RowPair() = default;
+  // From each thread's value for its own token.
+  __device__ __forceinline__ explicit RowPair(float own)
+      : rows{__shfl_sync(kFullWarp, own, 0, 4), __shfl_sync(kFullWarp, own, 1, 4)} {}
+  __device__ __forceinline__ RowPair(TokenVector& vector, const Lane& lane)
+      : rows{vector[lane.warp * kBlock + lane.row()], vector[lane.warp * kBlock + lane.row() + 8]} {
+  }
+};
 
 // Completes the inverse, whose corners are inverted already.
 template <typename Shape>
@@ -77,7 +86,7 @@ __device__ __forceinline__ void publish_update(System& system, const Stage<Shape
     }
   }
   inverse.for_each_block(lane, [&](int index, float(&block)[8]) {
-    scale_columns(block, stage.notes.scales.beta + index * kBlock, lane);
+    scale_columns(block, stage.notes.scales.beta, lane, index);
     stage.solution.update.store(index, block, lane);
   });
 }

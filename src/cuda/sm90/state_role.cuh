@@ -13,18 +13,17 @@ __device__ __forceinline__ bool run_chunks(State& state, Pipeline<Shape>& pipeli
                                            uint32_t& number, const Lane& lane) {
   for (;; ++number) {
     const Stage<Shape> stage = pipeline.stage(number);
-    const Chunk& chunk = stage.notes.chunk;
     stage.notes.prepared.wait(stage.phase);
-    const bool saves = chunk.has(Chunk::kLast) || chunk.checkpoint_slot >= 0;
-    if (stage.notes.token_loop != 0 ||
-        !(chunk.has(Chunk::kSilent) ? run_chunk<false>(state, stage, lane)
-                                    : run_chunk<true>(state, stage, lane))) {
+    const Chunk chunk = stage.notes.chunk;
+    if (chunk.has(Chunk::kTokenLoop) ||
+        !(chunk.has(Chunk::kSilent) ? run_chunk<false>(state, chunk, stage, lane)
+                                    : run_chunk<true>(state, chunk, stage, lane))) {
       return false;
     }
-    if (saves) {
+    if (chunk.has(Chunk::kSaves)) {
       return true;
     }
-    stage.notes.consumed.arrive();
+    stage.release(lane);
   }
 }
 
@@ -59,7 +58,7 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       run_token_loop(state, problem, last, lane.afresh());
     }
     const Chunk finished = last.notes.chunk;
-    last.notes.consumed.arrive();
+    last.release(lane);
     save_state(state, arguments, finished, lane.afresh());
   }
 }

@@ -5,7 +5,7 @@
 //     O = exp(G) Q S + P U    S = exp(G_end) S + K^T exp(G_end - G) U
 #pragma once
 
-#include "cuda/sm90/channel_fold.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/sm90/state_io.cuh"
 
 namespace deltarule::detail::sm90 {
@@ -24,21 +24,23 @@ __device__ __forceinline__ void start_product(TokenBlocks& result,
   ptx::wgmma_commit();
 }
 
+__device__ __forceinline__ void scale_keys(State& state, const ChannelDecay& decay,
+                                           Vector<kGroupColumns> PanelDecay::*factors,
+                                           const Lane& lane) {
+#pragma unroll
+  for (int panel = 0; panel < 2; ++panel) {
+    scale_columns(*reinterpret_cast<TokenBlocks*>(state + 8 * kPanelSteps * panel),
+                  decay.over_chunk[panel].*factors, lane);
+  }
+}
+
 template <typename Shape>
 __device__ __forceinline__ void decay_to_end(State& state, const Notes<Shape>& notes,
                                              const Lane& lane) {
   if constexpr (Shape::kChannelDecay) {
-#pragma unroll
-    for (int strip = 0; strip < 2 * kKeySteps; ++strip) {
-      const uint2 depths = notes.decay.depth[2 * kBlocks - 1][strip / 2][lane.index % 4];
-      const float2 factors = unpack<Bf16>(power_of_fall(strip % 2 == 0 ? depths.x : depths.y));
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        state[4 * strip + e] *= e % 2 == 0 ? factors.x : factors.y;
-      }
-    }
+    scale_keys(state, notes.decay, &PanelDecay::whole, lane);
   } else {
-    scale_all(state, ptx::exp2(notes.decay.log2_decay[kChunk - 1]));
+    scale_all(state, notes.decay.whole);
   }
 }
 
@@ -47,27 +49,31 @@ __device__ __forceinline__ constexpr int transposed_pair(int pair) {
   return pair / 2 + pair % 2 * 2;
 }
 
-// Turns K S into R.
 template <typename Shape>
-__device__ __forceinline__ void subtract_from_values(TokenBlocks& stored, bool has_values,
-                                                     const Stage<Shape>& stage, const Lane& lane) {
+__device__ __forceinline__ void load_values(TokenFragments& values, bool has_values,
+                                            const Stage<Shape>& stage, const Lane& lane) {
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    uint32_t values[4] = {};
+    values[block][0] = values[block][1] = values[block][2] = values[block][3] = 0;
     if (has_values) {
-      ptx::load_matrices<true>(values,
+      ptx::load_matrices<true>(values[block],
                                lane.block(stage.tiles.values[lane.group], block, lane.warp));
-    }
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const float2 value = unpack<typename Shape::Element>(values[transposed_pair(pair)]);
-      const float2 scale = lane.columns_of(stage.notes.scales.key_scale, 2 * block + pair / 2);
-      float* entries = stored + 8 * block + 2 * pair;
-      entries[0] = value.x - scale.x * entries[0];
-      entries[1] = value.y - scale.y * entries[1];
     }
   }
 }
+
+// This thread's entries of a vector, for a row of blocks.
+struct Columns {
+  float4 blocks[kBlocks];
+
+  __device__ __forceinline__ void load(const TokenVector& vector, const Lane& lane) {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      blocks[block] = vector.of_block(block, lane);
+    }
+  }
+  __device__ __forceinline__ float operator[](int e) const { return of_element(blocks[e / 8], e); }
+};
 
 template <typename Shape>
 __device__ __forceinline__ void stage_output(const TokenBlocks& output, const Stage<Shape>& stage,
@@ -92,9 +98,9 @@ __device__ __forceinline__ bool overflows(const TokenFragments& update) {
   return ptx::sync_threads_any(group_barrier(), kGroupThreads, watch.tripped());
 }
 
-// Per-channel decay is already in the keys, which leaves their norms.
+// Per-channel decay is already in the keys, which leaves their norms. P then takes U with those.
 template <typename Shape>
-__device__ __forceinline__ const float* end_weights(const Notes<Shape>& notes) {
+__device__ __forceinline__ const TokenVector& end_weights(const Notes<Shape>& notes) {
   if constexpr (Shape::kChannelDecay) {
     return notes.scales.key_scale;
   } else {
@@ -104,80 +110,102 @@ __device__ __forceinline__ const float* end_weights(const Notes<Shape>& notes) {
 
 // Returns false, with the state untouched, if fp16 cannot hold the chunk.
 template <bool kOutputs, typename Shape>
-__device__ __forceinline__ bool run_chunk(State& state, const Stage<Shape>& stage,
-                                          const Lane& lane) {
+__device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk,
+                                          const Stage<Shape>& stage, const Lane& lane) {
   using Element = typename Shape::Element;
   constexpr bool kMayOverflow = std::is_same_v<Element, Half>;
-  // Forming an operand while the product before it runs takes up to 32 more registers.
-  constexpr bool kOverlaps = kOutputs && Shape::kStateRegisters >= 224;
+  // Working while a product runs takes up to 32 more registers.
+  constexpr bool kRoomy = !kOutputs || Shape::kStateRegisters >= 224;
+  constexpr bool kOverlaps = kOutputs && kRoomy;
   Tiles<Shape>& tiles = stage.tiles;
-
-  // The condition always holds. Without a branch, ptxas sinks these multiplies to just before the
-  // update, where they overlap nothing and cost registers.
-  const auto decay_here = [&] {
-    if (stage.notes.chunk.count > 0) {
-      decay_to_end(state, stage.notes, lane);
-    }
-  };
+  const TokenScales& scales = stage.notes.scales;
 
   uint32_t packed_state[kKeySteps][4];
-  TokenBlocks residual;
+  TokenBlocks stored;    // K S
   TokenBlocks recalled;  // Q S
   pack_blocks<Element>(packed_state, state);
   ptx::pin(packed_state);
   if constexpr (Shape::kChannelDecay) {
-    decay_here();
+    ptx::wgmma_wait<0>();  // nothing is running, but ptxas would otherwise wait before the decay
   }
   ptx::wgmma_fence();
-  start_product<Element>(residual, packed_state, tiles.erasing_keys());
+  start_product<Element>(stored, packed_state, tiles.erasing_keys());
   if constexpr (kOutputs) {
     start_product<Element>(recalled, packed_state, tiles.queries[0]);
   }
-  if constexpr (!kMayOverflow && !Shape::kChannelDecay) {
-    decay_here();
+  // The test always passes. Without a branch, ptxas sinks these multiplies to just before the
+  // update, where they overlap nothing and cost registers.
+  if (!kMayOverflow && !chunk.has(Chunk::kNoMore)) {
+    decay_to_end(state, stage.notes, lane);
+  }
+  TokenFragments values;
+  Columns key_scale;
+  const auto load_known = [&] {
+    load_values(values, kOutputs || !chunk.has(Chunk::kTransition), stage, lane);
+    key_scale.load(scales.key_scale, lane);
+  };
+  if constexpr (kRoomy) {
+    load_known();
   }
   ptx::wgmma_wait<kOverlaps ? 1 : 0>();
-  ptx::pin(residual);
-  if constexpr (kOutputs && !kOverlaps) {
+  ptx::pin(stored);
+  if constexpr (!kRoomy) {
     ptx::pin(recalled);
+    load_known();
   }
 
   WideFragments operand;
   TokenBlocks update;
   TokenBlocks output;
-  subtract_from_values(residual, kOutputs || !stage.notes.chunk.has(Chunk::kTransition), stage,
-                       lane);
-  arrange(operand, residual);
+  arrange(operand, [&](int e) {
+    const float2 pair = unpack<Element>(values[e / 8][transposed_pair(e / 2 % 4)]);
+    const float residual = (e % 2 == 0 ? pair.x : pair.y) - key_scale[e] * stored[e];
+    // Two entries swap registers. A second step for one of them lets ptxas do that in place.
+    return e % 4 == 1 ? residual + 0.0F : residual;
+  });
   if constexpr (kOverlaps) {
     ptx::wgmma_wait<0>();
     ptx::pin(recalled);
   }
   stage.solution.update.start_product(update, operand, false);
-  if constexpr (!kOverlaps) {
-    ptx::wgmma_wait<0>();
-  }
+  Columns query_scale;
   if constexpr (kOutputs) {
+    if constexpr (!kOverlaps) {
+      ptx::wgmma_wait<0>();
+    }
+    query_scale.load(scales.query_scale, lane);
 #pragma unroll
     for (int e = 0; e < 8 * kBlocks; ++e) {
-      const float2 scales = lane.columns_of(stage.notes.scales.query_scale, e / 4);
-      output[e] = recalled[e] * (e % 2 == 0 ? scales.x : scales.y);
+      output[e] = recalled[e] * query_scale[e];
     }
     ptx::pin(output);
   }
-  if constexpr (kOverlaps) {
+  Columns weight;
+  constexpr bool kWeighsEarly = kRoomy || Shape::kChannelDecay;
+  if constexpr (kWeighsEarly) {
+    weight.load(end_weights(stage.notes), lane);
+  }
+  if constexpr (kRoomy) {
     ptx::wgmma_wait<0>();
   }
   ptx::pin(update);
   if constexpr (kOutputs) {
-    arrange(operand, update);
+    arrange(operand,
+            [&](int e) { return update[e] * (Shape::kChannelDecay ? weight[e] : kTruncationGain); });
+  }
+  if constexpr (!kWeighsEarly) {
+    weight.load(end_weights(stage.notes), lane);
   }
   if constexpr (kOverlaps) {
     stage.solution.readout.start_product(output, operand, true);
   }
 
   TokenFragments packed_update;
-  scale_columns(update, end_weights(stage.notes), lane);
-  pack_blocks<Element>(packed_update, update);
+#pragma unroll
+  for (int e = 0; e < 8 * kBlocks; e += 2) {
+    packed_update[e / 8][e / 2 % 4] =
+        pack<Element>(update[e] * weight[e], update[e + 1] * weight[e + 1]);
+  }
   ptx::pin(packed_update);
   if constexpr (kOutputs && !kOverlaps) {
     stage.solution.readout.start_product(output, operand, true);
@@ -205,7 +233,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Stage<Shape>& stag
   ptx::wgmma_wait<0>();
   ptx::pin(state);
   if constexpr (Shape::kChannelDecay) {
-    scale_columns(state, stage.notes.decay.rest, lane);
+    scale_keys(state, stage.notes.decay, &PanelDecay::rest, lane);
   }
   return true;
 }

@@ -23,6 +23,7 @@ inline constexpr int kGroupThreads = 128;
 inline constexpr int kBlock = 16;  // a warp's rows, and the depth of one product
 inline constexpr int kBlocks = kChunk / kBlock;
 inline constexpr int kKeySteps = kHeadDim / kBlock;
+inline constexpr int kPanelSteps = kGroupColumns / kBlock;
 inline constexpr int kRowBytes = 128;
 inline constexpr int kPanelBytes = kChunk * kRowBytes;
 inline constexpr int kBlockRowBytes = kBlock * kRowBytes;
@@ -82,12 +83,34 @@ struct Lane {
     return tile.address() + block_row * kBlockRowBytes + (step >> 2) * kPanelBytes +
            (within ^ (step & 3) * 32);
   }
+};
 
-  // The entries of a vector for this thread's two columns in the 8-column strip `strip`.
-  [[nodiscard]] __device__ __forceinline__ float2 columns_of(const float* vector, int strip) const {
-    return *reinterpret_cast<const float2*>(vector + 8 * strip + column());
+// A number for each column, ordered so that a thread's four of a block are one load.
+template <int kColumns>
+struct alignas(16) Vector {
+  float entries[kColumns];
+
+  __device__ __forceinline__ float& operator[](int column) {
+    return entries[(column & ~14) | (column & 6) << 1 | (column & 8) >> 2];
+  }
+  // `column` is even.
+  __device__ __forceinline__ void put_pair(int column, float first, float second) {
+    *reinterpret_cast<float2*>(&(*this)[column]) = make_float2(first, second);
+  }
+  [[nodiscard]] __device__ __forceinline__ float4 of_block(int block, const Lane& lane) const {
+    return reinterpret_cast<const float4*>(entries)[4 * block + (lane.index & 3)];
   }
 };
+
+using TokenVector = Vector<kChunk>;
+
+// The one of a block's four column numbers that belongs to its element `e`.
+__device__ __forceinline__ float of_element(const float4& columns, int e) {
+  if (e % 8 < 4) {
+    return e % 2 == 0 ? columns.x : columns.y;
+  }
+  return e % 2 == 0 ? columns.z : columns.w;
+}
 
 // Each warpgroup has a barrier of its own. Barrier 0 is the whole block's.
 __device__ __forceinline__ int group_barrier() { return 1 + (ptx::thread_index() >> 7); }
@@ -119,16 +142,17 @@ __device__ __forceinline__ void scale_all(float (&entries)[kCount], float factor
   }
 }
 
-// Multiplies each column of a row of blocks by its entry in `vector`.
-template <int kCount>
-__device__ __forceinline__ void scale_columns(float (&blocks)[kCount], const float* vector,
-                                              const Lane& lane) {
+// Multiplies each column of a row of blocks by its entry in `vector`, from block `first` on.
+template <int kCount, int kColumns>
+__device__ __forceinline__ void scale_columns(float (&blocks)[kCount],
+                                              const Vector<kColumns>& vector, const Lane& lane,
+                                              int first = 0) {
 #pragma unroll
-  for (int strip = 0; strip < kCount / 4; ++strip) {
-    const float2 factors = lane.columns_of(vector, strip);
+  for (int block = 0; block < kCount / 8; ++block) {
+    const float4 factors = vector.of_block(first + block, lane);
 #pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      blocks[4 * strip + e] *= e % 2 == 0 ? factors.x : factors.y;
+    for (int e = 0; e < 8; ++e) {
+      blocks[8 * block + e] *= of_element(factors, e);
     }
   }
 }

@@ -9,7 +9,7 @@
 namespace deltarule::detail::sm90 {
 
 // Up to 64 tokens of one item. An empty or skipped sequence is one chunk of no tokens.
-struct Chunk {
+struct alignas(8) Chunk {
   enum Flag : uint32_t {
     kNoMore = 1,
     kFirst = 2,
@@ -17,12 +17,14 @@ struct Chunk {
     kFromBoundary = 8,  // start_slot is among the boundary states
     kTransition = 16,   // computes M: starts from the identity, and v is zero
     kSilent = 32,       // only advances the state
+    kSaves = 64,        // a checkpoint or the item's end follows it
+    kTokenLoop = 128,   // is outside the range of the chunked form, or empty
   };
 
   uint32_t flags;
+  int32_t count;
   int32_t batch;
   int32_t row;
-  int32_t count;
   int32_t head;
   int32_t key_head;  // these four spare every chunk the divisions
   int32_t decay_head;
@@ -77,22 +79,25 @@ class Walker {
     const Schedule& schedule = arguments.schedule;
     const Problem& problem = arguments.problem;
     const bool summarises = arguments.pass == Pass::kSummaries;
-    const unsigned parts = summarises ? 2 * kColumnParts : kColumnParts;
+    const bool shared = arguments.lead_share > 0;
+    const unsigned parts = summarises || shared ? 2 * kColumnParts : kColumnParts;
     const unsigned place = round_ % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
     const unsigned item = round_++ * gridDim.x + place;
     const unsigned heads = problem.value_heads;
     const auto rank = static_cast<int32_t>(item / parts / heads);
     auto segments = static_cast<int32_t>(problem.sequences);
     if (schedule.counts != nullptr) {
-      segments = summarises ? schedule.counts->summaries : schedule.counts->segments;
+      segments =
+          summarises ? schedule.counts->summaries : schedule.counts->segments[kStateGroups - 1];
     }
     chunk.checkpoint_slot = -1;
-    position_ = end_ = checkpoint_ = 0;
+    position_ = end_ = checkpoint_ = first_output_ = 0;
     if (rank >= segments) {
       chunk.flags = Chunk::kNoMore;
       return;
     }
-    chunk.flags = Chunk::kFirst | (item % parts >= kColumnParts ? Chunk::kTransition : 0U);
+    const bool second = item % parts >= kColumnParts;
+    chunk.flags = Chunk::kFirst | (summarises && second ? Chunk::kTransition : 0U);
     chunk.head = static_cast<int32_t>(item / parts % heads);
     chunk.key_head = problem.k.head_of(chunk.head);
     chunk.decay_head = problem.g.head_of(chunk.head);
@@ -102,6 +107,31 @@ class Walker {
     const Sm90Segment* table = summarises ? schedule.summaries : schedule.segments;
     enter(problem, table != nullptr ? table[rank] : Sm90Segment{rank, 0, INT32_MAX, -1},
           summarises);
+    if (shared) {
+      take_share(arguments, second);
+    }
+  }
+
+  // The leading block gives the first outputs. The other runs through those tokens silently,
+  // which is faster, and then gives the rest.
+  __device__ __forceinline__ void take_share(const Arguments& arguments, bool follows) {
+    const auto chunks = static_cast<float>(ceil_div(end_, kChunk));
+    const int32_t handover = static_cast<int32_t>(chunks * arguments.lead_share + 0.5F) * kChunk;
+    if (arguments.starts_from_copy && chunk.start_slot >= 0) {
+      chunk.flags |= Chunk::kFromBoundary;
+      chunk.start_slot = sequence_;
+    }
+    if (handover >= end_) {
+      if (follows) {
+        chunk.flags = Chunk::kNoMore;
+        end_ = 0;
+      }
+    } else if (follows) {
+      first_output_ = handover;
+    } else {
+      end_ = handover;
+      chunk.end_slot = -1;
+    }
   }
 
   __device__ __forceinline__ void enter(const Problem& problem, const Sm90Segment& segment,
@@ -120,7 +150,7 @@ class Walker {
     position_ = segment.begin;
     end_ = min(segment.end, length);
     if (summarises) {
-      chunk.flags |= Chunk::kSilent;
+      first_output_ = end_;
       chunk.end_slot = 2 * segment.boundary + (chunk.has(Chunk::kTransition) ? 1 : 0);
     } else {
       const bool split = segment.boundary >= 0;
@@ -132,11 +162,15 @@ class Walker {
 
   __device__ __forceinline__ void cut_chunk(const Problem& problem) {
     int32_t stop = min(position_ + kChunk, end_);
-    if (problem.checkpoints.present() && !chunk.has(Chunk::kSilent) && stop > position_) {
+    const bool silent = position_ < first_output_;
+    if (problem.checkpoints.present() && !silent && stop > position_) {
       stop = stop_at_checkpoint(problem, stop);
     }
     chunk.count = stop - position_;
-    chunk.flags |= stop == end_ ? Chunk::kLast : 0U;
+    chunk.flags = (chunk.flags & ~(Chunk::kSilent | Chunk::kSaves)) |
+                  (silent ? Chunk::kSilent : 0U) | (stop == position_ ? Chunk::kTokenLoop : 0U) |
+                  (stop == end_ ? Chunk::kLast : 0U) |
+                  (stop == end_ || chunk.checkpoint_slot >= 0 ? Chunk::kSaves : 0U);
     position_ = stop;
   }
 
@@ -158,6 +192,7 @@ class Walker {
   uint32_t round_;
   int32_t sequence_;
   int32_t position_;  // where the next chunk starts, within the sequence
+  int32_t first_output_;
   int32_t end_;
   int32_t checkpoint_;
 };

@@ -1,0 +1,65 @@
+// Writes to the shared memory of another block of the cluster (sm_90).
+#pragma once
+
+#include "cuda/ptx/barrier.cuh"
+
+namespace deltarule::detail::ptx {
+
+__device__ __forceinline__ int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// Every address given to it is one of this block's, and stands for the same place in that block.
+// `arrived` counts the bytes that reach it.
+class RemoteBlock {
+ public:
+  __device__ __forceinline__ explicit RemoteBlock(int rank) : rank_(rank) {}
+
+  __device__ __forceinline__ void arrive(const Mbarrier& barrier) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map(barrier.address()))
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void store(uint32_t address, float2 values,
+                                        const Mbarrier& arrived) const {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1,%2}, [%3];" ::"r"(
+            map(address)),
+        "r"(__float_as_uint(values.x)), "r"(__float_as_uint(values.y)), "r"(map(arrived.address()))
+        : "memory");
+  }
+
+  __device__ __forceinline__ void store(uint32_t address, float4 values,
+                                        const Mbarrier& arrived) const {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];" ::
+            "r"(map(address)),
+        "r"(__float_as_uint(values.x)), "r"(__float_as_uint(values.y)),
+        "r"(__float_as_uint(values.z)), "r"(__float_as_uint(values.w)), "r"(map(arrived.address()))
+        : "memory");
+  }
+
+  // By the copy engine. The address and size are multiples of 16.
+  template <typename Object>
+  __device__ __forceinline__ void copy(const Object& object, const Mbarrier& arrived) const {
+    const uint32_t address = shared_address(&object);
+    asm volatile(
+        "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+        " [%0], [%1], %2, [%3];" ::"r"(map(address)),
+        "r"(address), "r"(static_cast<uint32_t>(sizeof(Object))), "r"(map(arrived.address()))
+        : "memory");
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ uint32_t map(uint32_t address) const {
+    uint32_t mapped;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank_));
+    return mapped;
+  }
+
+  int rank_;
+};
+
+}  // namespace deltarule::detail::ptx

@@ -1,0 +1,51 @@
+// Copies the initial states aside. Of two blocks that share a sequence, one could otherwise
+// overwrite a slot before the other has read it.
+#include "core/sequence.hpp"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/sm90/arguments.cuh"
+#include "cuda/tile/element.cuh"
+
+namespace deltarule::detail::sm90 {
+namespace {
+
+constexpr int kRows = 16;
+
+// `copies` has the layout of the initial states, so a row is whichever axis is contiguous.
+__global__ void __launch_bounds__(kHeadDim)
+    copy_kernel(const __grid_constant__ Problem problem, const StateView copies) {
+  ptx::wait_for_prior_grid();
+  ptx::allow_next_grid();
+  const Sequence sequence = resolve_sequence(problem, blockIdx.z);
+  if (sequence.skipped || sequence.read_slot < 0) {
+    return;
+  }
+  const StateView& initial = problem.initial_state;
+  const auto head = static_cast<int>(blockIdx.y);
+  const int64_t row_stride = initial.value_stride == 1 ? initial.key_stride : initial.value_stride;
+  const int64_t first_row = int64_t{blockIdx.x} * kRows;
+  const int64_t source = initial.offset(sequence.read_slot, head) + threadIdx.x;
+  float values[kRows];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    values[row] =
+        gpu::load_element(initial.data, initial.dtype, source + (first_row + row) * row_stride);
+  }
+  float* copy = static_cast<float*>(copies.data) + copies.offset(blockIdx.z, head) + threadIdx.x;
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    copy[(first_row + row) * kHeadDim] = values[row];
+  }
+}
+
+}  // namespace
+
+Status launch_start_copies(const Arguments& arguments, const gpu::Queue& queue) {
+  const Problem& problem = arguments.problem;
+  return gpu::launch(copy_kernel,
+                     {.blocks = dim3(kHeadDim / kRows, problem.value_heads, problem.sequences),
+                      .threads = kHeadDim,
+                      .overlaps_prior = true},
+                     queue, problem, arguments.schedule.boundaries);
+}
+
+}  // namespace deltarule::detail::sm90
