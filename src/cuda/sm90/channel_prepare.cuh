@@ -36,7 +36,7 @@ __device__ __forceinline__ void start_scales(float raw_beta, bool decays, const 
   const int token = own_token(lane);
   if (lane.index % 4 < 2) {
     TokenScales& scales = stage.notes.scales;
-    scales.beta[token] = (scalar ? gpu::erase_gate(problem, raw_beta) : 1.0F) * kBothGains;
+    scales.beta[token] = (scalar ? gpu::erase_gate(problem, raw_beta) : 1.0F) * kTruncationGain;
     scales.key_scale[token] = squares.x;
     scales.query_scale[token] = squares.y;
     other_block().store(ptx::shared_address(stage.notes.decay.other_squares + token), squares,
@@ -147,6 +147,7 @@ template <typename Shape>
 __device__ __forceinline__ void solve_channels(const Grams& grams, const Stage<Shape>& stage,
                                                const Lane& lane) {
   static_assert(sizeof(System) <= sizeof(Triangle::lower) - kBlockRowBytes);
+  constexpr float kGains = kTruncationGain * kTruncationGain;  // for P, and for U
   System& system = *reinterpret_cast<System*>(stage.solution.update.lower);
   TokenScales& scales = stage.notes.scales;
   const RowPair beta(scales.beta, lane);
@@ -154,12 +155,12 @@ __device__ __forceinline__ void solve_channels(const Grams& grams, const Stage<S
   const RowPair query_scale(scales.query_scale, lane);
   publish_system(system, grams.keys, scales.key_scale, lane,
                  [&](float entry, int row, float column) {
-                   return entry * (beta.rows[row] * key_scale.rows[row] * (-1.0F / kBothGains)) *
+                   return entry * (beta.rows[row] * key_scale.rows[row] * (-1.0F / kTruncationGain)) *
                           column;
                  });
   publish_readout(
       stage.solution.readout, grams.queries, scales.key_scale, lane,
-      [&](float entry, int row, float) { return entry * (query_scale.rows[row] * kBothGains); });
+      [&](float entry, int row, float) { return entry * (query_scale.rows[row] * kGains); });
   invert_corners(system.diagonal[lane.warp], lane);
   publish_update(system, stage, lane.afresh());
 }

@@ -80,7 +80,7 @@ __device__ __forceinline__ void publish_gates(const Problem& problem, const RawG
   const auto scale = static_cast<float>(problem.scale);
   TokenScales& scales = stage.notes.scales;
   ScalarDecay& decay = stage.notes.decay;
-  put(scales.beta, [](float, float erase) { return erase * kBothGains; });
+  put(scales.beta, [](float, float erase) { return erase * kTruncationGain; });
   put(scales.key_scale, [](float sum, float) { return ptx::exp2(sum); });
   put(scales.query_scale, [&](float sum, float) { return ptx::exp2(sum) * scale; });
   put(decay.column_exponent, [](float sum, float) { return -sum; });

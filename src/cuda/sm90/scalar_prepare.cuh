@@ -78,7 +78,7 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const auto scale = static_cast<float>(problem.scale);
-    system_rows[row] = ptx::log2(beta.rows[row] * (1 / kBothGains)) + norms.system.rows[row] -
+    system_rows[row] = ptx::log2(beta.rows[row] * (1 / kTruncationGain)) + norms.system.rows[row] -
                        own_columns.rows[row];
     readout_rows[row] =
         ptx::log2(scale * kTruncationGain) + norms.readout.rows[row] - own_columns.rows[row];

@@ -1,6 +1,9 @@
-// From a chunk's Gram matrices to T = (I + L)^-1 beta and P, where L is the strictly lower part of
+// From a chunk's Gram matrices to T = (I + L)^-1 and P, where L is the strictly lower part of
 // beta K K^T and P the causal Q K^T. `weigh(entry, its row as 0 or 1, its column's term)` applies
 // the norms and any decay that the Gram matrices lack.
+//
+// beta scales R, not T. With one key repeated, T's entries cancel in pairs, and they keep doing so
+// only if TF32 holds the ones on the diagonal and the fp16 values beside them exactly.
 #pragma once
 
 #include "cuda/sm90/pipeline.cuh"
@@ -85,10 +88,8 @@ __device__ __forceinline__ void publish_update(System& system, const Stage<Shape
       stage.solution.update.store(kBlocks - 1, zeros, lane);
     }
   }
-  inverse.for_each_block(lane, [&](int index, float(&block)[8]) {
-    scale_columns(block, stage.notes.scales.beta, lane, index);
-    stage.solution.update.store(index, block, lane);
-  });
+  inverse.for_each_block(
+      lane, [&](int index, const float* block) { stage.solution.update.store(index, block, lane); });
 }
 
 }  // namespace deltarule::detail::sm90

@@ -1,8 +1,8 @@
 // One chunk of the state loop, on transposes, so that every result is the next product's register
 // operand:
 //
-//     R = V - exp(G) K S      U = T R
-//     O = exp(G) Q S + P U    S = exp(G_end) S + K^T exp(G_end - G) U
+//     R = beta (V - exp(G) K S)    U = T R
+//     O = exp(G) Q S + P U         S = exp(G_end) S + K^T exp(G_end - G) U
 #pragma once
 
 #include "cuda/ptx/math.cuh"
@@ -157,12 +157,15 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk,
   WideFragments operand;
   TokenBlocks update;
   TokenBlocks output;
-  arrange(operand, [&](int e) {
+#pragma unroll
+  for (int e = 0; e < 8 * kBlocks; ++e) {
     const float2 pair = unpack<Element>(values[e / 8][transposed_pair(e / 2 % 4)]);
-    const float residual = (e % 2 == 0 ? pair.x : pair.y) - key_scale[e] * stored[e];
-    // Two entries swap registers. A second step for one of them lets ptxas do that in place.
-    return e % 4 == 1 ? residual + 0.0F : residual;
-  });
+    stored[e] = (e % 2 == 0 ? pair.x : pair.y) - key_scale[e] * stored[e];
+  }
+  Columns beta;
+  beta.load(scales.beta, lane);
+  arrange(operand,
+          [&](int e) { return stored[e] * (Shape::kChannelGates ? kTruncationGain : beta[e]); });
   if constexpr (kOverlaps) {
     ptx::wgmma_wait<0>();
     ptx::pin(recalled);

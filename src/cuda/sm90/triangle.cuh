@@ -8,7 +8,6 @@ namespace deltarule::detail::sm90 {
 
 // TF32 truncates, which shrinks an operand by 2^-11 / (2 ln 2) on average. This restores it.
 inline constexpr float kTruncationGain = 1.00035F;
-inline constexpr float kBothGains = kTruncationGain * kTruncationGain;
 
 using WideFragments = uint32_t[2 * kBlocks][4];
 
