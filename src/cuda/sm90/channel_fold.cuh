@@ -81,10 +81,6 @@ __device__ __forceinline__ uint2 pack_four(const Channels& values) {
   return make_uint2(pack<Bf16>(values[0], values[1]), pack<Bf16>(values[2], values[3]));
 }
 
-__device__ __forceinline__ uint2 multiply_four(uint2 left, uint2 right) {
-  return make_uint2(multiply_bf16(left.x, right.x), multiply_bf16(left.y, right.y));
-}
-
 // This lane's four channels of one of its tokens.
 __device__ __forceinline__ uint2& own_entry(Panel (&tile)[2], int token, const Lane& lane) {
   const int half = 2 * lane.warp + half_of(lane);
@@ -120,7 +116,8 @@ __device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& or
   }
 #pragma unroll
   for (int token = 0; token < kHalfBlock; ++token) {
-    const uint2 queries = own_entry(tiles.queries, token, lane);
+    Channels query;
+    unpack_four(query, own_entry(tiles.queries, token, lane));
     Channels decay;
     Channels growth;
     Channels erase = {1.0F, 1.0F, 1.0F, 1.0F};
@@ -133,14 +130,15 @@ __device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& or
       decay[channel] = ptx::exp2(exponent);
       growth[channel] = ptx::exp2(-exponent);
     }
-    own_entry(tiles.queries, token, lane) = multiply_four(queries, pack_four(decay));
     Channels wide;
     unpack_four(wide, keys[token]);
 #pragma unroll
     for (int channel = 0; channel < kLaneChannels; ++channel) {
+      query[channel] *= decay[channel];
       decay[channel] *= erase[channel] * wide[channel];
       growth[channel] *= wide[channel];
     }
+    own_entry(tiles.queries, token, lane) = pack_four(query);
     own_entry(tiles.erasers, token, lane) = pack_four(decay);
     own_entry(tiles.keys, token, lane) = pack_four(growth);
   }
