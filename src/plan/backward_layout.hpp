@@ -95,8 +95,8 @@ struct GradientShape {
     return per_channel ? 3 * kChunk * kExchangePitch * 4 : 0;
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int lasting_bytes() const {
-    const int own = per_channel ? 2 * kChunk * kBlock * 4 : 2 * tile_bytes(planes, span());
-    return kSharedVectorBytes + 2 * triangle_bytes(planes) + own;
+    const int own = per_channel ? triangle_bytes(planes) + 2 * kChunk * kBlock * 4 : triangle_bytes(2) + 2 * tile_bytes(planes, span());
+    return kSharedVectorBytes + triangle_bytes(planes) + own;
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int shared_bytes(int stages) const {
     const int larger = stage_bytes() > transient_bytes() ? stage_bytes() : transient_bytes();

@@ -6,7 +6,6 @@ namespace {
 // Up to this mean length, stepping through the tokens beats filling a 64-token chunk.
 constexpr int64_t kLongestSteppedSequence = 8;
 constexpr int64_t kLongestHiddenPrompt = 64;
-constexpr int64_t kFewestMixedSequences = 4;
 
 // The argument that only the step kernel can honour, or null.
 const char* needs_steps(const Problem& problem) {
@@ -24,10 +23,10 @@ bool prefers_steps(const Problem& problem) {
          problem.batch * problem.tokens <= kLongestSteppedSequence * problem.sequences;
 }
 
-// A few decodes beside a prompt cost less in the chunked kernel than another launch does.
+// The step kernel is faster on the short sequences of a batch, and keeps fp32's precision where the
+// few terms of an output cancel.
 bool may_mix_in_decodes(const Problem& problem) {
-  return !problem.invariant && problem.cu_seqlens.present() &&
-         problem.sequences >= kFewestMixedSequences;
+  return !problem.invariant && problem.cu_seqlens.present() && problem.sequences > 1;
 }
 
 bool has_no_tokens(const Problem& problem) {

@@ -211,7 +211,7 @@ def test_decode_continues_a_prefill(deferred, backend):
         outputs.append(deltarule.gated_delta_rule(**step)[0])
     deltarule.flush_log(pool, log)
     actual = {"out": torch.cat(outputs, 1), "final_state": pool, "conv_state": call["conv_state"]}
-    assert_matches(to_device(actual, "cpu"), expected, F32)
+    assert_matches({name: tensor.cpu() for name, tensor in actual.items()}, expected, F32)
 
 
 @on_each_isa

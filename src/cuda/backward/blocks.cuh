@@ -71,7 +71,8 @@ using Left = Operand<Side::kLeft, kPlanes>;
 template <int kPlanes>
 using Right = Operand<Side::kRight, kPlanes>;
 
-// sum += left right. The product of two low planes is below the precision kept.
+// sum += left right. The product of two low planes is tiny, but the two entries of a pair of tokens
+// in a gate's gradient cancel only with it.
 template <int kLeftPlanes, int kRightPlanes>
 __device__ __forceinline__ void add_product(Block& sum, const Left<kLeftPlanes>& left,
                                             const Right<kRightPlanes>& right) {
@@ -79,6 +80,9 @@ __device__ __forceinline__ void add_product(Block& sum, const Left<kLeftPlanes>&
     ptx::mma_16x8x16<Bf16>(sum.halves[0], a, b[0], b[1]);
     ptx::mma_16x8x16<Bf16>(sum.halves[1], a, b[2], b[3]);
   };
+  if constexpr (kLeftPlanes == 2 && kRightPlanes == 2) {
+    add(left.quarters[1], right.quarters[1]);
+  }
   if constexpr (kLeftPlanes == 2) {
     add(left.quarters[1], right.quarters[0]);
   }

@@ -225,7 +225,7 @@ class ChannelPolicy {
     }
   }
 
-  // Each token's gradients as the one that reads and erases. Leaves d beta among the products.
+  // Each token's gradients as the one that reads and erases.
   __device__ __forceinline__ void take_as_later(const Tokens& tokens, Column& d_log_decay) {
     const auto& own = memory_.own[own_block()];
     Column decayed_key = tokens.key;
@@ -262,11 +262,6 @@ class ChannelPolicy {
         d_beta[token] *= beta_slope(work_.problem, tokens.beta[token]);
       }
       column().store(work_.plan.d_beta.view, d_beta);
-    } else {
-#pragma unroll
-      for (int token = 0; token < kBlock; ++token) {
-        own_product(kErase, token) = d_beta[token];
-      }
     }
   }
 
@@ -334,21 +329,12 @@ class ChannelPolicy {
     place.store(plan.d_g.view, gradient);
   }
 
-  // Four threads to a token.
   __device__ __forceinline__ void write_scalar_beta() const {
-    const int token = thread_index() / 4;
-    const auto* parts = reinterpret_cast<const float4*>(products(kErase, token));
-    float sum = 0;
-#pragma unroll
-    for (int first = 0; first < kSpan / 4; first += 4) {
-      const float4 part = parts[first + thread_index() % 4];
-      sum += (part.x + part.y) + (part.z + part.w);
-    }
-    sum = sum_lanes<1, 2>(sum) + memory_.shared.written[token];
-    if (thread_index() % 4 == 0) {
+    if (const int token = thread_index(); token < kChunk) {
+      const float beta = memory_.shared.gates.beta[token];
       TokenWindow(work_.plan.d_beta.view, at_.place.chunk, at_.head, work_.plan.spans)
           .store(token, at_.span,
-                 sum * beta_slope(work_.problem, memory_.shared.gates.beta[token]));
+                 beta_gradient(work_.problem, beta * memory_.shared.written[token], beta));
     }
   }
 

@@ -55,14 +55,14 @@ struct Products {
   Block attention[2];              // dO U^T, in block columns `half` and `half + 2`
   Block lower[2];                  // dR U^T, likewise
   Block carried;                   // S dS^T, for key block `warp`
-  float written = 0;               // this thread's part of v . dR
+  float written = 0;               // this thread's part of U . dR
 };
 
 // What both policies keep in shared memory.
 struct SharedVectors {
   alignas(16) TokenGates gates;
   float carried[128];     // for each key, S . dS
-  float written[kChunk];  // for each token, v . dR
+  float written[kChunk];  // for each token, U . dR
 };
 
 template <typename Size>
@@ -95,7 +95,9 @@ struct Stage {
     fetch_rows(plan.update, update);
     fetch_rows(plan.d_residual, d_residual);
     if (span == plan.spans - 1) {
-      fetch_rows(plan.value, value);
+      if (work.problem.w.present()) {
+        fetch_rows(plan.value, value);
+      }
       fetch_bytes(beta, plan.gates[record].beta, sizeof(TokenGates::beta), team);
     }
     constexpr int kRunBytes = Size::kSpanBlocks * kPlanes * kBlockBytes;
@@ -143,7 +145,7 @@ struct Stage {
   }
 };
 
-// dv = w dR and dw = v dR, a piece to a thread.
+// dv = w dR and dw = v dR, a piece to a thread. A scalar beta's gradient is U . dR / beta.
 template <typename Size, bool kMayHaveWriteGate>
 class ValueGradients {
  public:
@@ -165,7 +167,7 @@ class ValueGradients {
     const int channel = slice * Size::kSlice + column;
     const bool gated = kMayHaveWriteGate && write_.rows != 0;
     const Piece d_residual = load_piece(stage.d_residual, row(), column);
-    Piece d_write = load_piece(stage.value, row(), column);
+    Piece d_write = load_piece(gated ? stage.value : stage.update, row(), column);
     Piece d_value = gated ? write_.load_piece(row(), channel) : Piece{};
     float written = 0;
 #pragma unroll

@@ -11,7 +11,6 @@ namespace {
 // For each token, dot products with its own q or k.
 struct RowDots {
   float running;  // the gradient of the running log decay
-  float erase;    // k . the erasing key's gradient
   float leaving;  // k . what its gradient owes to later chunks
 };
 
@@ -79,7 +78,7 @@ class ScalarPolicy {
     float own_attention[kChunk];  // dP's diagonal, over all siblings; no gate depends on it
     RowDots dots[2][kChunk];
     alignas(16) std::byte attention[triangle_bytes(kPlanes)];
-    alignas(16) std::byte lower[triangle_bytes(kPlanes)];
+    alignas(16) std::byte lower[triangle_bytes(2)];  // with similar keys, its entries cancel in dg
     alignas(16) std::byte tiles[2][tile_bytes(kPlanes, Size::kSpan)];
   };
   static_assert(sizeof(Memory) <= Size::kLastingBytes);
@@ -98,6 +97,11 @@ class ScalarPolicy {
   }
   [[nodiscard]] __device__ __forceinline__ int token_of(int element) const {
     return at_.row * kBlock + own_row(element);
+  }
+  // No gate of the chunk decays its last key. That key's two large terms would only cancel, and
+  // leave their rounding in every gate's gradient.
+  [[nodiscard]] __device__ __forceinline__ bool is_last(int element) const {
+    return token_of(element) == at_.place.chunk.rows - 1;
   }
 
   // The gradients of the raw products q k^T and k k^T, strictly below the diagonal.
@@ -124,7 +128,7 @@ class ScalarPolicy {
         own[element / 2 % 2] = early == late ? read : own[element / 2 % 2];
       }
       Packed<kPlanes>{memory_.attention}.store(at_.row, column, narrow<kPlanes>(attention));
-      Packed<kPlanes>{memory_.lower}.store(at_.row, column, narrow<kPlanes>(lower));
+      Packed<2>{memory_.lower}.store(at_.row, column, narrow<2>(lower));
       if (column == at_.row && own_row(0) / 2 == own_column(0) / 2) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -156,18 +160,18 @@ class ScalarPolicy {
         sums.query[block][element] *= query_scale[half];
         sums.erase[block][element] *= erase_scale[half];
         sums.key[block][element] *= key_scale[half];
-        dots[half].leaving += key[element] * sums.key[block][element];
+        dots[half].leaving += is_last(element) ? 0.0F : key[element] * sums.key[block][element];
       }
     }
   }
 
   __device__ __forceinline__ void add_own_chunk(Products<Size>& sums) const {
     const Packed<kPlanes> attention{memory_.attention};
-    const Packed<kPlanes> lower{memory_.lower};
+    const Packed<2> lower{memory_.lower};
 #pragma unroll 1
     for (int early = 0; early <= at_.row; ++early) {
       const Left<kPlanes> reads = attention.block(at_.row, early);
-      const Left<kPlanes> erases = lower.block(at_.row, early);
+      const Left<2> erases = lower.block(at_.row, early);
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const Right<kPlanes> key = keys().block(early, column_of(block));
@@ -178,7 +182,7 @@ class ScalarPolicy {
 #pragma unroll 1
     for (int late = at_.row; late < kChunkBlocks; ++late) {
       const Left<kPlanes> reads = attention.block(late, at_.row).transposed();
-      const Left<kPlanes> erases = lower.block(late, at_.row).transposed();
+      const Left<2> erases = lower.block(late, at_.row).transposed();
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         add_product(sums.key[block], reads, right(queries().block(late, column_of(block))));
@@ -196,8 +200,8 @@ class ScalarPolicy {
       for (int element = 0; element < 8; ++element) {
         RowDots& row = dots[element / 2 % 2];
         row.running += query[element] * sums.query[block][element];
-        row.running -= key[element] * sums.key[block][element];
-        row.erase += key[element] * sums.erase[block][element];
+        row.running -= is_last(element) ? 0.0F : key[element] * sums.key[block][element];
+        row.running += key[element] * sums.erase[block][element];
         d_query_[block][element] += sums.query[block][element];
         d_key_[block][element] += sums.erase[block][element] + sums.key[block][element];
       }
@@ -205,7 +209,7 @@ class ScalarPolicy {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowDots& row = dots[half];
-      const RowDots total{sum_lanes<1, 2>(row.running + row.erase), sum_lanes<1, 2>(row.erase),
+      const RowDots total{sum_lanes<1, 2>(row.running),
                           sum_lanes<1, 2>(row.leaving)};
       if (lane_index() % 4 == 0) {
         memory_.dots[at_.half][token_of(2 * half)] = total;
@@ -229,7 +233,7 @@ class ScalarPolicy {
     for (int index = 0; index < 2; ++index) {
       const RowDots& low = memory_.dots[0][first + index];
       const RowDots& high = memory_.dots[1][first + index];
-      dots[index] = {low.running + high.running, low.erase + high.erase,
+      dots[index] = {low.running + high.running, 
                      low.leaving + high.leaving};
       across += dots[index].leaving;
     }
@@ -254,8 +258,7 @@ class ScalarPolicy {
       d_rate += d_log_decay * gates.rate_slope[token];
       d_gate.store(token, at_.span, d_log_decay * gates.gate_slope[token]);
       d_beta.store(token, at_.span,
-                   (dots[index].erase * ptx::reciprocal(beta) + memory_.shared.written[token]) *
-                       beta_slope(work_.problem, beta));
+                   beta_gradient(work_.problem, beta * memory_.shared.written[token], beta));
     }
     if (plan.parameter_parts != 0) {
       d_bias = sum_lanes<1, 16>(d_bias);

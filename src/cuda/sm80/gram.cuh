@@ -82,9 +82,7 @@ __device__ __forceinline__ void multiply_rows(float (&sum)[4], const RowFragment
   const uint32_t first = right.words[column / 2][column % 2];
   const uint32_t second = right.words[column / 2][2 + column % 2];
   if constexpr (kIsFloat<Element>) {
-    const gpu::LeftOperand<true> split({__uint_as_float(rows[0]), __uint_as_float(rows[2]),
-                                        __uint_as_float(rows[1]), __uint_as_float(rows[3])});
-    multiply_add(sum, split, {__uint_as_float(first), __uint_as_float(second)});
+    gpu::multiply_add_finely(sum, sum, sum, rows, first, second);
   } else {
     ptx::mma_16x8x16<Element>(sum, rows, first, second);
   }

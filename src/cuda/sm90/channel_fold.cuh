@@ -106,8 +106,7 @@ __device__ __forceinline__ void activate_erasers(const Problem& problem, Channel
 
 // Rewrites the keys as columns, and the queries and the erasing keys as rows.
 template <typename Shape>
-__device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& origin,
-                                           ChannelTiles& tiles, const Lane& lane) {
+__device__ __forceinline__ void fold_decay(const Gates& decays, ChannelTiles& tiles, const Lane& lane) {
   // The compiler cannot tell that the stores below leave later tokens alone.
   uint2 keys[kHalfBlock];
 #pragma unroll
@@ -126,9 +125,8 @@ __device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& or
     }
 #pragma unroll
     for (int channel = 0; channel < kLaneChannels; ++channel) {
-      const float exponent = origin[channel] + sums.tokens[token][channel];
-      decay[channel] = ptx::exp2(exponent);
-      growth[channel] = ptx::exp2(-exponent);
+      decay[channel] = decays.tokens[token][channel];
+      growth[channel] = ptx::reciprocal(decay[channel]);
     }
     Channels wide;
     unpack_four(wide, keys[token]);

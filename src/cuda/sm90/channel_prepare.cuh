@@ -79,6 +79,7 @@ __device__ __forceinline__ void gate_values(const TokenView& w, const Stage<Shap
     const int row = min(first_row + 4 * round, chunk.count - 1);
     gates[round] = __ldg(reinterpret_cast<const uint4*>(rows + row * w.token_stride));
   }
+  stage.notes.values_loaded.wait(stage.phase);
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     uint4& entry = stage.tiles.values[0].template at<uint4>(first_row + 4 * round, column);
@@ -91,12 +92,15 @@ __device__ __forceinline__ void gate_values(const TokenView& w, const Stage<Shap
 
 __device__ __forceinline__ void prefetch_gates(const TokenView& view, const Chunk& chunk,
                                                const Lane& lane) {
-  const int row = lane.thread() / 2;
-  if (row < chunk.count) {
-    const int channel = (2 * ptx::cluster_rank() + lane.index % 2) * (kGroupColumns / 2);
-    ptx::prefetch_l2(static_cast<const char*>(view.data) +
-                     (chunk.offset(view, chunk.decay_head) + row * view.token_stride + channel) *
-                         (view.dtype == DELTARULE_F32 ? 4 : 2));
+  const int bytes = view.dtype == DELTARULE_F32 ? 4 : 2;
+  const int channel = (2 * ptx::cluster_rank() + lane.index % 2) * (kGroupColumns / 2);
+  const auto* line =
+      static_cast<const char*>(view.data) +
+      (chunk.offset(view, chunk.decay_head) + lane.index / 2 * view.token_stride + channel) * bytes;
+#pragma unroll 1
+  for (int row = lane.index / 2; row < chunk.count; row += 16) {
+    ptx::prefetch_l2(line);
+    line += 16 * bytes * view.token_stride;
   }
 }
 
@@ -112,11 +116,11 @@ __device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeli
   const float beta = load_beta<Shape>(problem.beta, chunk, lane.afresh());
   const bool decays = sum_gates(gates, problem, chunk, lane);
   const Depths depths = publish_depths(gates, decay, lane.afresh());
+  gates.change([&](float sum, int, int channel) { return ptx::exp2(depths.origin[channel] + sum); });
 
   pipeline.wait_consumed(number, Shape::kStages);
   if (lane.warp == 0) {
-    refill(arguments, stage, lane.afresh());
-    stage.notes.loaded.arrive();
+    refill(arguments, stage, lane.afresh(), [] {});
   }
   if (chunk.has(Chunk::kNoMore)) {
     return false;
@@ -132,12 +136,12 @@ __device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeli
 
   const int count = chunk.count;
   stage.notes.loaded.wait(stage.phase);
-  zero_tail(count, stage, lane.afresh());
+  zero_key_tail(count, stage, lane.afresh());
   start_scales(beta, decays, problem, stage, lane.afresh());
   if (Shape::kChannelGates && problem.beta_activation != DELTARULE_BETA_IDENTITY) {
     activate_erasers(problem, stage.tiles, lane.afresh());
   }
-  fold_decay<Shape>(gates, depths.origin, stage.tiles, lane.afresh());
+  fold_decay<Shape>(gates, stage.tiles, lane.afresh());
   sync_group();
   return true;
 }
@@ -184,6 +188,7 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
         prefetch_tiles<Shape>(arguments.maps, walker.chunk);
       }
       __syncwarp();
+      prefetch_gates(arguments.problem.g, walker.chunk, lane.afresh());
     } else if (Shape::kChannelGates && lane.warp < 3) {
       gate_values(arguments.problem.w, stage, lane.afresh());
     }
@@ -193,7 +198,6 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
     pipeline.wait_consumed(number, Shape::kSolutions);
     send_parts(grams, stage, lane.afresh());
     sync_group();
-    prefetch_gates(arguments.problem.g, walker.chunk, lane.afresh());
     decay_keys_to_end(stage.tiles, stage.notes.decay, lane.afresh());
     ptx::fence_async_proxy();
     add_parts(grams, stage, lane.afresh());
@@ -203,6 +207,9 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
       send_panels(stage);
     }
     solve_channels(grams, stage, lane.afresh());
+    if (lane.warp == 0) {
+      await_values(stage, lane.afresh());
+    }
     stage.hand_over();
   }
 }

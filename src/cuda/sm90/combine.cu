@@ -7,6 +7,7 @@
 #include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/arguments.cuh"
 #include "cuda/tile/element.cuh"
+#include "cuda/tile/tf32.cuh"
 
 namespace deltarule::detail::sm90 {
 namespace {
@@ -52,20 +53,13 @@ __device__ __forceinline__ Summary load_summary(const float* added, const float*
   return summary;
 }
 
-// What TF32 drops of a float.
-__device__ __forceinline__ uint32_t low_part(float value) {
-  return __float_as_uint(value - __uint_as_float(__float_as_uint(value) & 0xffffe000U));
-}
-
-// Three TF32 products keep fp32's accuracy: M is near the identity when little is written.
+// M is near the identity when little is written, so it needs fp32's accuracy.
 __device__ __forceinline__ void multiply_split(float (&sums)[3][4], const float (&a)[4], float b0,
                                                float b1) {
-  const uint32_t high[4] = {__float_as_uint(a[0]), __float_as_uint(a[1]), __float_as_uint(a[2]),
-                            __float_as_uint(a[3])};
-  const uint32_t low[4] = {low_part(a[0]), low_part(a[1]), low_part(a[2]), low_part(a[3])};
-  ptx::mma_16x8x8_tf32(sums[0], high, __float_as_uint(b0), __float_as_uint(b1));
-  ptx::mma_16x8x8_tf32(sums[1], high, low_part(b0), low_part(b1));
-  ptx::mma_16x8x8_tf32(sums[2], low, __float_as_uint(b0), __float_as_uint(b1));
+  gpu::multiply_add_finely(
+      sums[0], sums[1], sums[2],
+      {__float_as_uint(a[0]), __float_as_uint(a[1]), __float_as_uint(a[2]), __float_as_uint(a[3])},
+      __float_as_uint(b0), __float_as_uint(b1));
 }
 
 __device__ __forceinline__ void apply(float (&state)[8], const Summary& summary,

@@ -20,14 +20,13 @@ __device__ __forceinline__ void load_panels(Panel* panels, const CUtensorMap& ma
 // The rows after a short chunk belong to another sequence, so the copy engine cannot store it.
 template <typename Shape>
 __device__ __forceinline__ void store_output(const Arguments& arguments, const Stage<Shape>& stage,
-                                             const Lane& lane) {
-  const Chunk& chunk = stage.notes.chunk;
+                                             const Chunk& chunk, const Lane& lane) {
   const TokenView& out = arguments.problem.out;
 #pragma unroll 1
   for (int group = 0; group < Shape::kStateGroups; ++group) {
     Panel& panel = stage.tiles.values[group];
     const int first_column = chunk.column + group * kGroupColumns;
-    if (chunk.count < kChunk) {
+    if (__builtin_expect(chunk.count < kChunk, 0)) {
       const int column = lane.index % 8 * 8;
       auto* rows =
           static_cast<uint16_t*>(out.data) + chunk.offset(out, chunk.head) + first_column + column;
@@ -43,7 +42,7 @@ __device__ __forceinline__ void store_output(const Arguments& arguments, const S
 }
 
 template <typename Shape>
-__device__ __forceinline__ void load_tiles(const Arguments& arguments, const Stage<Shape>& stage,
+__device__ __forceinline__ void load_keys(const Arguments& arguments, const Stage<Shape>& stage,
                                            const Chunk& chunk) {
   ptx::Mbarrier& loaded = stage.notes.loaded;
   constexpr int kPanels = Shape::kOwnPanels;
@@ -56,11 +55,6 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Sta
   if constexpr (Shape::kChannelGates) {
     load_panels<kPanels>(stage.tiles.erasers + first, arguments.maps.erase,
                          chunk.box(chunk.erase_head, at.x), loaded);
-  }
-  ptx::wait_box_stores();
-  if (!chunk.has(Chunk::kTransition)) {
-    load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
-                                     chunk.box(chunk.head, chunk.column), loaded);
   }
 }
 
@@ -94,7 +88,8 @@ __device__ __forceinline__ void prefetch_tiles(const TensorMaps& maps, const Chu
 template <typename Shape>
 __device__ __forceinline__ void prefetch_state(const Problem& problem, const Chunk& chunk,
                                                const Lane& lane) {
-  if (!chunk.has(Chunk::kFirst) || chunk.has(Chunk::kFromBoundary) || chunk.start_slot < 0) {
+  if (__builtin_expect(!chunk.has(Chunk::kFirst), 1) || chunk.has(Chunk::kFromBoundary) ||
+      chunk.start_slot < 0) {
     return;
   }
   constexpr int kColumns = Shape::kStateGroups * kGroupColumns;
@@ -114,53 +109,76 @@ __device__ __forceinline__ void prefetch_state(const Problem& problem, const Chu
   }
 }
 
-// Replaces the stage's consumed chunk by the one that its walker is on. The caller then arrives
-// at `loaded`.
-template <typename Shape>
+// Replaces the stage's consumed chunk by the one that its walker is on. `publish` writes whatever
+// else the warp has for the preparing warpgroup.
+template <typename Shape, typename Publish>
 __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<Shape>& stage,
-                                       const Lane& lane) {
-  if (stage.phase > 0 && !stage.notes.chunk.has(Chunk::kSilent)) {
-    store_output(arguments, stage, lane);
-    __syncwarp();
+                                       const Lane& lane, const Publish& publish) {
+  Notes<Shape>& notes = stage.notes;
+  const Chunk& next = notes.walker.chunk;
+  ptx::fence_async_proxy();  // for the state warpgroups' output too, which spares them the wait
+  if (next.count > 0 && ptx::elect_one()) {
+    load_keys(arguments, stage, next);
   }
-  const Chunk& next = stage.notes.walker.chunk;
-  if (ptx::elect_one()) {
-    if (next.count > 0) {
-      load_tiles(arguments, stage, next);
-    } else {
-      ptx::wait_box_stores();
-    }
+  if (stage.phase > 0 && !notes.chunk.has(Chunk::kSilent)) {
+    store_output(arguments, stage, notes.chunk, lane);
   }
+  __syncwarp();
   if (lane.index < static_cast<int>(sizeof(Chunk) / sizeof(int32_t))) {
-    reinterpret_cast<int32_t*>(&stage.notes.chunk)[lane.index] =
+    reinterpret_cast<int32_t*>(&notes.chunk)[lane.index] =
         reinterpret_cast<const int32_t*>(&next)[lane.index];
   }
   __syncwarp();
+  publish();
+  notes.loaded.arrive();
+  if (ptx::elect_one()) {
+    ptx::wait_box_stores();
+    if (next.count > 0 && !next.has(Chunk::kTransition)) {
+      load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
+                                       next.box(next.head, next.column), notes.values_loaded);
+    }
+    notes.values_loaded.arrive();
+  }
   prefetch_state<Shape>(arguments.problem, next, lane);
 }
 
 // 0 * NaN is NaN, so rows past the chunk's end must hold zeros, not merely get no weight.
+__device__ __forceinline__ void zero_rows(Panel* panels, int panel_count, int first_row, int thread,
+                                          int threads) {
+#pragma unroll 1
+  for (int row = first_row + thread / 8; row < kChunk; row += threads / 8) {
+    for (int panel = 0; panel < panel_count; ++panel) {
+      panels[panel].at<uint4>(row, thread % 8 * 8) = make_uint4(0, 0, 0, 0);
+    }
+  }
+}
+
 template <typename Shape>
-__device__ __forceinline__ void zero_tail(int count, const Stage<Shape>& stage, const Lane& lane) {
-  if (count == kChunk) {
+__device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& stage,
+                                              const Lane& lane) {
+  if (__builtin_expect(count == kChunk, 1)) {
     return;
   }
-  const auto zero = [&](Panel* panels, int panel_count) {
-#pragma unroll 1
-    for (int row = count + lane.thread() / 8; row < kChunk; row += kGroupThreads / 8) {
-      for (int panel = 0; panel < panel_count; ++panel) {
-        panels[panel].at<uint4>(row, lane.index % 8 * 8) = make_uint4(0, 0, 0, 0);
-      }
-    }
+  const auto zero = [&](Panel* panels) {
+    zero_rows(panels + Shape::own_panel(), Shape::kOwnPanels, count, lane.thread(), kGroupThreads);
   };
-  zero(stage.tiles.keys + Shape::own_panel(), Shape::kOwnPanels);
-  zero(stage.tiles.queries + Shape::own_panel(), Shape::kOwnPanels);
-  zero(stage.tiles.values, Shape::kStateGroups);
+  zero(stage.tiles.keys);
+  zero(stage.tiles.queries);
   if constexpr (Shape::kChannelGates) {
-    zero(stage.tiles.erasers + Shape::own_panel(), Shape::kOwnPanels);
+    zero(stage.tiles.erasers);
   }
   ptx::fence_async_proxy();
   sync_group();
+}
+
+// By one warp.
+template <typename Shape>
+__device__ __forceinline__ void await_values(const Stage<Shape>& stage, const Lane& lane) {
+  const int count = stage.notes.chunk.count;
+  stage.notes.values_loaded.wait(stage.phase);
+  if (__builtin_expect(count < kChunk, 0)) {
+    zero_rows(stage.tiles.values, Shape::kStateGroups, count, lane.index, 32);
+  }
 }
 
 }  // namespace deltarule::detail::sm90

@@ -15,6 +15,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
   if (threadIdx.x < Shape::kStages) {
     Notes<Shape>& notes = pipeline.notes[threadIdx.x];
     notes.loaded.init(32);
+    notes.values_loaded.init(1);
     notes.exchanged.init(1);
     notes.prepared.init(kGroupThreads);
     notes.consumed.init(Shape::kConsumers);

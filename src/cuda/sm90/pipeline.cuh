@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "cuda/ptx/cluster_memory.cuh"
+#include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/inverse.cuh"
 #include "cuda/sm90/triangle.cuh"
 #include "cuda/sm90/walker.cuh"
@@ -35,7 +36,7 @@ struct Shape {
   __device__ __forceinline__ static int own_panel() {
     return kChannelDecay ? ptx::cluster_rank() : 0;
   }
-  static constexpr int kConsumers = kChannelDecay ? 4 * kClusterBlocks : kGroups * kGroupThreads;
+  static constexpr int kConsumers = 4 * kGroups * kClusterBlocks;
 
   static constexpr int kLaunchRegisters = 128;
   static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
@@ -111,7 +112,8 @@ struct alignas(16) Notes {
   std::conditional_t<Shape::kChannelDecay, ChannelDecay, ScalarDecay> decay;
   Chunk chunk;
   Walker<Shape::kStateGroups> walker;
-  ptx::Mbarrier loaded;
+  ptx::Mbarrier loaded;         // all but the values, which must wait for the last output to leave
+  ptx::Mbarrier values_loaded;
   ptx::Mbarrier exchanged;  // the other block's part of the Gram matrices is here
   ptx::Mbarrier prepared;
   ptx::Mbarrier consumed;
@@ -132,13 +134,13 @@ struct Stage {
     notes.prepared.arrive();
   }
   __device__ __forceinline__ void release(const Lane& lane) const {
+    __syncwarp();
     if constexpr (Shape::kClusterBlocks == 1) {
-      notes.consumed.arrive();
-    } else {
-      __syncwarp();
-      if (lane.index < Shape::kClusterBlocks) {
-        ptx::RemoteBlock(lane.index).arrive(notes.consumed);
+      if (ptx::elect_one()) {
+        notes.consumed.arrive();
       }
+    } else if (lane.index < Shape::kClusterBlocks) {
+      ptx::RemoteBlock(lane.index).arrive(notes.consumed);
     }
   }
 };

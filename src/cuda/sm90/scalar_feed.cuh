@@ -6,87 +6,91 @@
 
 namespace deltarule::detail::sm90 {
 
-// The gates of tokens 2 * lane and 2 * lane + 1, as they are in memory.
-struct RawGates {
-  float g[2] = {0.0F, 0.0F};
-  float beta[2] = {1.0F, 1.0F};
-  float rate = 0;
-  float bias = 0;
-};
-
-__device__ __forceinline__ void load_gate(float (&pair)[2], const TokenView& view, int head,
-                                          const Chunk& chunk, const Lane& lane) {
-  if (!view.present()) {
-    return;
+// Each lane takes tokens 2 * lane and 2 * lane + 1.
+__device__ __forceinline__ float2 load_gate(const TokenView& view, int head, float absent,
+                                            const Chunk& chunk, const Lane& lane) {
+  if (!view.present() || chunk.count == 0) {
+    return make_float2(absent, absent);
   }
-  const int64_t offset = chunk.offset(view, head) + 2 * lane.index * view.token_stride;
-#pragma unroll
-  for (int token = 0; token < 2; ++token) {
-    if (2 * lane.index + token < chunk.count) {
-      pair[token] = gpu::load_element(view.data, view.dtype, offset + token * view.token_stride);
-    }
+  const int64_t start = chunk.offset(view, head);
+  const int64_t offsets[] = {start + min(2 * lane.index, chunk.count - 1) * view.token_stride,
+                             start + min(2 * lane.index + 1, chunk.count - 1) * view.token_stride};
+  if (view.dtype == DELTARULE_F32) {
+    const auto* data = static_cast<const float*>(view.data);
+    return make_float2(data[offsets[0]], data[offsets[1]]);
   }
+  const auto* data = static_cast<const uint16_t*>(view.data);
+  const uint32_t pair = data[offsets[0]] | uint32_t{data[offsets[1]]} << 16U;
+  return view.dtype == DELTARULE_BF16 ? unpack<Bf16>(pair) : unpack<Half>(pair);
 }
 
-__device__ __forceinline__ RawGates load_gates(const Problem& problem, const Chunk& chunk,
-                                               const Lane& lane) {
-  RawGates raw;
-  if (chunk.count > 0) {
-    load_gate(raw.g, problem.g, chunk.decay_head, chunk, lane);
-    load_gate(raw.beta, problem.beta, chunk.erase_head, chunk, lane);
-    if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY) {
-      raw.rate = gpu::gate_rate(problem, chunk.decay_head);
-      raw.bias = gpu::load_parameter(problem.dt_bias, chunk.decay_head, 0);
+struct TokenGates {
+  float sums[2];  // G, in base 2
+  float beta[2];
+  float end;  // G at the chunk's end
+  bool in_range;
+};
+
+__device__ __forceinline__ TokenGates sum_gates(const Problem& problem, const Chunk& chunk,
+                                                const Lane& lane) {
+  // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
+  constexpr float kLog2Floor = -60.0F;
+  float2 g = load_gate(problem.g, chunk.decay_head, 0.0F, chunk, lane);
+  float2 beta = load_gate(problem.beta, chunk.erase_head, 1.0F, chunk, lane);
+  if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && chunk.count > 0) {
+    const float rate = gpu::gate_rate(problem, chunk.decay_head);
+    const float bias = gpu::load_parameter(problem.dt_bias, chunk.decay_head, 0);
+#pragma unroll 1
+    for (int token = 0; token < 2; ++token) {
+      g = make_float2(g.y, gpu::log_decay(problem, g.x, rate, bias));
+    }
+  } else if (problem.g.present()) {
+    g = make_float2(gpu::capped(problem, g.x), gpu::capped(problem, g.y));
+  }
+  if (problem.beta_activation != DELTARULE_BETA_IDENTITY && problem.beta.present()) {
+#pragma unroll 1
+    for (int token = 0; token < 2; ++token) {
+      beta = make_float2(beta.y, gpu::erase_gate(problem, beta.x));
     }
   }
-  return raw;
+
+  TokenGates gates;
+  gates.in_range = g.x <= 0.0F && g.y <= 0.0F && beta.x >= 0.0F && beta.y >= 0.0F;
+  const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
+  gates.beta[0] = real[0] ? beta.x : 0.0F;
+  gates.beta[1] = real[1] ? beta.y : 0.0F;
+  const float second_step = real[1] ? fmaxf(g.y * gpu::kLog2E, kLog2Floor) : 0.0F;
+  float sum = (real[0] ? fmaxf(g.x * gpu::kLog2E, kLog2Floor) : 0.0F) + second_step;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float earlier = __shfl_up_sync(kFullWarp, sum, distance);
+    sum += lane.index >= distance ? earlier : 0.0F;
+  }
+  gates.sums[0] = sum - second_step;
+  gates.sums[1] = sum;
+  gates.end = __shfl_sync(kFullWarp, sum, 31);
+  return gates;
 }
 
 template <typename Shape>
-__device__ __forceinline__ void publish_gates(const Problem& problem, const RawGates& raw,
+__device__ __forceinline__ void publish_gates(const TokenGates& gates, float scale,
                                               const Stage<Shape>& stage, const Lane& lane) {
-  // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
-  constexpr float kLog2Floor = -60.0F;
-  const int count = stage.notes.walker.chunk.count;
-  float step[2] = {0.0F, 0.0F};
-  float beta[2] = {0.0F, 0.0F};
-  bool in_range = true;
-#pragma unroll
-  for (int token = 0; token < 2; ++token) {
-    if (2 * lane.index + token < count) {
-      const float g =
-          problem.g.present() ? gpu::log_decay(problem, raw.g[token], raw.rate, raw.bias) : 0.0F;
-      step[token] = fmaxf(g * gpu::kLog2E, kLog2Floor);
-      beta[token] = problem.beta.present() ? gpu::erase_gate(problem, raw.beta[token]) : 1.0F;
-      in_range = in_range && g <= 0.0F && beta[token] >= 0.0F;
-    }
-  }
-  if (!in_range) {
-    stage.request_token_loop();
-  }
-
-  float second = step[0] + step[1];
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(kFullWarp, second, distance);
-    second += lane.index >= distance ? earlier : 0.0F;
-  }
-  const float first = second - step[1];
-  const float end = __shfl_sync(kFullWarp, second, 31);
-
   const auto put = [&](TokenVector& vector, const auto& entry) {
-    vector.put_pair(2 * lane.index, entry(first, beta[0]), entry(second, beta[1]));
+    vector.put_pair(2 * lane.index, entry(gates.sums[0]), entry(gates.sums[1]));
   };
-  const auto scale = static_cast<float>(problem.scale);
   TokenScales& scales = stage.notes.scales;
   ScalarDecay& decay = stage.notes.decay;
-  put(scales.beta, [](float, float erase) { return erase * kTruncationGain; });
-  put(scales.key_scale, [](float sum, float) { return ptx::exp2(sum); });
-  put(scales.query_scale, [&](float sum, float) { return ptx::exp2(sum) * scale; });
-  put(decay.column_exponent, [](float sum, float) { return -sum; });
-  put(decay.end_weight, [&](float sum, float) { return ptx::exp2(end - sum); });
+  scales.beta.put_pair(2 * lane.index, gates.beta[0] * kTruncationGain,
+                       gates.beta[1] * kTruncationGain);
+  put(scales.key_scale, [](float sum) { return ptx::exp2(sum); });
+  put(scales.query_scale, [&](float sum) { return ptx::exp2(sum) * scale; });
+  put(decay.column_exponent, [](float sum) { return -sum; });
+  put(decay.end_weight, [&](float sum) { return ptx::exp2(gates.end - sum); });
   if (lane.index == 0) {
-    decay.whole = ptx::exp2(end);
+    decay.whole = ptx::exp2(gates.end);
+  }
+  if (__builtin_expect(!gates.in_range, 0)) {
+    stage.request_token_loop();
   }
 }
 
@@ -102,16 +106,14 @@ __device__ __forceinline__ void feed_scalar(const Arguments& arguments, Pipeline
     __syncwarp();
     if (ptx::elect_one()) {
       walker.advance(arguments, stage.phase == 0 ? lane.warp + 1 : Shape::kStages);
-      if (stage.phase > 0) {
-        prefetch_tiles<Shape>(arguments.maps, walker.chunk);
-      }
+      prefetch_tiles<Shape>(arguments.maps, walker.chunk);
     }
     __syncwarp();
-    const RawGates raw = load_gates(arguments.problem, walker.chunk, lane);
+    const TokenGates gates = sum_gates(arguments.problem, walker.chunk, lane.afresh());
     pipeline.wait_consumed(number, Shape::kStages);
-    refill(arguments, stage, lane.afresh());
-    publish_gates(arguments.problem, raw, stage, lane);
-    stage.notes.loaded.arrive();
+    refill(arguments, stage, lane.afresh(), [&] {
+      publish_gates(gates, static_cast<float>(arguments.problem.scale), stage, lane);
+    });
     if (walker.chunk.has(Chunk::kNoMore)) {
       return;
     }

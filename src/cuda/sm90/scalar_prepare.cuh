@@ -20,11 +20,25 @@ __device__ __forceinline__ void start_gram(TokenBlocks& gram, const Panel& rows,
   ptx::wgmma_commit();
 }
 
-// What the norms add to the rows' exponents, beside taking theirs out of the column exponents.
-struct NormExponents {
-  RowPair system;
-  RowPair readout;
+struct RowExponents {
+  RowPair system;   // G + log2(r_k beta)
+  RowPair readout;  // G + log2(r_q scale)
 };
+
+// As yet without the norms.
+template <typename Shape>
+__device__ __forceinline__ RowExponents row_exponents(float scale, Notes<Shape>& notes,
+                                                      const Lane& lane) {
+  const RowPair columns(notes.decay.column_exponent, lane);
+  const RowPair beta(notes.scales.beta, lane);
+  RowExponents rows;
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    rows.system.rows[row] = ptx::log2(beta.rows[row] * (1 / kTruncationGain)) - columns.rows[row];
+    rows.readout.rows[row] = ptx::log2(scale * kTruncationGain) - columns.rows[row];
+  }
+  return rows;
+}
 
 template <typename Shape>
 __device__ __forceinline__ float query_square(const Stage<Shape>& stage, const Lane& lane) {
@@ -37,7 +51,7 @@ __device__ __forceinline__ float query_square(const Stage<Shape>& stage, const L
 
 // Puts the norms of this thread's own token into the scales.
 template <typename Shape>
-__device__ __forceinline__ NormExponents normalise(float key_square, float query_square,
+__device__ __forceinline__ void normalise(float key_square, float query_square, RowExponents& rows,
                                                    Notes<Shape>& notes, const Lane& lane) {
   const int token = own_token(lane);
   const float key_norm = inverse_norm(key_square);
@@ -48,7 +62,13 @@ __device__ __forceinline__ NormExponents normalise(float key_square, float query
     notes.decay.end_weight[token] *= key_norm;
     notes.decay.column_exponent[token] += ptx::log2(key_norm);
   }
-  return {RowPair(2 * ptx::log2(key_norm)), RowPair(ptx::log2(key_norm) + ptx::log2(query_norm))};
+  const RowPair keys(ptx::log2(key_norm));
+  const RowPair queries(ptx::log2(query_norm));
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    rows.system.rows[row] += keys.rows[row];
+    rows.readout.rows[row] += queries.rows[row];
+  }
 }
 
 template <bool kOutputs, typename Shape>
@@ -63,29 +83,17 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   const float square = kOutputs && problem.l2_norm ? query_square(stage, lane) : 1.0F;
   TokenBlocks gram;
   start_gram<Element>(gram, keys, keys);
+  RowExponents rows = row_exponents(static_cast<float>(problem.scale), stage.notes, lane);
   sync_group();  // frees the system from the chunk before
   ptx::wgmma_wait<0>();
   ptx::pin(gram);
-  NormExponents norms;
   if (problem.l2_norm) {
-    norms = normalise(own_square_in_row(gram, lane), square, stage.notes, lane);
+    normalise(own_square_in_row(gram, lane), square, rows, stage.notes, lane);
     sync_group();
-  }
-  const RowPair own_columns(decay.column_exponent, lane);
-  const RowPair beta(stage.notes.scales.beta, lane);
-  float system_rows[2];
-  float readout_rows[2];
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const auto scale = static_cast<float>(problem.scale);
-    system_rows[row] = ptx::log2(beta.rows[row] * (1 / kTruncationGain)) + norms.system.rows[row] -
-                       own_columns.rows[row];
-    readout_rows[row] =
-        ptx::log2(scale * kTruncationGain) + norms.readout.rows[row] - own_columns.rows[row];
   }
   publish_system(system, gram, decay.column_exponent, lane,
                  [&](float entry, int row, float column) {
-                   return -entry * ptx::exp2(system_rows[row] + column);
+                   return -entry * ptx::exp2(rows.system.rows[row] + column);
                  });
 
   if constexpr (kOutputs) {
@@ -98,10 +106,13 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
     ptx::pin(gram);
     publish_readout(stage.solution.readout, gram, decay.column_exponent, lane,
                     [&](float entry, int row, float column) {
-                      return entry * ptx::exp2(readout_rows[row] + column);
+                      return entry * ptx::exp2(rows.readout.rows[row] + column);
                     });
   }
   publish_update(system, stage, lane);
+  if (lane.warp == 0) {
+    await_values(stage, lane);
+  }
   stage.hand_over();
 }
 
@@ -116,7 +127,7 @@ __device__ __forceinline__ void prepare_scalar(const Problem& problem, Pipeline<
     if (chunk.has(Chunk::kNoMore)) {
       return;
     }
-    zero_tail(chunk.count, stage, lane);
+    zero_key_tail(chunk.count, stage, lane);
     if (chunk.has(Chunk::kSilent)) {
       prepare_chunk<false>(problem, pipeline, number, lane);
     } else {

@@ -6,22 +6,38 @@
 
 namespace deltarule::detail::sm90 {
 
-// The hot loop. It stops, without releasing it, on a chunk whose state is saved (true) or that
-// needs the token loop (false). With nothing else in it, the state stays in wgmma's registers.
-template <typename Shape>
-__device__ __forceinline__ bool run_chunks(State& state, Pipeline<Shape>& pipeline,
+enum class Stop : uint8_t {
+  kSaves,      // the chunk is done, and its state is wanted
+  kTokenLoop,  // the chunk needs the token loop
+  kOtherKind,  // the chunk is the first with outputs after silent ones
+};
+
+// Real arithmetic frees ptxas to hold the state in other registers on either side. Without it,
+// half of the state moves to and fro in every chunk.
+__device__ __forceinline__ void rehouse(State& state) {
+#pragma unroll
+  for (float& entry : state) {
+    entry += 0.0F;
+  }
+  ptx::pin(state);
+}
+
+// The hot loop. It does not release the chunk on which it stops.
+template <bool kOutputs, typename Shape>
+__device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeline,
                                            uint32_t& number, const Lane& lane) {
   for (;; ++number) {
     const Stage<Shape> stage = pipeline.stage(number);
     stage.notes.prepared.wait(stage.phase);
     const Chunk chunk = stage.notes.chunk;
-    if (chunk.has(Chunk::kTokenLoop) ||
-        !(chunk.has(Chunk::kSilent) ? run_chunk<false>(state, chunk, stage, lane)
-                                    : run_chunk<true>(state, chunk, stage, lane))) {
-      return false;
+    if (!kOutputs && !chunk.has(Chunk::kSilent)) {
+      return Stop::kOtherKind;
+    }
+    if (chunk.has(Chunk::kTokenLoop) || !run_chunk<kOutputs>(state, chunk, stage, lane)) {
+      return Stop::kTokenLoop;
     }
     if (chunk.has(Chunk::kSaves)) {
-      return true;
+      return Stop::kSaves;
     }
     stage.release(lane);
   }
@@ -52,13 +68,18 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       start_state(state, arguments, chunk, lane.afresh());
     }
 
-    const bool chunked = run_chunks(state, pipeline, number, lane);
+    rehouse(state);
+    Stop stop = run_chunks<false>(state, pipeline, number, lane.afresh());
+    if (stop == Stop::kOtherKind) {
+      stop = run_chunks<true>(state, pipeline, number, lane.afresh());
+    }
+    rehouse(state);
     const Stage<Shape> last = pipeline.stage(number);
-    if (!chunked) {
+    if (stop == Stop::kTokenLoop) {
       run_token_loop(state, problem, last, lane.afresh());
     }
     const Chunk finished = last.notes.chunk;
-    last.release(lane);
+    last.release(lane.afresh());
     save_state(state, arguments, finished, lane.afresh());
   }
 }

@@ -85,7 +85,6 @@ __device__ __forceinline__ void stage_output(const TokenBlocks& output, const St
     ptx::store_matrices<true>(lane.block(stage.tiles.values[lane.group], block, lane.warp),
                               {pairs[0], pairs[2], pairs[1], pairs[3]});
   }
-  ptx::fence_async_proxy();
 }
 
 // An S or U past fp16 shows as an infinity or a NaN in U.

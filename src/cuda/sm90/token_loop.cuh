@@ -139,7 +139,6 @@ __device__ __forceinline__ void run_token_loop(State& state, const Problem& prob
       }
     }
   }
-  ptx::fence_async_proxy();
 }
 
 }  // namespace deltarule::detail::sm90

@@ -2,6 +2,8 @@
 // them when they come longest first, and needs no communication.
 #pragma once
 
+#include <bit>
+
 #include "core/sequence.hpp"
 #include "cuda/sm90/arguments.cuh"
 #include "cuda/tile/skipped_rows.cuh"
@@ -60,6 +62,12 @@ class Walker {
   }
 
   __device__ __forceinline__ void advance(const Arguments& arguments, int chunks) {
+    if (!chunk.has(Chunk::kLast) && !arguments.problem.checkpoints.present()) {
+      const int32_t passed = min(chunks - 1, (end_ - position_ - 1) >> kChunkShift);
+      chunks -= passed;
+      position_ += passed * kChunk;
+      chunk.row += passed * kChunk;
+    }
 #pragma unroll 1
     for (; chunks > 0 && !chunk.has(Chunk::kNoMore); --chunks) {
       if (chunk.has(Chunk::kLast)) {
@@ -73,6 +81,7 @@ class Walker {
   }
 
  private:
+  static constexpr int kChunkShift = std::countr_zero(unsigned{kChunk});
   static constexpr int kColumnParts = 2 / kStateGroups;
 
   __device__ __forceinline__ void start_item(const Arguments& arguments) {
@@ -163,7 +172,7 @@ class Walker {
   __device__ __forceinline__ void cut_chunk(const Problem& problem) {
     int32_t stop = min(position_ + kChunk, end_);
     const bool silent = position_ < first_output_;
-    if (problem.checkpoints.present() && !silent && stop > position_) {
+    if (__builtin_expect(problem.checkpoints.present(), 0) && !silent && stop > position_) {
       stop = stop_at_checkpoint(problem, stop);
     }
     chunk.count = stop - position_;

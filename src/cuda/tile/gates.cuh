@@ -28,6 +28,10 @@ __device__ __forceinline__ float gate_rate(const Problem& problem, int gate_head
   return ptx::exp2(kLog2E * load_parameter(problem.a_log, gate_head, 0));
 }
 
+__device__ __forceinline__ float capped(const Problem& problem, float g) {
+  return g > problem.gate_cap ? problem.gate_cap : g;
+}
+
 // The natural log of the decay. NaN stays NaN.
 __device__ __forceinline__ float log_decay(const Problem& problem, float raw, float rate,
                                            float bias) {
@@ -37,7 +41,7 @@ __device__ __forceinline__ float log_decay(const Problem& problem, float raw, fl
   } else if (problem.gate_activation == DELTARULE_GATE_BOUNDED) {
     g = problem.gate_lower_bound * sigmoid(rate * (raw + bias));
   }
-  return g > problem.gate_cap ? problem.gate_cap : g;
+  return capped(problem, g);
 }
 
 __device__ __forceinline__ float erase_gate(const Problem& problem, float raw) {

@@ -76,4 +76,17 @@ __device__ __forceinline__ void multiply_add(float (&sum)[4], const LeftOperand<
   }
 }
 
+// Three TF32 products, which keep 21 bits where `multiply_add` keeps 19. The three sums may be one. The
+// operands are in the instruction's own order.
+__device__ __forceinline__ void multiply_add_finely(float (&whole)[4], float (&left_lost)[4],
+                                                    float (&right_lost)[4], const uint32_t (&a)[4],
+                                                    uint32_t b0, uint32_t b1) {
+  const auto lost = [](uint32_t bits) {
+    return __float_as_uint(__uint_as_float(bits) - truncate_to_tf32(__uint_as_float(bits)));
+  };
+  ptx::mma_16x8x8_tf32(left_lost, {lost(a[0]), lost(a[1]), lost(a[2]), lost(a[3])}, b0, b1);
+  ptx::mma_16x8x8_tf32(right_lost, a, lost(b0), lost(b1));
+  ptx::mma_16x8x8_tf32(whole, a, b0, b1);
+}
+
 }  // namespace deltarule::detail::gpu

@@ -80,26 +80,34 @@ class ChunkGradients {
 #pragma unroll 1
       for (int term = role == kErase ? 2 : 0; term < end; term += step) {
         const int other = chunk_ ^ (term & 1);
-        Left<1> pairs[kChunkBlocks];
-        form_pairs(role != kKey, term >= 2, other, pairs);
+        Left<1> pairs[kChunkBlocks], lost[kChunkBlocks];
+        form_pairs(role != kKey, term >= 2, other, pairs, lost);
         if (role == kKey && term + step == end) {
           memory_.rows_turn.free.arrive();
         }
         memory_.keys_turn.full.wait(item);
+        const Panels rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
         pin(pairs);
+        pin(lost);
         sums.pin();
         ptx::wgmma_fence();
-        add_rows(sums, pairs, role == kKey && term < 2 ? memory_.query[other] : memory_.key[other]);
+        add_rows(sums, pairs, rows);
         finish_products(sums);
+        if (term >= 2) {
+          ptx::wgmma_fence();
+          add_rows(sums, lost, rows);
+          finish_products(sums);
+        }
       }
       settle(role, last && role != kErase, sums, d_query, d_key);
     }
     share_dots(sum_lanes<1, 16>(leaving.at[0] + leaving.at[1]));
   }
 
-  // dP or dA, or its transpose: this chunk's tokens against those of chunk `other`.
+  // dP or dA, or its transpose: this chunk's tokens against those of chunk `other`. `lost` is what
+  // rounding took, which dA needs: with similar keys its entries cancel in the gate's gradient.
   __device__ __forceinline__ void form_pairs(bool as_later, bool erases, int other,
-                                             Left<1> (&pairs)[kChunkBlocks]) {
+                                             Left<1> (&pairs)[kChunkBlocks], Left<1> (&lost)[kChunkBlocks]) {
     const StretchTiles& later = erases ? memory_.d_value : memory_.d_out;
     const Panels rows = as_later ? later[chunk_] : memory_.update[chunk_];
     const Panels columns = as_later ? memory_.update[other] : later[other];
@@ -142,6 +150,7 @@ class ChunkGradients {
         part[element] = (ordered >> (8 * block + element) & 1U) != 0 ? weighed : 0.0F;
       }
       pairs[block] = narrow<1>(part);
+      lost[block] = narrow<1>(part + -widen(pairs[block]));
     }
   }
 
