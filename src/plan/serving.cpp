@@ -9,7 +9,7 @@ namespace {
 
 constexpr int32_t kMostEagerEntries = 8;
 constexpr int32_t kLargestCluster = 8;
-constexpr int64_t kHeadAheadKiB = 0;
+constexpr int64_t kHeadAheadKiB = 8192;
 // Longer sequences gain more from the chunked kernels than from saving launches.
 constexpr int64_t kLongestFusedSequence = 8;
 

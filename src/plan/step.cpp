@@ -8,14 +8,15 @@ namespace deltarule::detail {
 namespace {
 
 constexpr int32_t kStripWarps = 4;
-// Enough to cover the gap between two kernels. More in flight evicts itself from L2.
-constexpr int64_t kFirstKiB = 4096;
+// How much state is on its way to L2 before the blocks that read it start. More evicts itself.
+constexpr int64_t kFirstKiB = 8192;
 constexpr int64_t kDirectAheadKiB = 2048;
-constexpr int64_t kStripAheadKiB = 0;
+constexpr int64_t kStripAheadKiB = 8192;
+// Where every token stores a state, the stores need L2.
+constexpr int64_t kSnapshotAheadKiB = 2048;
 // Up to this much state, a call is bound by latency.
 constexpr int64_t kSmallKiB = 4096;
 constexpr int64_t kLargeKiB = 32768;
-constexpr int64_t kTriggerKiB = 1000000;
 
 // Every row starts at a multiple of four elements.
 bool is_aligned(const void* data, int32_t dtype, int64_t strides) {
@@ -79,7 +80,6 @@ Prefetch plan_prefetch(const Problem& problem, int32_t parts, int64_t ahead_kib)
                          ? pool.key_stride == problem.value_dim
                          : pool.value_stride == problem.key_dim;
   Prefetch prefetch;
-  prefetch.lets_next_start = state_kib(problem) <= kTriggerKiB;
   if (!pool.present() || !dense || reinterpret_cast<uintptr_t>(pool.data) % kGranule != 0 ||
       (strides & (kGranule / size - 1)) != 0) {
     return prefetch;
@@ -102,7 +102,7 @@ StripPlan plan_strips(const Problem& problem) {
   const int32_t warps_per_head = ceil_div(problem.value_dim, plan.tile.columns());
   plan.warps = std::min<int32_t>(kStripWarps, warps_per_head);
   plan.strips = ceil_div(warps_per_head, plan.warps);
-  plan.prefetch = plan_prefetch(problem, plan.strips, kStripAheadKiB);
+  plan.prefetch = plan_prefetch(problem, plan.strips, problem.token_states.present() ? kSnapshotAheadKiB : kStripAheadKiB);
   plan.record = record_layout(problem.key_dim, plan.warps * plan.tile.columns(),
                               problem.g.per_channel, problem.beta.per_channel);
   plan.shared_bytes = sizeof(float) * plan.warps * plan.record.size;
@@ -114,8 +114,10 @@ StripPlan plan_strips(const Problem& problem) {
 
 // It sums in another order than the strips do, so invariant mode leaves it out.
 bool prefers_direct(const Problem& problem, int64_t longest) {
-  const bool decodes = problem.batch * problem.tokens <= problem.sequences || longest < INT64_MAX;
-  return (decodes || problem.token_states.present()) && !problem.invariant &&
+  const bool decodes = problem.cu_seqlens.present()
+                           ? problem.tokens <= problem.sequences || longest < INT64_MAX
+                           : problem.tokens == 1;
+  return decodes && !problem.token_states.present() && !problem.invariant &&
          !problem.checkpoints.present() && padded_keys(problem.key_dim) == kDirectKeys &&
          is_vectorised(problem);
 }
@@ -129,8 +131,6 @@ DirectPlan plan_direct(const Problem& problem) {
   plan.prefetch = plan_prefetch(problem, plan.strips, kDirectAheadKiB);
   plan.scale = static_cast<float>(problem.scale);
   plan.has_indices = has_indices(problem);
-  plan.one_token =
-      problem.tokens == 1 && !problem.cu_seqlens.present() && !problem.token_states.present();
   return plan;
 }
 

@@ -39,7 +39,6 @@ struct Prefetch {
   int32_t first = 0;             // its own, if its sequence is one of so many first ones
   int32_t ahead = 0;             // that of the sequence so many after its own
   uint32_t bytes = 0;            // of each
-  bool lets_next_start = false;  // early, so that the next kernel can do the same
 };
 
 // For `parts` blocks to a head, which look `ahead_kib` ahead.
@@ -69,7 +68,6 @@ struct DirectPlan {
   int32_t strips = 0;
   float scale = 0;
   bool has_indices = false;
-  bool one_token = false;
 };
 
 // The kernels that stage nothing take the sequences of up to `longest` tokens, and are faster.

@@ -71,25 +71,18 @@ using Left = Operand<Side::kLeft, kPlanes>;
 template <int kPlanes>
 using Right = Operand<Side::kRight, kPlanes>;
 
-// sum += left right. The product of two low planes is tiny, but the two entries of a pair of tokens
-// in a gate's gradient cancel only with it.
-template <int kLeftPlanes, int kRightPlanes>
+// sum += left right. The product of two low planes is below the precision kept, and only kWhole
+// includes it: the two entries of a pair of tokens in a gate's gradient need it to cancel.
+template <bool kWhole = false, int kLeftPlanes, int kRightPlanes>
 __device__ __forceinline__ void add_product(Block& sum, const Left<kLeftPlanes>& left,
                                             const Right<kRightPlanes>& right) {
-  const auto add = [&](const uint32_t(&a)[4], const uint32_t(&b)[4]) {
+#pragma unroll
+  for (int pair = min(kLeftPlanes * kRightPlanes - 1, kWhole ? 3 : 2); pair >= 0; --pair) {
+    const uint32_t(&a)[4] = left.quarters[pair / kRightPlanes];
+    const uint32_t(&b)[4] = right.quarters[pair % kRightPlanes];
     ptx::mma_16x8x16<Bf16>(sum.halves[0], a, b[0], b[1]);
     ptx::mma_16x8x16<Bf16>(sum.halves[1], a, b[2], b[3]);
-  };
-  if constexpr (kLeftPlanes == 2 && kRightPlanes == 2) {
-    add(left.quarters[1], right.quarters[1]);
   }
-  if constexpr (kLeftPlanes == 2) {
-    add(left.quarters[1], right.quarters[0]);
-  }
-  if constexpr (kRightPlanes == 2) {
-    add(left.quarters[0], right.quarters[1]);
-  }
-  add(left.quarters[0], right.quarters[0]);
 }
 
 // Rounds a pair to bf16, and leaves in it what the rounding lost.

@@ -98,11 +98,6 @@ class ScalarPolicy {
   [[nodiscard]] __device__ __forceinline__ int token_of(int element) const {
     return at_.row * kBlock + own_row(element);
   }
-  // No gate of the chunk decays its last key. That key's two large terms would only cancel, and
-  // leave their rounding in every gate's gradient.
-  [[nodiscard]] __device__ __forceinline__ bool is_last(int element) const {
-    return token_of(element) == at_.place.chunk.rows - 1;
-  }
 
   // The gradients of the raw products q k^T and k k^T, strictly below the diagonal.
   __device__ __forceinline__ void share_matrices(const Products<Size>& sums) const {
@@ -160,7 +155,7 @@ class ScalarPolicy {
         sums.query[block][element] *= query_scale[half];
         sums.erase[block][element] *= erase_scale[half];
         sums.key[block][element] *= key_scale[half];
-        dots[half].leaving += is_last(element) ? 0.0F : key[element] * sums.key[block][element];
+        dots[half].leaving += key[element] * sums.key[block][element];
       }
     }
   }
@@ -175,8 +170,8 @@ class ScalarPolicy {
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const Right<kPlanes> key = keys().block(early, column_of(block));
-        add_product(sums.query[block], reads, key);
-        add_product(sums.erase[block], erases, key);
+        add_product<true>(sums.query[block], reads, key);
+        add_product<true>(sums.erase[block], erases, key);
       }
     }
 #pragma unroll 1
@@ -185,8 +180,8 @@ class ScalarPolicy {
       const Left<2> erases = lower.block(late, at_.row).transposed();
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
-        add_product(sums.key[block], reads, right(queries().block(late, column_of(block))));
-        add_product(sums.key[block], erases, right(keys().block(late, column_of(block))));
+        add_product<true>(sums.key[block], reads, right(queries().block(late, column_of(block))));
+        add_product<true>(sums.key[block], erases, right(keys().block(late, column_of(block))));
       }
     }
   }
@@ -200,7 +195,7 @@ class ScalarPolicy {
       for (int element = 0; element < 8; ++element) {
         RowDots& row = dots[element / 2 % 2];
         row.running += query[element] * sums.query[block][element];
-        row.running -= is_last(element) ? 0.0F : key[element] * sums.key[block][element];
+        row.running -= key[element] * sums.key[block][element];
         row.running += key[element] * sums.erase[block][element];
         d_query_[block][element] += sums.query[block][element];
         d_key_[block][element] += sums.erase[block][element] + sums.key[block][element];

@@ -205,6 +205,24 @@ __device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
   }
 }
 
+// By the second warp from the end, since the last one fetches the state.
+__device__ __forceinline__ void prefetch_log_ahead(const Problem& problem, const HeadPlan& plan,
+                                                   int64_t index, int head) {
+  const LogView& log = problem.serving.log;
+  const int64_t later = index + plan.prefetch.ahead;
+  const int entry = static_cast<int>(threadIdx.x + 64 - blockDim.x);
+  if (!log.present() || later == index || later >= problem.sequences || entry < 0 ||
+      entry >= plan.eager_entries) {
+    return;
+  }
+  const int64_t slot = problem.read_slots.present() ? peek(problem.read_slots, later) : later;
+  if (!is_padding(problem, slot) && slot < problem.initial_state.slots) {
+    const int lead = entry == 0 ? kLogHeaderFloats : 0;
+    ptx::prefetch_range(log.entry(log.header(slot, head), entry) - lead,
+                        sizeof(float) * (lead + plan.record.query));
+  }
+}
+
 // The blocks of a cluster take the value heads of one q/k head, however those are numbered.
 __device__ __forceinline__ Head head_of_block(const Problem& problem, const HeadPlan& plan) {
   const int block = static_cast<int>(blockIdx.x);
@@ -222,9 +240,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   const Head head = head_of_block(problem, plan);
   prefetch_if_first(problem, plan.prefetch, index, head.value, 0);
   ptx::wait_for_prior_grid();
-  if (plan.prefetch.lets_next_start) {
-    ptx::allow_next_grid();
-  }
+  ptx::allow_next_grid();
   if (index >= problem.sequences) {
     zero_uncovered_share(problem);
     return;
@@ -243,6 +259,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   Tile tile;
   load_head(tile, {problem, plan, sequence, head, {}});
   prefetch_ahead(problem, plan.prefetch, index, head.value, 0);
+  prefetch_log_ahead(problem, plan, index, head.value);
   const LogStep log =
       plan_log_step(problem, kept, reinterpret_cast<LogHeader*>(HeadWork::shared(0)), accepted);
   if (__builtin_expect(log.faults != 0, 0)) {

@@ -104,11 +104,13 @@ __device__ __forceinline__ void feed_scalar(const Arguments& arguments, Pipeline
     const Stage<Shape> stage = pipeline.stage(number);
     auto& walker = stage.notes.walker;
     __syncwarp();
-    if (ptx::elect_one()) {
+    if (lane.index == 0) {
       walker.advance(arguments, stage.phase == 0 ? lane.warp + 1 : Shape::kStages);
-      prefetch_tiles<Shape>(arguments.maps, walker.chunk);
     }
     __syncwarp();
+    if (ptx::elect_one()) {
+      prefetch_tiles<Shape>(arguments.maps, walker.chunk);
+    }
     const TokenGates gates = sum_gates(arguments.problem, walker.chunk, lane.afresh());
     pipeline.wait_consumed(number, Shape::kStages);
     refill(arguments, stage, lane.afresh(), [&] {

@@ -13,13 +13,16 @@ enum class Stop : uint8_t {
 };
 
 // Real arithmetic frees ptxas to hold the state in other registers on either side. Without it,
-// half of the state moves to and fro in every chunk.
+// half of the state moves to and fro in every chunk. Per-channel decay ends a chunk in such a step.
+template <typename Shape>
 __device__ __forceinline__ void rehouse(State& state) {
+  if constexpr (!Shape::kChannelDecay) {
 #pragma unroll
   for (float& entry : state) {
     entry += 0.0F;
   }
   ptx::pin(state);
+  }
 }
 
 // The hot loop. It does not release the chunk on which it stops.
@@ -68,12 +71,12 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       start_state(state, arguments, chunk, lane.afresh());
     }
 
-    rehouse(state);
+    rehouse<Shape>(state);
     Stop stop = run_chunks<false>(state, pipeline, number, lane.afresh());
     if (stop == Stop::kOtherKind) {
       stop = run_chunks<true>(state, pipeline, number, lane.afresh());
     }
-    rehouse(state);
+    rehouse<Shape>(state);
     const Stage<Shape> last = pipeline.stage(number);
     if (stop == Stop::kTokenLoop) {
       run_token_loop(state, problem, last, lane.afresh());

@@ -1,5 +1,5 @@
-// The recurrence where memory or latency decides its time: one token of each sequence, or a state
-// stored for every token. Nothing is staged: a thread loads the channels that meet its cells.
+// Decode, where memory or latency decides the time. Nothing is staged: a thread loads the channels
+// that meet its cells.
 #include <cstdint>
 
 #include "cuda/launch.cuh"
@@ -8,7 +8,6 @@
 #include "cuda/step/prefetch.cuh"
 #include "cuda/step/recurrence.cuh"
 #include "cuda/step/sequence_grid.cuh"
-#include "cuda/step/snapshots.cuh"
 
 namespace deltarule::detail::gpu {
 namespace {
@@ -184,26 +183,66 @@ __device__ __noinline__ void skip_token(const Problem& problem, int64_t index, i
   skip_head(problem, {.batch = index, .length = 1, .faults = faults}, head);
 }
 
-// A dense batch of one token each. Without indices, every address is ready before the wait.
-template <typename Tile, bool kChannelGates>
+// Any sequence of a packed batch, if it has at most `longest` tokens.
+template <typename Tile>
+__device__ __noinline__ void run_any_sequence(const Problem& problem, const DirectPlan& plan,
+                                              int64_t longest) {
+  const Share<Tile> share(problem, plan);
+  const Sequence sequence = resolve_sequence(problem, share.sequence);
+  if (sequence.skipped && sequence.length <= longest && share.strip == 0) {
+    skip_head(problem, sequence, share.head.value);
+  }
+  if (sequence.skipped || sequence.length > longest) {
+    return;
+  }
+  const TileAddress<Tile> source = share.in(problem, problem.initial_state, sequence.read_slot);
+  Tile tile;
+  begin_load(tile, source);
+  finish_load(tile, source.dtype);
+  OutputCursor<Tile> output(problem, place_of(sequence, 0, share.head), share.column);
+#pragma unroll 1
+  for (int position = 0; position < static_cast<int>(sequence.length); ++position) {
+    const TokenRows rows(problem, place_of(sequence, position, share.head), Tile::first_key(0),
+                         share.column);
+    const LaneToken<true> token(problem, rows, share.keys, share.columns);
+    output.write(problem, plan.scale * take_step(tile, problem, token, [] {}));
+  }
+  store_tile(tile, share.in(problem, problem.final_state, sequence.write_slot));
+}
+
+// The tokens' addresses are ready before the wait, and without indices the states' too. For that, a
+// packed batch is first taken to have token i as sequence i, which is how engines put decodes.
+template <typename Tile, bool kChannelGates, bool kPacked>
 __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
-                                  (kChannelGates ? 128 : 192) / Tile::kColumns)
+                                  (kChannelGates || kPacked ? 128 : 192) / Tile::kColumns)
     one_token_kernel(const __grid_constant__ Problem problem,
-                     const __grid_constant__ DirectPlan plan) {
+                     const __grid_constant__ DirectPlan plan, int64_t longest) {
   const Share<Tile> share(problem, plan);
   if (share.sequence >= problem.sequences) {
+    if constexpr (kPacked) {
+      ptx::wait_for_prior_grid();
+      zero_uncovered_share(problem);
+    }
     return;
   }
   share.prefetch(problem, plan);
-  const TokenPlace place{static_cast<uint32_t>(share.sequence), 0, share.head};
+  const auto index = static_cast<uint32_t>(share.sequence);
+  const TokenPlace place{kPacked ? 0 : index, kPacked ? index : 0, share.head};
   const TokenRows rows(problem, place, Tile::first_key(0), share.column);
   Sequence sequence{.read_slot = problem.initial_state.present() ? share.sequence : -1,
                     .write_slot = problem.final_state.present() ? share.sequence : -1};
-  if (__builtin_expect(plan.has_indices, 0)) {
+  if (kPacked || __builtin_expect(plan.has_indices, 0)) {
     ptx::wait_for_prior_grid();
+    const int64_t begin = kPacked ? problem.cu_seqlens.at(index) : 0;
+    const int64_t end = kPacked ? problem.cu_seqlens.at(index + 1) : 0;
     sequence = {};
     resolve_slots(problem, share.sequence, sequence);
-    if (sequence.skipped || sequence.faults != 0) {
+    const bool skipped = sequence.skipped || sequence.faults != 0;
+    if (kPacked && (skipped || begin != index || end != index + 1 || end > problem.tokens)) {
+      run_any_sequence<Tile>(problem, plan, longest);
+      return;
+    }
+    if (skipped) {
       if (share.strip == 0) {
         skip_token(problem, share.sequence, sequence.faults, share.head.value);
       }
@@ -214,9 +253,7 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   const TileAddress<Tile> target = share.in(problem, problem.final_state, sequence.write_slot);
   OutputCursor<Tile> output(problem, place, share.column);
   ptx::wait_for_prior_grid();
-  if (plan.prefetch.lets_next_start) {
-    ptx::allow_next_grid();
-  }
+  ptx::allow_next_grid();
 
   Tile tile;
   begin_load(tile, source);
@@ -226,47 +263,10 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
                plan.scale * take_step(tile, problem, token, [&] { store_tile(tile, target); }));
 }
 
-template <typename Tile>
-__global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns, 128 / Tile::kColumns)
-    few_tokens_kernel(const __grid_constant__ Problem problem,
-                      const __grid_constant__ DirectPlan plan, int64_t longest) {
-  const Share<Tile> share(problem, plan);
-  if (share.sequence < problem.sequences) {
-    share.prefetch(problem, plan);
-  }
-  ptx::wait_for_prior_grid();
-  if (plan.prefetch.lets_next_start) {
-    ptx::allow_next_grid();
-  }
-  if (share.sequence >= problem.sequences) {
-    zero_uncovered_share(problem);
-    return;
-  }
-  const DraftSequence sequence = resolve_drafts(problem, share.sequence);
-  if (sequence.skipped && sequence.length <= longest && share.strip == 0) {
-    skip_head(problem, sequence, share.head.value);
-  }
-  if (sequence.skipped || sequence.length > longest) {
-    return;
-  }
-  const int head = share.head.value;
-  const TileAddress<Tile> source(problem, starting_place(problem, sequence, head, share.column),
-                                 sequence.read_slot >= 0);
-  Tile tile;
-  begin_load(tile, source);
-  finish_load(tile, source.dtype);
-  OutputCursor<Tile> output(problem, place_of(sequence, 0, share.head), share.column);
-#pragma unroll 1
-  for (int position = 0; position < static_cast<int>(sequence.length); ++position) {
-    const TokenRows rows(problem, place_of(sequence, position, share.head), Tile::first_key(0),
-                         share.column);
-    const LaneToken<true> token(problem, rows, share.keys, share.columns);
-    output.write(problem, plan.scale * take_step(tile, problem, token, [&] {
-                            store_token_state(tile, problem, share.sequence, position, head,
-                                              share.column);
-                          }));
-  }
-  store_tile(tile, share.in(problem, problem.final_state, sequence.write_slot));
+template <typename Tile, bool kPacked>
+auto kernel_for(Variant variant) {
+  return variant == Variant::kScalar ? one_token_kernel<Tile, false, kPacked>
+                                     : one_token_kernel<Tile, true, kPacked>;
 }
 
 template <typename Tile>
@@ -275,12 +275,9 @@ Status launch_for(const Problem& problem, const DirectPlan& plan, const Queue& q
   const Grid grid{.blocks = sequence_grid(problem, int64_t{problem.value_heads} * plan.strips),
                   .threads = kDirectThreadsPerColumn * Tile::kColumns,
                   .overlaps_prior = true};
-  if (!plan.one_token) {
-    return launch(few_tokens_kernel<Tile>, grid, queue, problem, plan, longest);
-  }
-  return launch(problem.variant == Variant::kScalar ? one_token_kernel<Tile, false>
-                                                    : one_token_kernel<Tile, true>,
-                grid, queue, problem, plan);
+  return launch(problem.cu_seqlens.present() ? kernel_for<Tile, true>(problem.variant)
+                                             : kernel_for<Tile, false>(problem.variant),
+                grid, queue, problem, plan, longest);
 }
 
 }  // namespace

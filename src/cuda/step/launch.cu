@@ -47,9 +47,7 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
   const TileAddress<Tile> source(problem, start, sequence.read_slot >= 0);
   OutputCursor<Tile> output(problem, place_of(sequence, 0, strip.head), column);
   ptx::wait_for_prior_grid();
-  if (plan.prefetch.lets_next_start) {
-    ptx::allow_next_grid();
-  }
+  ptx::allow_next_grid();
 
   Tile tile;
   begin_load(tile, source);
