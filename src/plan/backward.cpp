@@ -71,17 +71,26 @@ int stages_that_fit(const Chip& chip, int stage_bytes) {
   return std::min(kMostStages, chip.shared_bytes / stage_bytes);
 }
 
+// A chip with under about 140 KB of shared memory has no room for fp32's third plane.
+int planes_for(const Problem& problem, const Chip& chip, const Plan& plan) {
+  if (problem.q.dtype == DELTARULE_BF16) {
+    return 1;
+  }
+  const bool fits = GradientShape{3, plan.per_channel}.shared_bytes(1) <= chip.shared_bytes;
+  return problem.q.dtype == DELTARULE_F32 && fits ? 3 : 2;
+}
+
 // Sets the planes and the scan's shape. Shapes that do not fit take the one general scan.
 void choose_scan(const Problem& problem, const Chip& chip, Plan& plan) {
-  plan.planes = problem.q.dtype == DELTARULE_BF16 ? 1 : 2;
+  plan.planes = planes_for(problem, chip, plan);
   const int keys = problem.key_dim <= 128 ? 128 : 256;
   const auto stages = [&](int warps) {
     return stages_that_fit(chip,
                            ScanStage(plan.planes, keys, warps * kBlock, plan.per_channel).bytes);
   };
-  if (problem.key_dim > 256 / plan.planes || stages(4) == 0) {
-    plan.planes = 2;
-    plan.scan = {0, 4, stages_that_fit(chip, ScanStage(2, 0, 4 * kBlock, plan.per_channel).bytes)};
+  if (problem.key_dim > (plan.planes == 1 ? 256 : 128) || stages(4) == 0) {
+    plan.planes = std::max(plan.planes, 2);
+    plan.scan = {0, 4, stages_that_fit(chip, ScanStage(plan.planes, 0, 4 * kBlock, plan.per_channel).bytes)};
     return;
   }
   // Wide blocks load the keys half as often, but narrow ones may be needed to fill the chip.

@@ -15,8 +15,8 @@ inline constexpr int kTriangleBlocks = kChunkBlocks * (kChunkBlocks + 1) / 2;
 inline constexpr int kBlockBytes = kBlock * kBlock * 2;  // of one plane
 inline constexpr int kPiece = 8;                         // elements in 16 bytes
 
-// An operand is one plane of bf16, or two whose sum keeps 16 bits. The inverse always has two: with
-// similar keys, its rounding would be the largest error.
+// An operand is a sum of planes of bf16: one for bf16 inputs, two for fp16 and three for fp32. The
+// inverse always has two: with similar keys, the rounding of one would be the largest error.
 inline constexpr int kInversePlanes = 2;
 
 // A spare piece after each row keeps ldmatrix clear of bank conflicts.
@@ -83,7 +83,11 @@ struct GradientShape {
   [[nodiscard]] DELTARULE_SHARED constexpr int span() const {
     return planes == 1 && !per_channel ? 128 : 64;
   }
-  [[nodiscard]] DELTARULE_SHARED constexpr int slice() const { return 32 / planes; }
+  [[nodiscard]] DELTARULE_SHARED constexpr int slice() const { return planes == 1 ? 32 : 16; }
+  // Of dR U^T. With similar keys, its entries cancel in a scalar gate's gradient.
+  [[nodiscard]] DELTARULE_SHARED constexpr int lower_planes() const {
+    return planes == 1 && !per_channel ? 2 : planes;
+  }
   [[nodiscard]] DELTARULE_SHARED constexpr int state_bytes() const {
     return planes * span() * slice() * 2;
   }
@@ -92,11 +96,11 @@ struct GradientShape {
   }
   // What is in use only between two heads' slices, and so may lie over a lone stage.
   [[nodiscard]] DELTARULE_SHARED constexpr int transient_bytes() const {
-    return per_channel ? 3 * kChunk * kExchangePitch * 4 : 0;
+    return per_channel ? 3 * tile_bytes(planes == 1 ? 2 : planes, kChunk) : 0;
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int lasting_bytes() const {
-    const int own = per_channel ? triangle_bytes(planes) + 2 * kChunk * kBlock * 4 : triangle_bytes(2) + 2 * tile_bytes(planes, span());
-    return kSharedVectorBytes + triangle_bytes(planes) + own;
+    const int own = per_channel ? 2 * kChunk * kBlock * 4 : 2 * tile_bytes(planes, span());
+    return kSharedVectorBytes + triangle_bytes(planes) + triangle_bytes(lower_planes()) + own;
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int shared_bytes(int stages) const {
     const int larger = stage_bytes() > transient_bytes() ? stage_bytes() : transient_bytes();

@@ -43,13 +43,12 @@ int32_t most_state_groups(const Problem& problem) {
 CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_groups) {
   const int32_t heads = problem.value_heads;
   CostModel model;
-  model.blocks = chip.multiprocessors;
+  model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
   if (problem.variant == Variant::kScalar) {
-    model.outputs[0] = {heads * 2, 1.55F, 2.0F};
+    model.outputs[0] = {heads * 2, 1.35F, 2.0F};
     model.outputs[1] = {heads, 2.5F, 4.0F};
     model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 1.2F : 2.0F, 2.0F};
   } else {
-    model.blocks -= model.blocks % 2;  // in clusters of two
     model.outputs[0] = {heads * 2, 2.3F, 2.0F};
     model.summaries = {heads * 4, 2.0F, 2.0F};
   }

@@ -12,8 +12,6 @@ constexpr int32_t kStripWarps = 4;
 constexpr int64_t kFirstKiB = 8192;
 constexpr int64_t kDirectAheadKiB = 2048;
 constexpr int64_t kStripAheadKiB = 8192;
-// Where every token stores a state, the stores need L2.
-constexpr int64_t kSnapshotAheadKiB = 2048;
 // Up to this much state, a call is bound by latency.
 constexpr int64_t kSmallKiB = 4096;
 constexpr int64_t kLargeKiB = 32768;
@@ -102,7 +100,8 @@ StripPlan plan_strips(const Problem& problem) {
   const int32_t warps_per_head = ceil_div(problem.value_dim, plan.tile.columns());
   plan.warps = std::min<int32_t>(kStripWarps, warps_per_head);
   plan.strips = ceil_div(warps_per_head, plan.warps);
-  plan.prefetch = plan_prefetch(problem, plan.strips, problem.token_states.present() ? kSnapshotAheadKiB : kStripAheadKiB);
+  // Where every token stores a state, the stores need L2.
+  plan.prefetch = plan_prefetch(problem, plan.strips, problem.token_states.present() ? 0 : kStripAheadKiB);
   plan.record = record_layout(problem.key_dim, plan.warps * plan.tile.columns(),
                               problem.g.per_channel, problem.beta.per_channel);
   plan.shared_bytes = sizeof(float) * plan.warps * plan.record.size;

@@ -1,6 +1,7 @@
-// Products of 16x16 blocks by one warp, with operands of one or two bf16 planes.
+// Products of 16x16 blocks by one warp, with operands of one to three bf16 planes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "cuda/ptx/grid.cuh"
@@ -71,17 +72,20 @@ using Left = Operand<Side::kLeft, kPlanes>;
 template <int kPlanes>
 using Right = Operand<Side::kRight, kPlanes>;
 
-// sum += left right. The product of two low planes is below the precision kept, and only kWhole
-// includes it: the two entries of a pair of tokens in a gate's gradient need it to cancel.
+// sum += left right, smallest terms first and without those below the precision kept. kWhole keeps
+// all four of two planes: a pair of tokens enters a gate's gradient twice, and must cancel.
 template <bool kWhole = false, int kLeftPlanes, int kRightPlanes>
 __device__ __forceinline__ void add_product(Block& sum, const Left<kLeftPlanes>& left,
                                             const Right<kRightPlanes>& right) {
+  constexpr int kDeepest = kWhole ? 2 : std::max(kLeftPlanes, kRightPlanes) - 1;
 #pragma unroll
-  for (int pair = min(kLeftPlanes * kRightPlanes - 1, kWhole ? 3 : 2); pair >= 0; --pair) {
-    const uint32_t(&a)[4] = left.quarters[pair / kRightPlanes];
-    const uint32_t(&b)[4] = right.quarters[pair % kRightPlanes];
-    ptx::mma_16x8x16<Bf16>(sum.halves[0], a, b[0], b[1]);
-    ptx::mma_16x8x16<Bf16>(sum.halves[1], a, b[2], b[3]);
+  for (int pair = kLeftPlanes * kRightPlanes - 1; pair >= 0; --pair) {
+    if (pair / kRightPlanes + pair % kRightPlanes <= kDeepest) {
+      const uint32_t(&a)[4] = left.quarters[pair / kRightPlanes];
+      const uint32_t(&b)[4] = right.quarters[pair % kRightPlanes];
+      ptx::mma_16x8x16<Bf16>(sum.halves[0], a, b[0], b[1]);
+      ptx::mma_16x8x16<Bf16>(sum.halves[1], a, b[2], b[3]);
+    }
   }
 }
 
@@ -105,11 +109,16 @@ __device__ __forceinline__ Left<kPlanes> narrow(Block block) {
   return operand;
 }
 
-template <int kPlanes>
-__device__ __forceinline__ float2 sum_planes(uint32_t first, uint32_t last) {
-  const float2 high = gpu::unpack<Bf16>(first);
-  const float2 low = gpu::unpack<Bf16>(last);
-  return kPlanes == 1 ? high : make_float2(high.x + low.x, high.y + low.y);
+// The pair whose planes are bits_of(0), bits_of(1) and so on.
+template <int kPlanes, typename BitsOf>
+__device__ __forceinline__ float2 sum_planes(const BitsOf& bits_of) {
+  float2 sum = gpu::unpack<Bf16>(bits_of(0));
+#pragma unroll
+  for (int plane = 1; plane < kPlanes; ++plane) {
+    const float2 part = gpu::unpack<Bf16>(bits_of(plane));
+    sum = make_float2(sum.x + part.x, sum.y + part.y);
+  }
+  return sum;
 }
 
 template <int kPlanes>
@@ -118,7 +127,7 @@ __device__ __forceinline__ Block widen(const Left<kPlanes>& operand) {
 #pragma unroll
   for (int quarter = 0; quarter < 4; ++quarter) {
     const float2 pair =
-        sum_planes<kPlanes>(operand.quarters[0][quarter], operand.quarters[kPlanes - 1][quarter]);
+        sum_planes<kPlanes>([&](int plane) { return operand.quarters[plane][quarter]; });
     block[2 * quarter] = pair.x;
     block[2 * quarter + 1] = pair.y;
   }

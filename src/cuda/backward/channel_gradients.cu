@@ -12,8 +12,7 @@ namespace {
 
 template <int kPlanes>
 __device__ __forceinline__ float2 as_operands(float first, float second) {
-  const uint32_t high = take_plane(first, second);
-  return sum_planes<kPlanes>(high, take_plane(first, second));
+  return sum_planes<kPlanes>([&](int /*plane*/) { return take_plane(first, second); });
 }
 
 template <int kPlanes>
@@ -349,8 +348,7 @@ class ChannelPolicy {
 }  // namespace
 
 Status launch_channel_gradients(const Work& work, const gpu::Queue& queue) {
-  return work.plan.planes == 1 ? launch_gradients<ChannelPolicy<1>>(work, queue)
-                               : launch_gradients<ChannelPolicy<2>>(work, queue);
+  return with_planes(work.plan, [&]<int kPlanes>() { return launch_gradients<ChannelPolicy<kPlanes>>(work, queue); });
 }
 
 }  // namespace deltarule::detail::backward

@@ -322,7 +322,7 @@ Status launch(const Work& work, const gpu::Queue& queue) {
 }  // namespace
 
 Status launch_channel_prepare(const Work& work, const gpu::Queue& queue) {
-  return work.plan.planes == 1 ? launch<1>(work, queue) : launch<2>(work, queue);
+  return with_planes(work.plan, [&]<int kPlanes>() { return launch<kPlanes>(work, queue); });
 }
 
 }  // namespace deltarule::detail::backward

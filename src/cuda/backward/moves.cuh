@@ -13,13 +13,16 @@ struct Piece {
 
 template <int kPlanes>
 __device__ __forceinline__ Piece load_planes(const void* data, int64_t plane_bytes) {
-  const uint4 high = *static_cast<const uint4*>(data);
-  const uint4 low = *reinterpret_cast<const uint4*>(static_cast<const std::byte*>(data) +
-                                                    (kPlanes - 1) * plane_bytes);
-  const float2 a = sum_planes<kPlanes>(high.x, low.x);
-  const float2 b = sum_planes<kPlanes>(high.y, low.y);
-  const float2 c = sum_planes<kPlanes>(high.z, low.z);
-  const float2 d = sum_planes<kPlanes>(high.w, low.w);
+  uint4 planes[kPlanes];
+#pragma unroll
+  for (int plane = 0; plane < kPlanes; ++plane) {
+    planes[plane] =
+        *reinterpret_cast<const uint4*>(static_cast<const std::byte*>(data) + plane * plane_bytes);
+  }
+  const float2 a = sum_planes<kPlanes>([&](int plane) { return planes[plane].x; });
+  const float2 b = sum_planes<kPlanes>([&](int plane) { return planes[plane].y; });
+  const float2 c = sum_planes<kPlanes>([&](int plane) { return planes[plane].z; });
+  const float2 d = sum_planes<kPlanes>([&](int plane) { return planes[plane].w; });
   return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
 }
 

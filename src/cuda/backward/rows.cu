@@ -177,7 +177,7 @@ Status launch_index(const Work& work, const gpu::Queue& queue) {
 
 Status launch_copies(const Work& work, const gpu::Queue& queue) {
   const auto copy = [&](const TokenView& view, const Rows& rows, int channels) {
-    return rows.is_copy ? gpu::launch(work.plan.planes == 1 ? copy_rows<1> : copy_rows<2>,
+    return rows.is_copy ? gpu::launch(with_planes(work.plan, []<int kPlanes>() { return &copy_rows<kPlanes>; }),
                                       chunk_grid(work, view.heads, kThreads), queue, work, view,
                                       rows, channels)
                         : Status{};

@@ -73,12 +73,14 @@ class ScalarPolicy {
   }
 
  private:
+  static constexpr int kLowerPlanes = Size::kShape.lower_planes();
+
   struct Memory {
     SharedVectors shared;
     float own_attention[kChunk];  // dP's diagonal, over all siblings; no gate depends on it
     RowDots dots[2][kChunk];
     alignas(16) std::byte attention[triangle_bytes(kPlanes)];
-    alignas(16) std::byte lower[triangle_bytes(2)];  // with similar keys, its entries cancel in dg
+    alignas(16) std::byte lower[triangle_bytes(kLowerPlanes)];
     alignas(16) std::byte tiles[2][tile_bytes(kPlanes, Size::kSpan)];
   };
   static_assert(sizeof(Memory) <= Size::kLastingBytes);
@@ -123,7 +125,7 @@ class ScalarPolicy {
         own[element / 2 % 2] = early == late ? read : own[element / 2 % 2];
       }
       Packed<kPlanes>{memory_.attention}.store(at_.row, column, narrow<kPlanes>(attention));
-      Packed<2>{memory_.lower}.store(at_.row, column, narrow<2>(lower));
+      Packed<kLowerPlanes>{memory_.lower}.store(at_.row, column, narrow<kLowerPlanes>(lower));
       if (column == at_.row && own_row(0) / 2 == own_column(0) / 2) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -162,11 +164,11 @@ class ScalarPolicy {
 
   __device__ __forceinline__ void add_own_chunk(Products<Size>& sums) const {
     const Packed<kPlanes> attention{memory_.attention};
-    const Packed<2> lower{memory_.lower};
+    const Packed<kLowerPlanes> lower{memory_.lower};
 #pragma unroll 1
     for (int early = 0; early <= at_.row; ++early) {
       const Left<kPlanes> reads = attention.block(at_.row, early);
-      const Left<2> erases = lower.block(at_.row, early);
+      const Left<kLowerPlanes> erases = lower.block(at_.row, early);
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const Right<kPlanes> key = keys().block(early, column_of(block));
@@ -177,7 +179,7 @@ class ScalarPolicy {
 #pragma unroll 1
     for (int late = at_.row; late < kChunkBlocks; ++late) {
       const Left<kPlanes> reads = attention.block(late, at_.row).transposed();
-      const Left<2> erases = lower.block(late, at_.row).transposed();
+      const Left<kLowerPlanes> erases = lower.block(late, at_.row).transposed();
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         add_product<true>(sums.key[block], reads, right(queries().block(late, column_of(block))));
@@ -287,8 +289,7 @@ class ScalarPolicy {
 }  // namespace
 
 Status launch_scalar_gradients(const Work& work, const gpu::Queue& queue) {
-  return work.plan.planes == 1 ? launch_gradients<ScalarPolicy<1>>(work, queue)
-                               : launch_gradients<ScalarPolicy<2>>(work, queue);
+  return with_planes(work.plan, [&]<int kPlanes>() { return launch_gradients<ScalarPolicy<kPlanes>>(work, queue); });
 }
 
 }  // namespace deltarule::detail::backward

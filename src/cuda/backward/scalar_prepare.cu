@@ -10,7 +10,7 @@ constexpr int kThreads = 32 * kChunkBlocks;
 
 template <int kPlanes>
 struct Memory {
-  static constexpr int kColumns = 128 / kPlanes;
+  static constexpr int kColumns = kPlanes == 1 ? 128 : 64;
 
   union {
     alignas(16) std::byte tiles[2][tile_bytes(kPlanes, kColumns)];
@@ -205,7 +205,7 @@ Status launch(const Work& work, const gpu::Queue& queue) {
 }  // namespace
 
 Status launch_scalar_prepare(const Work& work, const gpu::Queue& queue) {
-  return work.plan.planes == 1 ? launch<1>(work, queue) : launch<2>(work, queue);
+  return with_planes(work.plan, [&]<int kPlanes>() { return launch<kPlanes>(work, queue); });
 }
 
 }  // namespace deltarule::detail::backward

@@ -215,10 +215,11 @@ Status launch(const Work& work, const gpu::Queue& queue) {
 }  // namespace
 
 Status launch_scans(const Work& work, const gpu::Queue& queue) {
-  if (work.plan.planes == 1) {
-    return work.plan.scan.keys == 128 ? launch<1, 128>(work, queue) : launch<1, 256>(work, queue);
-  }
-  return work.plan.scan.keys == 128 ? launch<2, 128>(work, queue) : launch<2, 0>(work, queue);
+  return with_planes(work.plan, [&]<int kPlanes>() {
+    constexpr int kMoreKeys = kPlanes == 1 ? 256 : 0;
+    return work.plan.scan.keys == 128 ? launch<kPlanes, 128>(work, queue)
+                                      : launch<kPlanes, kMoreKeys>(work, queue);
+  });
 }
 
 }  // namespace deltarule::detail::backward

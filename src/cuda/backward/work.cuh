@@ -81,4 +81,13 @@ __device__ __forceinline__ float* decays_of(ScanScales& scales) {
   return reinterpret_cast<float*>(&scales + 1);
 }
 
+// Calls visit.operator()<the plan's planes>().
+template <typename Visit>
+auto with_planes(const Plan& plan, const Visit& visit) {
+  if (plan.planes == 1) {
+    return visit.template operator()<1>();
+  }
+  return plan.planes == 2 ? visit.template operator()<2>() : visit.template operator()<3>();
+}
+
 }  // namespace deltarule::detail::backward

@@ -28,6 +28,17 @@ __device__ __forceinline__ void load_box(uint32_t destination, const CUtensorMap
       : "memory");
 }
 
+// The same, to that place and that barrier in both blocks of a cluster of two.
+__device__ __forceinline__ void load_box_for_pair(uint32_t destination, const CUtensorMap& map,
+                                                  int4 at, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2,%3,%4,%5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()),
+      "h"(uint16_t{3})
+      : "memory");
+}
+
 // Both addresses and the size are multiples of 16.
 __device__ __forceinline__ void load_bytes(void* destination, const void* source, uint32_t bytes,
                                            Mbarrier& barrier) {

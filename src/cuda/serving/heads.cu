@@ -8,6 +8,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/serving/backend.hpp"
 #include "cuda/serving/head_convolution.cuh"
+#include "cuda/serving/head_prefetch.cuh"
 #include "cuda/step/prefetch.cuh"
 #include "cuda/step/recurrence.cuh"
 #include "cuda/step/sequence_grid.cuh"
@@ -179,6 +180,8 @@ __device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work) {
   }
   begin_loading_strip(tile, work, Tile::column_in_block());
   stage_tokens<Tile>(work);
+  prefetch_ahead(work.problem, work.plan.prefetch, sequence_of_block(), work.head.value, 0);
+  prefetch_inputs_ahead(work.problem, work.plan, sequence_of_block(), work.head);
   ptx::wait_copies<0>();
   __syncthreads();
 }
@@ -202,24 +205,6 @@ __device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
       write_gated_norm<Tile::kVectorised>(problem, work.place(token),
                                           row_in_shared(work.outputs(token)));
     });
-  }
-}
-
-// By the second warp from the end, since the last one fetches the state.
-__device__ __forceinline__ void prefetch_log_ahead(const Problem& problem, const HeadPlan& plan,
-                                                   int64_t index, int head) {
-  const LogView& log = problem.serving.log;
-  const int64_t later = index + plan.prefetch.ahead;
-  const int entry = static_cast<int>(threadIdx.x + 64 - blockDim.x);
-  if (!log.present() || later == index || later >= problem.sequences || entry < 0 ||
-      entry >= plan.eager_entries) {
-    return;
-  }
-  const int64_t slot = problem.read_slots.present() ? peek(problem.read_slots, later) : later;
-  if (!is_padding(problem, slot) && slot < problem.initial_state.slots) {
-    const int lead = entry == 0 ? kLogHeaderFloats : 0;
-    ptx::prefetch_range(log.entry(log.header(slot, head), entry) - lead,
-                        sizeof(float) * (lead + plan.record.query));
   }
 }
 
@@ -258,8 +243,6 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   const int32_t accepted = accepted_of(problem, index);
   Tile tile;
   load_head(tile, {problem, plan, sequence, head, {}});
-  prefetch_ahead(problem, plan.prefetch, index, head.value, 0);
-  prefetch_log_ahead(problem, plan, index, head.value);
   const LogStep log =
       plan_log_step(problem, kept, reinterpret_cast<LogHeader*>(HeadWork::shared(0)), accepted);
   if (__builtin_expect(log.faults != 0, 0)) {

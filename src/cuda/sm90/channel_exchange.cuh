@@ -8,10 +8,6 @@
 
 namespace deltarule::detail::sm90 {
 
-__device__ __forceinline__ ptx::RemoteBlock other_block() {
-  return ptx::RemoteBlock(ptx::cluster_rank() ^ 1);
-}
-
 // By one thread.
 template <typename Shape>
 __device__ __forceinline__ void expect_parts(const Stage<Shape>& stage) {

@@ -104,41 +104,58 @@ __device__ __forceinline__ void activate_erasers(const Problem& problem, Channel
   }
 }
 
-// Rewrites the keys as columns, and the queries and the erasing keys as rows.
+// One lane's entries of one token.
 template <typename Shape>
-__device__ __forceinline__ void fold_decay(const Gates& decays, ChannelTiles& tiles, const Lane& lane) {
-  // The compiler cannot tell that the stores below leave later tokens alone.
-  uint2 keys[kHalfBlock];
-#pragma unroll
-  for (int token = 0; token < kHalfBlock; ++token) {
-    keys[token] = own_entry(tiles.keys, token, lane);
+__device__ __forceinline__ void fold_token(const Channels& exponents, uint2 keys, uint2 queries,
+                                           int token, ChannelTiles& tiles, const Lane& lane) {
+  Channels query;
+  Channels key;
+  Channels erase = {1.0F, 1.0F, 1.0F, 1.0F};
+  unpack_four(query, queries);
+  unpack_four(key, keys);
+  if constexpr (Shape::kChannelGates) {
+    unpack_four(erase, own_entry(tiles.erasers, token, lane));
   }
 #pragma unroll
-  for (int token = 0; token < kHalfBlock; ++token) {
-    Channels query;
-    unpack_four(query, own_entry(tiles.queries, token, lane));
-    Channels decay;
-    Channels growth;
-    Channels erase = {1.0F, 1.0F, 1.0F, 1.0F};
-    if constexpr (Shape::kChannelGates) {
-      unpack_four(erase, own_entry(tiles.erasers, token, lane));
+  for (int channel = 0; channel < kLaneChannels; ++channel) {
+    const float decay = ptx::exp2(exponents[channel]);
+    query[channel] *= decay;
+    erase[channel] *= key[channel] * decay;
+    key[channel] *= ptx::exp2(-exponents[channel]);
+  }
+  own_entry(tiles.queries, token, lane) = pack_four(query);
+  own_entry(tiles.erasers, token, lane) = pack_four(erase);
+  own_entry(tiles.keys, token, lane) = pack_four(key);
+}
+
+// Rewrites the keys as columns, and the queries and the erasing keys as rows. A loop over two
+// batches of tokens halves the code, which the instruction cache is short of room for.
+template <typename Shape>
+__device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& origin,
+                                           ChannelTiles& tiles, const Lane& lane) {
+  constexpr int kBatch = kHalfBlock / 2;
+  Channels exponents[kBatch];
+  const auto take = [&](int first) {
+#pragma unroll
+    for (int e = 0; e < kBatch * kLaneChannels; ++e) {
+      exponents[e / 4][e % 4] = origin[e % 4] + sums.tokens[first + e / 4][e % 4];
+    }
+  };
+  take(0);
+#pragma unroll 1
+  for (int first = 0; first < kHalfBlock; first += kBatch) {
+    uint2 keys[kBatch];
+    uint2 queries[kBatch];
+#pragma unroll
+    for (int token = 0; token < kBatch; ++token) {
+      keys[token] = own_entry(tiles.keys, first + token, lane);
+      queries[token] = own_entry(tiles.queries, first + token, lane);
     }
 #pragma unroll
-    for (int channel = 0; channel < kLaneChannels; ++channel) {
-      decay[channel] = decays.tokens[token][channel];
-      growth[channel] = ptx::reciprocal(decay[channel]);
+    for (int token = 0; token < kBatch; ++token) {
+      fold_token<Shape>(exponents[token], keys[token], queries[token], first + token, tiles, lane);
     }
-    Channels wide;
-    unpack_four(wide, keys[token]);
-#pragma unroll
-    for (int channel = 0; channel < kLaneChannels; ++channel) {
-      query[channel] *= decay[channel];
-      decay[channel] *= erase[channel] * wide[channel];
-      growth[channel] *= wide[channel];
-    }
-    own_entry(tiles.queries, token, lane) = pack_four(query);
-    own_entry(tiles.erasers, token, lane) = pack_four(decay);
-    own_entry(tiles.keys, token, lane) = pack_four(growth);
+    take(kBatch);
   }
 }
 

@@ -105,21 +105,25 @@ __device__ __forceinline__ void activate(Gates& gates, const Problem& problem,
 __device__ __forceinline__ bool accumulate(Gates& gates) {
   constexpr float kFloor = -25.0F / gpu::kLog2E;
   constexpr float kHalfBlockFloor = -108.0F / gpu::kLog2E;
+  float lowest = 0.0F;
   bool decays = true;
-  Channels floors = {};
-  gates.change([&](float g, int, int channel) {
+  gates.change([&](float g, int, int) {
+    lowest = fminf(lowest, g);
     decays = decays & (g <= 0.0F);
-    floors[channel] += fmaxf(g, kFloor);
     return g;
   });
-#pragma unroll
-  for (float& floor : floors) {
-    floor = floor < kHalfBlockFloor ? kHalfBlockFloor / kHalfBlock : kFloor;
+  if (__builtin_expect(__any_sync(kFullWarp, lowest < kHalfBlockFloor / kHalfBlock), 0)) {
+    Channels floors = {};
+    gates.change([&](float g, int, int channel) {
+      floors[channel] += fmaxf(g, kFloor);
+      return g;
+    });
+    gates.change([&](float g, int, int channel) {
+      return fmaxf(g, floors[channel] < kHalfBlockFloor ? kHalfBlockFloor / kHalfBlock : kFloor);
+    });
   }
   Channels running = {};
-  gates.change([&](float g, int, int channel) {
-    return running[channel] += fmaxf(g, floors[channel]) * gpu::kLog2E;
-  });
+  gates.change([&](float g, int, int channel) { return running[channel] += g * gpu::kLog2E; });
   return decays;
 }
 

@@ -116,7 +116,6 @@ __device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeli
   const float beta = load_beta<Shape>(problem.beta, chunk, lane.afresh());
   const bool decays = sum_gates(gates, problem, chunk, lane);
   const Depths depths = publish_depths(gates, decay, lane.afresh());
-  gates.change([&](float sum, int, int channel) { return ptx::exp2(depths.origin[channel] + sum); });
 
   pipeline.wait_consumed(number, Shape::kStages);
   if (lane.warp == 0) {
@@ -141,14 +140,14 @@ __device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeli
   if (Shape::kChannelGates && problem.beta_activation != DELTARULE_BETA_IDENTITY) {
     activate_erasers(problem, stage.tiles, lane.afresh());
   }
-  fold_decay<Shape>(gates, stage.tiles, lane.afresh());
+  fold_decay<Shape>(gates, depths.origin, stage.tiles, lane.afresh());
   sync_group();
   return true;
 }
 
 // The system borrows the lower rows of T.
 template <typename Shape>
-__device__ __forceinline__ void solve_channels(const Grams& grams, const Stage<Shape>& stage,
+__device__ __forceinline__ void solve_channels(Grams& grams, const Stage<Shape>& stage,
                                                const Lane& lane) {
   static_assert(sizeof(System) <= sizeof(Triangle::lower) - kBlockRowBytes);
   constexpr float kGains = kTruncationGain * kTruncationGain;  // for P, and for U
@@ -157,16 +156,24 @@ __device__ __forceinline__ void solve_channels(const Grams& grams, const Stage<S
   const RowPair beta(scales.beta, lane);
   const RowPair key_scale(scales.key_scale, lane);
   const RowPair query_scale(scales.query_scale, lane);
-  publish_system(system, grams.keys, scales.key_scale, lane,
-                 [&](float entry, int row, float column) {
-                   return entry * (beta.rows[row] * key_scale.rows[row] * (-1.0F / kTruncationGain)) *
-                          column;
-                 });
-  publish_readout(
-      stage.solution.readout, grams.queries, scales.key_scale, lane,
-      [&](float entry, int row, float) { return entry * (query_scale.rows[row] * kGains); });
+  weigh_all(grams.keys, scales.key_scale, lane, [&](float entry, int row, float column) {
+    return entry * (beta.rows[row] * key_scale.rows[row] * (-1.0F / kTruncationGain)) * column;
+  });
+  store_rows(system, grams.keys, lane);
+  weigh_all(grams.queries, scales.key_scale, lane,
+            [&](float entry, int row, float) { return entry * (query_scale.rows[row] * kGains); });
+  make_causal(grams.queries, lane);
+  store_rows(stage.solution.readout, grams.queries, lane);
+
   invert_corners(system.diagonal[lane.warp], lane);
-  publish_update(system, stage, lane.afresh());
+  InverseRows inverse;
+  invert(inverse, system, stage, lane.afresh());
+  sync_group();
+  if (lane.warp == kBlocks - 2) {  // the system has spoilt a block of zeros
+    const float zeros[8] = {};
+    stage.solution.update.store(kBlocks - 1, zeros, lane);
+  }
+  store_inverse(stage.solution.update, inverse, lane.afresh());
 }
 
 template <typename Shape>

@@ -48,9 +48,17 @@ __device__ __forceinline__ void load_keys(const Arguments& arguments, const Stag
   constexpr int kPanels = Shape::kOwnPanels;
   const int first = Shape::own_panel();
   const int4 at = chunk.box(chunk.key_head, first * kGroupColumns);
-  load_panels<kPanels>(stage.tiles.keys + first, arguments.maps.k, at, loaded);
+  const auto load = [&](Panel* tile, const CUtensorMap& map) {
+    if constexpr (Shape::kTakesTurns) {
+      loaded.expect_bytes(2 * kPanelBytes);
+      ptx::load_box_for_pair(tile[first].address(), map, at, loaded);
+    } else {
+      load_panels<kPanels>(tile + first, map, at, loaded);
+    }
+  };
+  load(stage.tiles.keys, arguments.maps.k);
   if (!chunk.has(Chunk::kSilent)) {
-    load_panels<kPanels>(stage.tiles.queries + first, arguments.maps.q, at, loaded);
+    load(stage.tiles.queries, arguments.maps.q);
   }
   if constexpr (Shape::kChannelGates) {
     load_panels<kPanels>(stage.tiles.erasers + first, arguments.maps.erase,
@@ -160,7 +168,7 @@ __device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& sta
     return;
   }
   const auto zero = [&](Panel* panels) {
-    zero_rows(panels + Shape::own_panel(), Shape::kOwnPanels, count, lane.thread(), kGroupThreads);
+    zero_rows(panels + (Shape::kChannelDecay ? Shape::own_panel() : 0), Shape::kChannelDecay ? 1 : 2, count, lane.thread(), kGroupThreads);
   };
   zero(stage.tiles.keys);
   zero(stage.tiles.queries);

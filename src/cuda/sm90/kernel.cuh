@@ -17,7 +17,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     notes.loaded.init(32);
     notes.values_loaded.init(1);
     notes.exchanged.init(1);
-    notes.prepared.init(kGroupThreads);
+    notes.prepared.init(kBlocks);
     notes.consumed.init(Shape::kConsumers);
     notes.walker.reset();
   } else if (threadIdx.x == 32) {

@@ -29,12 +29,14 @@ struct Shape {
   static constexpr int kStages = kPrepareGroups == 2 ? 4 : 3;
   static constexpr int kSolutions = 2;
 
-  // Per-channel decay costs more to prepare than to run. So the two blocks of a head form a
-  // cluster, and each loads and prepares one panel of the key channels for both.
-  static constexpr int kClusterBlocks = kChannelDecay ? 2 : 1;
+  // The two blocks of a head form a cluster, and share the preparing. Each loads one panel of the
+  // key channels. With per-channel gates it prepares that panel for both; with scalar gates both
+  // get both panels, and they prepare the chunks in turn.
+  static constexpr int kClusterBlocks = 2 / kGroups;
+  static constexpr bool kTakesTurns = kClusterBlocks > 1 && !kChannelDecay;
   static constexpr int kOwnPanels = 2 / kClusterBlocks;
   __device__ __forceinline__ static int own_panel() {
-    return kChannelDecay ? ptx::cluster_rank() : 0;
+    return kClusterBlocks > 1 ? ptx::cluster_rank() : 0;
   }
   static constexpr int kConsumers = 4 * kGroups * kClusterBlocks;
 
@@ -46,6 +48,10 @@ struct Shape {
   static_assert(kStages % kPrepareGroups == 0, "a waiter must have seen its stage's last phase");
 };
 
+__device__ __forceinline__ ptx::RemoteBlock other_block() {
+  return ptx::RemoteBlock(ptx::cluster_rank() ^ 1);
+}
+
 // G is the running log decay of a scalar gate, and r the reciprocal of a norm.
 struct TokenScales {
   TokenVector beta;
@@ -56,7 +62,7 @@ struct TokenScales {
 struct ScalarDecay {
   TokenVector column_exponent;   // log2(r_k) - G, with G in base 2
   TokenVector end_weight;        // exp(G_end - G) r_k
-  float whole;                   // exp(G_end)
+  float whole;                   // exp(G_end), or negative to ask for the token loop
 };
 
 // Per-channel decay is split into whole powers of two, which rescale bf16 exactly, and a rest.
@@ -127,11 +133,18 @@ struct Stage {
   uint32_t phase;
 
   __device__ __forceinline__ void request_token_loop() const {
-    atomicOr(&notes.chunk.flags, uint32_t{Chunk::kTokenLoop});
+    if constexpr (Shape::kChannelDecay) {
+      atomicOr(&notes.chunk.flags, uint32_t{Chunk::kTokenLoop});
+    } else {
+      atomicExch(&notes.decay.whole, -1.0F);
+    }
   }
   __device__ __forceinline__ void hand_over() const {
     ptx::fence_async_proxy();
-    notes.prepared.arrive();
+    __syncwarp();
+    if (ptx::elect_one()) {
+      notes.prepared.arrive();
+    }
   }
   __device__ __forceinline__ void release(const Lane& lane) const {
     __syncwarp();

@@ -55,7 +55,7 @@ __device__ __forceinline__ TokenGates sum_gates(const Problem& problem, const Ch
   }
 
   TokenGates gates;
-  gates.in_range = g.x <= 0.0F && g.y <= 0.0F && beta.x >= 0.0F && beta.y >= 0.0F;
+  gates.in_range = __all_sync(kFullWarp, g.x <= 0.0F && g.y <= 0.0F && beta.x >= 0.0F && beta.y >= 0.0F) != 0;
   const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
   gates.beta[0] = real[0] ? beta.x : 0.0F;
   gates.beta[1] = real[1] ? beta.y : 0.0F;
@@ -87,10 +87,27 @@ __device__ __forceinline__ void publish_gates(const TokenGates& gates, float sca
   put(decay.column_exponent, [](float sum) { return -sum; });
   put(decay.end_weight, [&](float sum) { return ptx::exp2(gates.end - sum); });
   if (lane.index == 0) {
-    decay.whole = ptx::exp2(gates.end);
+    decay.whole = gates.in_range ? ptx::exp2(gates.end) : -1.0F;
   }
-  if (__builtin_expect(!gates.in_range, 0)) {
-    stage.request_token_loop();
+}
+
+// Stands in for the preparing warpgroup, on a chunk that the other block prepares.
+template <typename Shape>
+__device__ __forceinline__ void receive_solution(const Stage<Shape>& stage, const Lane& lane) {
+  Notes<Shape>& notes = stage.notes;
+  notes.loaded.wait(stage.phase);
+  await_values(stage, lane);
+  if (const int count = notes.chunk.count; __builtin_expect(count < kChunk, 0)) {
+    zero_rows(stage.tiles.keys, 2, count, lane.index, 32);
+    zero_rows(stage.tiles.queries, 2, count, lane.index, 32);
+    ptx::fence_async_proxy();
+  }
+  if (lane.index == 0) {
+    notes.prepared.expect_bytes(sizeof(Solution) + sizeof(notes.scales) + sizeof(notes.decay));
+  }
+  __syncwarp();
+  if (lane.index < kBlocks) {
+    notes.prepared.arrive();
   }
 }
 
@@ -108,16 +125,20 @@ __device__ __forceinline__ void feed_scalar(const Arguments& arguments, Pipeline
       walker.advance(arguments, stage.phase == 0 ? lane.warp + 1 : Shape::kStages);
     }
     __syncwarp();
-    if (ptx::elect_one()) {
-      prefetch_tiles<Shape>(arguments.maps, walker.chunk);
-    }
-    const TokenGates gates = sum_gates(arguments.problem, walker.chunk, lane.afresh());
+    const bool own = !Shape::kTakesTurns || lane.warp % 2 == ptx::cluster_rank();
+    const TokenGates gates =
+        own ? sum_gates(arguments.problem, walker.chunk, lane.afresh()) : TokenGates{};
     pipeline.wait_consumed(number, Shape::kStages);
     refill(arguments, stage, lane.afresh(), [&] {
-      publish_gates(gates, static_cast<float>(arguments.problem.scale), stage, lane);
+      if (own) {
+        publish_gates(gates, static_cast<float>(arguments.problem.scale), stage, lane);
+      }
     });
     if (walker.chunk.has(Chunk::kNoMore)) {
       return;
+    }
+    if (!own) {
+      receive_solution(stage, lane.afresh());
     }
   }
 }

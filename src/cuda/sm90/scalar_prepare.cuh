@@ -91,35 +91,52 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
     normalise(own_square_in_row(gram, lane), square, rows, stage.notes, lane);
     sync_group();
   }
-  publish_system(system, gram, decay.column_exponent, lane,
-                 [&](float entry, int row, float column) {
-                   return -entry * ptx::exp2(rows.system.rows[row] + column);
-                 });
+  weigh_all(gram, decay.column_exponent, lane, [&](float entry, int row, float column) {
+    return -entry * ptx::exp2(rows.system.rows[row] + column);
+  });
+  store_rows(system, gram, lane);
 
   if constexpr (kOutputs) {
     start_gram<Element>(gram, stage.tiles.queries[0], keys);
   }
   invert_corners(system.diagonal[lane.warp], lane);
-  ptx::wgmma_wait<0>();
-  pipeline.wait_consumed(number, Shape::kSolutions);
   if constexpr (kOutputs) {
+    ptx::wgmma_wait<0>();
     ptx::pin(gram);
-    publish_readout(stage.solution.readout, gram, decay.column_exponent, lane,
-                    [&](float entry, int row, float column) {
-                      return entry * ptx::exp2(rows.readout.rows[row] + column);
-                    });
+    weigh_all(gram, decay.column_exponent, lane, [&](float entry, int row, float column) {
+      return entry * ptx::exp2(rows.readout.rows[row] + column);
+    });
+    make_causal(gram, lane);
   }
-  publish_update(system, stage, lane);
+  InverseRows inverse;
+  invert(inverse, system, stage, lane);
   if (lane.warp == 0) {
     await_values(stage, lane);
   }
+
+  // Until here both results wait in registers, so that a solution's place is soon filled again.
+  pipeline.wait_consumed(number, Shape::kSolutions);
+  store_inverse(stage.solution.update, inverse, lane);
+  if constexpr (kOutputs) {
+    store_rows(stage.solution.readout, gram, lane);
+  }
   stage.hand_over();
+  if constexpr (Shape::kTakesTurns) {
+    sync_group();
+    if (lane.warp == 0 && ptx::elect_one()) {
+      other_block().copy(stage.solution, stage.notes.prepared);
+      other_block().copy(stage.notes.scales, stage.notes.prepared);
+      other_block().copy(stage.notes.decay, stage.notes.prepared);
+    }
+  }
 }
 
 template <typename Shape>
 __device__ __forceinline__ void prepare_scalar(const Problem& problem, Pipeline<Shape>& pipeline,
                                                const Lane& place) {
-  for (uint32_t number = place.group - Shape::kStateGroups;; number += Shape::kPrepareGroups) {
+  constexpr int kBlocksInTurn = Shape::kClusterBlocks;
+  for (uint32_t number = (place.group - Shape::kStateGroups) * kBlocksInTurn + Shape::own_panel();;
+       number += Shape::kPrepareGroups * kBlocksInTurn) {
     const Lane lane = place.afresh();
     const Stage<Shape> stage = pipeline.stage(number);
     stage.notes.loaded.wait(stage.phase);

@@ -10,40 +10,34 @@
 
 namespace deltarule::detail::sm90 {
 
-// Calls visit(index, block) with each weighed block of the warp's rows, up to the diagonal. The
-// blocks past it are weighed too: one branch-free run is faster for the warp that has most.
-template <typename Weigh, typename Visit>
-__device__ __forceinline__ void for_each_weighed(const TokenBlocks& gram, const TokenVector& column_terms,
-                                                 const Lane& lane, const Weigh& weigh,
-                                                 const Visit& visit) {
-  float weighed[8 * kBlocks];
+// In place. The blocks past the diagonal are weighed too, since that spares the branches.
+template <typename Weigh>
+__device__ __forceinline__ void weigh_all(TokenBlocks& gram, const TokenVector& column_terms,
+                                          const Lane& lane, const Weigh& weigh) {
 #pragma unroll
   for (int e = 0; e < 8 * kBlocks; ++e) {
-    weighed[e] = weigh(gram[e], e / 2 % 2, of_element(column_terms.of_block(e / 8, lane), e));
+    gram[e] = weigh(gram[e], e / 2 % 2, of_element(column_terms.of_block(e / 8, lane), e));
   }
-  ptx::pin(weighed);
+  ptx::pin(gram);
+}
+
+// Stores the warp's rows, up to the diagonal, into a System or a Triangle.
+template <typename Matrix>
+__device__ __forceinline__ void store_rows(Matrix& matrix, const TokenBlocks& blocks,
+                                           const Lane& lane) {
 #pragma unroll
   for (int index = 0; index < kBlocks; ++index) {
     if (index == 0 || index <= lane.warp) {
-      visit(index, weighed + 8 * index);
+      matrix.store(index, blocks + 8 * index, lane);
     }
   }
 }
 
-// `weigh` gives -L.
-template <typename Weigh>
-__device__ __forceinline__ void publish_system(System& system, const TokenBlocks& gram,
-                                               const TokenVector& column_terms, const Lane& lane,
-                                               const Weigh& weigh) {
-  for_each_weighed(gram, column_terms, lane, weigh,
-                   [&](int index, const float* block) { system.store(index, block, lane); });
-}
-
-template <typename Weigh>
-__device__ __forceinline__ void publish_readout(Triangle& readout, const TokenBlocks& gram,
-                                                const TokenVector& column_terms, const Lane& lane,
-                                                const Weigh& weigh) {
-  for_each_weighed(gram, column_terms, lane, weigh, [&](int index, float* block) {
+// Zeroes the diagonal block's entries above the diagonal.
+__device__ __forceinline__ void make_causal(TokenBlocks& blocks, const Lane& lane) {
+#pragma unroll
+  for (int index = 0; index < kBlocks; ++index) {
+    float* block = blocks + 8 * index;
     const bool below = index < lane.warp && index < kBlocks - 1;
     const bool causal[2] = {below || lane.column() <= lane.row(),
                             below || lane.column() < lane.row()};
@@ -53,8 +47,7 @@ __device__ __forceinline__ void publish_readout(Triangle& readout, const TokenBl
       block[4 + e] = below ? block[4 + e] : 0.0F;
       block[6 + e] = causal[e] ? block[6 + e] : 0.0F;
     }
-    readout.store(index, block, lane);
-  });
+  }
 }
 
 // The entries of a vector for this thread's two rows.
@@ -72,24 +65,19 @@ struct RowPair {
 
 // Completes the inverse, whose corners are inverted already.
 template <typename Shape>
-__device__ __forceinline__ void publish_update(System& system, const Stage<Shape>& stage,
-                                               const Lane& lane) {
-  InverseRows inverse;
+__device__ __forceinline__ void invert(InverseRows& inverse, System& system,
+                                       const Stage<Shape>& stage, const Lane& lane) {
   inverse.start(system, lane);
   sync_group();
   if (!inverse.finish(system, lane)) {
     stage.request_token_loop();
   }
-  if constexpr (Shape::kChannelDecay) {
-    // The system lies in T's lower rows, and has spoilt their one block of zeros.
-    sync_group();
-    if (lane.warp == kBlocks - 2) {
-      const float zeros[8] = {};
-      stage.solution.update.store(kBlocks - 1, zeros, lane);
-    }
-  }
-  inverse.for_each_block(
-      lane, [&](int index, const float* block) { stage.solution.update.store(index, block, lane); });
+}
+
+__device__ __forceinline__ void store_inverse(Triangle& update, InverseRows& inverse,
+                                              const Lane& lane) {
+  inverse.for_each_block(lane,
+                         [&](int index, const float* block) { update.store(index, block, lane); });
 }
 
 }  // namespace deltarule::detail::sm90

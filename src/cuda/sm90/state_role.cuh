@@ -33,10 +33,15 @@ __device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeli
     const Stage<Shape> stage = pipeline.stage(number);
     stage.notes.prepared.wait(stage.phase);
     const Chunk chunk = stage.notes.chunk;
+    float whole_decay = 0;
+    if constexpr (!Shape::kChannelDecay) {
+      whole_decay = stage.notes.decay.whole;
+    }
     if (!kOutputs && !chunk.has(Chunk::kSilent)) {
       return Stop::kOtherKind;
     }
-    if (chunk.has(Chunk::kTokenLoop) || !run_chunk<kOutputs>(state, chunk, stage, lane)) {
+    if (chunk.has(Chunk::kTokenLoop) || whole_decay < 0 ||
+        !run_chunk<kOutputs>(state, chunk, whole_decay, stage, lane)) {
       return Stop::kTokenLoop;
     }
     if (chunk.has(Chunk::kSaves)) {

@@ -35,12 +35,12 @@ __device__ __forceinline__ void scale_keys(State& state, const ChannelDecay& dec
 }
 
 template <typename Shape>
-__device__ __forceinline__ void decay_to_end(State& state, const Notes<Shape>& notes,
+__device__ __forceinline__ void decay_to_end(State& state, float whole_decay, const Notes<Shape>& notes,
                                              const Lane& lane) {
   if constexpr (Shape::kChannelDecay) {
     scale_keys(state, notes.decay, &PanelDecay::whole, lane);
   } else {
-    scale_all(state, notes.decay.whole);
+    scale_all(state, whole_decay);
   }
 }
 
@@ -109,7 +109,7 @@ __device__ __forceinline__ const TokenVector& end_weights(const Notes<Shape>& no
 
 // Returns false, with the state untouched, if fp16 cannot hold the chunk.
 template <bool kOutputs, typename Shape>
-__device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk,
+__device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, float whole_decay,
                                           const Stage<Shape>& stage, const Lane& lane) {
   using Element = typename Shape::Element;
   constexpr bool kMayOverflow = std::is_same_v<Element, Half>;
@@ -135,7 +135,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk,
   // The test always passes. Without a branch, ptxas sinks these multiplies to just before the
   // update, where they overlap nothing and cost registers.
   if (!kMayOverflow && !chunk.has(Chunk::kNoMore)) {
-    decay_to_end(state, stage.notes, lane);
+    decay_to_end(state, whole_decay, stage.notes, lane);
   }
   TokenFragments values;
   Columns key_scale;
@@ -217,7 +217,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk,
     if (overflows(packed_update)) {
       return false;
     }
-    decay_to_end(state, stage.notes, lane);
+    decay_to_end(state, whole_decay, stage.notes, lane);
   }
   ptx::pin(state);
   ptx::wgmma_fence();
