@@ -74,7 +74,9 @@ def main(argv: list[str] | None = None) -> None:
     if min(options.ranks) < 3 or min(options.tokens) < 1 or options.bandwidth <= 0:
         parser.error("expected at least 3 ranks, at least 1 token and a positive bandwidth")
 
-    print("| Tokens a GPU | GPUs | Alone, us | A rank, us | Network (model), us | Speed-up (model) |")
+    print(
+        "| Tokens a GPU | GPUs | Alone, us | A rank, us | Network (model), us | Speed-up (model) |"
+    )
     print("|---|---|---|---|---|---|")
     heads = QWEN if options.variant == "gdn" else KIMI
     for tokens in options.tokens:

@@ -89,7 +89,9 @@ ROWS = [
     BackwardRow("backward", "gdn", QWEN, (8192,), fused=True, timing="eager"),
     BackwardRow("backward", "kda", KIMI, (8192,), fused=True, timing="eager"),
     *(
-        BackwardRow("cpu backward", "gdn", QWEN, (n,), dtype=torch.float32, device="cpu", timing="eager")
+        BackwardRow(
+            "cpu backward", "gdn", QWEN, (n,), dtype=torch.float32, device="cpu", timing="eager"
+        )
         for n in (512, 2048)
     ),
 ]

@@ -90,7 +90,8 @@ void choose_scan(const Problem& problem, const Chip& chip, Plan& plan) {
   };
   if (problem.key_dim > (plan.planes == 1 ? 256 : 128) || stages(4) == 0) {
     plan.planes = std::max(plan.planes, 2);
-    plan.scan = {0, 4, stages_that_fit(chip, ScanStage(plan.planes, 0, 4 * kBlock, plan.per_channel).bytes)};
+    plan.scan = {
+        0, 4, stages_that_fit(chip, ScanStage(plan.planes, 0, 4 * kBlock, plan.per_channel).bytes)};
     return;
   }
   // Wide blocks load the keys half as often, but narrow ones may be needed to fill the chip.
@@ -119,8 +120,9 @@ Status choose_gradient_stages(const Problem& problem, const Chip& chip, Plan& pl
 }
 
 bool is_ready(const TokenView& view, int32_t columns, const Plan& plan) {
-  // The copy engine takes only positive strides.
-  const bool rises = std::min({view.batch_stride, view.token_stride, view.head_stride}) > 0;
+  // The copy engine takes only positive strides, and RowMap only token strides that it can wrap.
+  const bool rises = std::min({view.batch_stride, view.token_stride, view.head_stride}) > 0 &&
+                     view.token_stride < int64_t{1} << 32;
   return plan.planes == 1 && (rises || !plan.wide) && view.dtype == DELTARULE_BF16 &&
          reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
          (columns | view.batch_stride | view.token_stride | view.head_stride) % kPiece == 0;

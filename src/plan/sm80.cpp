@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <limits>
 
 #include "plan/plan.hpp"
@@ -165,9 +164,7 @@ ScanShape plan_wgmma_scan(const Problem& problem, const Chip& chip) {
       static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(problem.key_dim, kPanelKeys)));
   const bool doubles = crowded && most_groups(key_panels(shape)) > 1;
   // An fp32 block votes on the state limit as one warpgroup.
-  bool paired = doubles && groups % 2 == 0 && !shape.splits_rows;
-  if (getenv("PAIR"))
-    paired = atoi(getenv("PAIR"));
+  const bool paired = doubles && groups % 2 == 0 && !shape.splits_rows;
   shape.strips = (paired ? 2 : 1) * kGroupStrips;
   shape.slices = ceil_div(problem.value_dim, shape.columns());
   shape.stage = lay_out_panels(problem, shape);
@@ -201,7 +198,7 @@ int32_t count_siblings(const Problem& problem, const Chip& chip, int64_t chunks)
   while (ratio % siblings != 0) {
     --siblings;
   }
-  return getenv("SIB") ? atoi(getenv("SIB")) : siblings;
+  return siblings;
 }
 
 }  // namespace

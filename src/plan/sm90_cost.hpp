@@ -59,7 +59,8 @@ DELTARULE_SHARED float waves_us(const PassCost& pass, int32_t segments, int32_t 
   return static_cast<float>(waves) * (static_cast<float>(chunks) * pass.chunk_us + pass.item_us);
 }
 
-// Infinite for a shape that is not launched, or a cut that the workspace cannot hold or whose segments are too short.
+// Infinite for a shape that is not launched, or a cut that the workspace cannot hold or whose
+// segments are too short.
 DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t groups, const Cut& cut) {
   constexpr float kExtraLaunchesUs = 9;
   constexpr float kCombineStepUs = 0.9F;

@@ -101,7 +101,8 @@ StripPlan plan_strips(const Problem& problem) {
   plan.warps = std::min<int32_t>(kStripWarps, warps_per_head);
   plan.strips = ceil_div(warps_per_head, plan.warps);
   // Where every token stores a state, the stores need L2.
-  plan.prefetch = plan_prefetch(problem, plan.strips, problem.token_states.present() ? 0 : kStripAheadKiB);
+  plan.prefetch =
+      plan_prefetch(problem, plan.strips, problem.token_states.present() ? 0 : kStripAheadKiB);
   plan.record = record_layout(problem.key_dim, plan.warps * plan.tile.columns(),
                               problem.g.per_channel, problem.beta.per_channel);
   plan.shared_bytes = sizeof(float) * plan.warps * plan.record.size;

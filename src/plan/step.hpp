@@ -36,9 +36,9 @@ TileShape choose_tile(const Problem& problem);
 
 // Which states a block sends on their way to L2.
 struct Prefetch {
-  int32_t first = 0;             // its own, if its sequence is one of so many first ones
-  int32_t ahead = 0;             // that of the sequence so many after its own
-  uint32_t bytes = 0;            // of each
+  int32_t first = 0;   // its own, if its sequence is one of so many first ones
+  int32_t ahead = 0;   // that of the sequence so many after its own
+  uint32_t bytes = 0;  // of each
 };
 
 // For `parts` blocks to a head, which look `ahead_kib` ahead.

@@ -41,9 +41,12 @@ def fuse(case, activation="softplus"):
     return case
 
 
-def run_backward(backend, case, wanted=_gradients.DIFFERENTIABLE):
-    """The gradients by name, poisoned first. A case may bring its own, as `d_q` and so on."""
-    case = to_device(backend.options | case, backend.device)
+def run_backward(backend, case, wanted=_gradients.DIFFERENTIABLE, placed=None):
+    """The gradients by name, poisoned first. A case may bring its own, as `d_q` and so on.
+
+    `placed` holds tensors to use where they are.
+    """
+    case = to_device(backend.options | case, backend.device) | (placed or {})
     gradients = {
         name: case.get(f"d_{name}", torch.full_like(case[name].contiguous(), float("nan")))
         for name in wanted

@@ -160,6 +160,19 @@ def test_enough_work_to_fill_a_gpu(rows, variant, backend):
     check_backward(backend, fuse(make_case(variant, **rows, heads=(1, 6))))
 
 
+@on([CUDA])
+@gated
+@pytest.mark.parametrize("name", ["q", "k", "v", "d_out"])
+def test_a_tensor_at_the_very_start_of_mapped_memory(name, variant, backend):
+    case = make_case(variant, lengths=[9, 70], heads=(1, 1))
+    expected = reference_gradients(case)
+    torch.cuda.empty_cache()
+    allocation = torch.empty(1 << 29, dtype=BF16, device="cuda")  # too large to fill a gap
+    first = allocation[: case[name].numel()].view_as(case[name]).copy_(case[name])
+    actual = run_backward(backend, case, placed={name: first})
+    assert_gradients_close(actual, expected, 2 * BOUND[BF16])
+
+
 @st.composite
 def cases(draw):
     torch.default_generator.manual_seed(seed := draw(st.integers(0, 1000)))

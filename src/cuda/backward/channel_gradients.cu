@@ -189,7 +189,8 @@ class ChannelPolicy {
         const float* decays = memory_.decays[early] + (first + block) * kBlock;
         const Right<kPlanes> key = operands(kKey).block(first + block, early).transposed();
         add_product<true>(sums.query[block] = scale_columns(sums.query[block], decays), reads, key);
-        add_product<true>(sums.erase[block] = scale_columns(sums.erase[block], decays), erases, key);
+        add_product<true>(sums.erase[block] = scale_columns(sums.erase[block], decays), erases,
+                          key);
       }
     }
 #pragma unroll 1
@@ -200,8 +201,10 @@ class ChannelPolicy {
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         Block& sum = sums.key[block];
         sum = scale_columns(sum, memory_.decays[late] + (first + block) * kBlock);
-        add_product<true>(sum, reads, right(operands(kQuery).block(first + block, late).transposed()));
-        add_product<true>(sum, erases, right(operands(kErase).block(first + block, late).transposed()));
+        add_product<true>(sum, reads,
+                          right(operands(kQuery).block(first + block, late).transposed()));
+        add_product<true>(sum, erases,
+                          right(operands(kErase).block(first + block, late).transposed()));
       }
     }
   }
@@ -348,7 +351,9 @@ class ChannelPolicy {
 }  // namespace
 
 Status launch_channel_gradients(const Work& work, const gpu::Queue& queue) {
-  return with_planes(work.plan, [&]<int kPlanes>() { return launch_gradients<ChannelPolicy<kPlanes>>(work, queue); });
+  return with_planes(work.plan, [&]<int kPlanes>() {
+    return launch_gradients<ChannelPolicy<kPlanes>>(work, queue);
+  });
 }
 
 }  // namespace deltarule::detail::backward

@@ -177,10 +177,11 @@ Status launch_index(const Work& work, const gpu::Queue& queue) {
 
 Status launch_copies(const Work& work, const gpu::Queue& queue) {
   const auto copy = [&](const TokenView& view, const Rows& rows, int channels) {
-    return rows.is_copy ? gpu::launch(with_planes(work.plan, []<int kPlanes>() { return &copy_rows<kPlanes>; }),
-                                      chunk_grid(work, view.heads, kThreads), queue, work, view,
-                                      rows, channels)
-                        : Status{};
+    return rows.is_copy
+               ? gpu::launch(
+                     with_planes(work.plan, [&]<int kPlanes>() { return &copy_rows<kPlanes>; }),
+                     chunk_grid(work, view.heads, kThreads), queue, work, view, rows, channels)
+               : Status{};
   };
   const Problem& problem = work.problem;
   DELTARULE_TRY(copy(problem.q, work.plan.query, problem.key_dim));

@@ -206,8 +206,7 @@ class ScalarPolicy {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowDots& row = dots[half];
-      const RowDots total{sum_lanes<1, 2>(row.running),
-                          sum_lanes<1, 2>(row.leaving)};
+      const RowDots total{sum_lanes<1, 2>(row.running), sum_lanes<1, 2>(row.leaving)};
       if (lane_index() % 4 == 0) {
         memory_.dots[at_.half][token_of(2 * half)] = total;
       }
@@ -230,8 +229,7 @@ class ScalarPolicy {
     for (int index = 0; index < 2; ++index) {
       const RowDots& low = memory_.dots[0][first + index];
       const RowDots& high = memory_.dots[1][first + index];
-      dots[index] = {low.running + high.running, 
-                     low.leaving + high.leaving};
+      dots[index] = {low.running + high.running, low.leaving + high.leaving};
       across += dots[index].leaving;
     }
     across = sum_lanes<1, 16>(across);
@@ -289,7 +287,9 @@ class ScalarPolicy {
 }  // namespace
 
 Status launch_scalar_gradients(const Work& work, const gpu::Queue& queue) {
-  return with_planes(work.plan, [&]<int kPlanes>() { return launch_gradients<ScalarPolicy<kPlanes>>(work, queue); });
+  return with_planes(work.plan, [&]<int kPlanes>() {
+    return launch_gradients<ScalarPolicy<kPlanes>>(work, queue);
+  });
 }
 
 }  // namespace deltarule::detail::backward

@@ -1,4 +1,4 @@
-// The bulk tensor copy engine of sm_90, on tensors of four axes.
+// The bulk tensor copy engine of sm_90, on tensors of four or five axes.
 #pragma once
 
 #include <cuda.h>
@@ -65,6 +65,40 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int4 at, uint3
       "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(source)
       : "memory");
 }
+
+// The same three, with a fifth axis.
+struct DeepBox {
+  int4 at;
+  int outermost;
+};
+
+#define DELTARULE_BOX(BOX) \
+  "r"((BOX).at.x), "r"((BOX).at.y), "r"((BOX).at.z), "r"((BOX).at.w), "r"((BOX).outermost)
+
+__device__ __forceinline__ void load_box(uint32_t destination, const CUtensorMap& map,
+                                         const DeepBox& box, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2,%3,%4,%5,%6}], [%7];" ::"r"(destination),
+      "l"(&map), DELTARULE_BOX(box), "r"(barrier.address())
+      : "memory");
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, const DeepBox& box) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&map),
+               DELTARULE_BOX(box));
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, const DeepBox& box,
+                                          uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4,%5}], [%6];" ::"l"(
+          &map),
+      DELTARULE_BOX(box), "r"(source)
+      : "memory");
+}
+
+#undef DELTARULE_BOX
 
 // Returns once this thread's stores have read their shared memory.
 __device__ __forceinline__ void wait_box_stores() {

@@ -8,7 +8,6 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/serving/backend.hpp"
 #include "cuda/serving/head_convolution.cuh"
-#include "cuda/serving/head_prefetch.cuh"
 #include "cuda/step/prefetch.cuh"
 #include "cuda/step/recurrence.cuh"
 #include "cuda/step/sequence_grid.cuh"
@@ -180,8 +179,6 @@ __device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work) {
   }
   begin_loading_strip(tile, work, Tile::column_in_block());
   stage_tokens<Tile>(work);
-  prefetch_ahead(work.problem, work.plan.prefetch, sequence_of_block(), work.head.value, 0);
-  prefetch_inputs_ahead(work.problem, work.plan, sequence_of_block(), work.head);
   ptx::wait_copies<0>();
   __syncthreads();
 }
@@ -243,6 +240,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   const int32_t accepted = accepted_of(problem, index);
   Tile tile;
   load_head(tile, {problem, plan, sequence, head, {}});
+  prefetch_ahead(problem, plan.prefetch, index, head.value, 0);
   const LogStep log =
       plan_log_step(problem, kept, reinterpret_cast<LogHeader*>(HeadWork::shared(0)), accepted);
   if (__builtin_expect(log.faults != 0, 0)) {

@@ -9,6 +9,7 @@ namespace deltarule::detail::sm90 {
 struct Depths {
   Channels origin;  // the log decay from the block's rounded middle to this half's start
   Channels end;     // and from the chunk's start to this half's end
+  bool mild;        // so little decays that every block can measure from the chunk's start
 };
 
 // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
@@ -32,7 +33,11 @@ __device__ __forceinline__ Depths publish_depths(const Gates& sums, ChannelDecay
   if (second) {
     sums_of(lane.warp) = make_float4(to_own_end[0], to_own_end[1], to_own_end[2], to_own_end[3]);
   }
-  sync_group();
+  constexpr float kMildBlockDecay = -25.0F;
+  const float lowest =
+      fminf(fminf(to_own_end[0], to_own_end[1]), fminf(to_own_end[2], to_own_end[3]));
+  Depths depths;
+  depths.mild = !ptx::sync_threads_any(group_barrier(), kGroupThreads, lowest < kMildBlockDecay);
   Channels start = {};
 #pragma unroll
   for (int block = 0; block < kBlocks - 1; ++block) {
@@ -44,14 +49,14 @@ __device__ __forceinline__ Depths publish_depths(const Gates& sums, ChannelDecay
   }
   sync_group();  // the depths take the sums' place
 
-  Depths depths;
   uint32_t rounded[kLaneChannels];
 #pragma unroll
   for (int channel = 0; channel < kLaneChannels; ++channel) {
     const float middle = start[channel] + to_middle[channel];
-    depths.origin[channel] = (second ? middle : start[channel]) + ((kRounder - middle) - kRounder);
+    depths.origin[channel] =
+        (second ? middle : start[channel]) + (depths.mild ? 0.0F : (kRounder - middle) - kRounder);
     depths.end[channel] = start[channel] + to_own_end[channel];
-    rounded[channel] = __float_as_uint(kRounder - depths.end[channel]);
+    rounded[channel] = depths.mild && !second ? 0 : __float_as_uint(kRounder - depths.end[channel]);
   }
   reinterpret_cast<uint2*>(decay.depth[2 * lane.warp])[lane.index] = make_uint2(
       __byte_perm(rounded[0], rounded[1], 0x5410), __byte_perm(rounded[2], rounded[3], 0x5410));

@@ -75,8 +75,8 @@ __device__ __forceinline__ float softplus2(float x) {
 }
 
 // Turns raw gates into log decays.
-__device__ __forceinline__ void activate(Gates& gates, const Problem& problem,
-                                         const Chunk& chunk, const Lane& lane) {
+__device__ __forceinline__ void activate(Gates& gates, const Problem& problem, const Chunk& chunk,
+                                         const Lane& lane) {
   const float rate = gpu::gate_rate(problem, chunk.decay_head);
   const bool bounded = problem.gate_activation == DELTARULE_GATE_BOUNDED;
   const float slope = bounded ? -rate * gpu::kLog2E : gpu::kLog2E;

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/sm90/channel_fold.cuh"
+#include "cuda/sm90/solve.cuh"
 
 namespace deltarule::detail::sm90 {
 
@@ -30,8 +31,8 @@ class ChannelFactors {
 };
 
 struct Grams {
-  TokenBlocks keys = {};
-  TokenBlocks queries = {};
+  TokenBlocks keys;
+  TokenBlocks queries;
 };
 
 // Over this block's channels. Also leaves the warp's queries and erasers decayed from the chunk's
@@ -39,6 +40,7 @@ struct Grams {
 __device__ __forceinline__ void multiply_rows(Grams& grams, ChannelTiles& tiles,
                                               const ChannelDecay& decay, const Lane& lane) {
   const int panel = ptx::cluster_rank();
+  grams = {};
   const auto depth = [&](int point) { return decay.depth[point][lane.index]; };
   const uint32_t start = lane.warp == 0 ? 0 : depth(2 * lane.warp - 1);
   const ChannelFactors to_start(0, start);
@@ -82,6 +84,16 @@ __device__ __forceinline__ void multiply_rows(Grams& grams, ChannelTiles& tiles,
       grams.queries[e] = grams.queries[8 * (kBlocks - 1) + e % 8];
     }
   }
+}
+
+// The same under mild decay, where the rows and columns are ready as they are.
+__device__ __forceinline__ void multiply_panels(Grams& grams, const ChannelTiles& tiles) {
+  const int panel = ptx::cluster_rank();
+  start_gram<Bf16, kPanelSteps>(grams.keys, tiles.erasers[panel], tiles.keys[panel]);
+  start_gram<Bf16, kPanelSteps>(grams.queries, tiles.queries[panel], tiles.keys[panel]);
+  ptx::wgmma_wait<0>();
+  ptx::pin(grams.keys);
+  ptx::pin(grams.queries);
 }
 
 // Decays the warp's keys to the chunk's end, which is how they join the state.

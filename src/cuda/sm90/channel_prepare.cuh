@@ -104,25 +104,42 @@ __device__ __forceinline__ void prefetch_gates(const TokenView& view, const Chun
   }
 }
 
-// Feeds the stage and folds the decay into it. Returns false when there are no more chunks.
+enum class Folded : uint8_t { kNoMore, kMild, kStrong };
+
+// Feeds the stage and folds the decay into it.
 template <typename Shape>
-__device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                              uint32_t number, const Lane& lane) {
+__device__ __forceinline__ Folded feed_and_fold(const Arguments& arguments,
+                                                Pipeline<Shape>& pipeline, uint32_t number,
+                                                const Lane& lane) {
   const Problem& problem = arguments.problem;
   const Stage<Shape> stage = pipeline.stage(number);
   ChannelDecay& decay = stage.notes.decay;
-  const Chunk& chunk = stage.notes.walker.chunk;
+  auto& walker = stage.notes.walker;
+  const Chunk& chunk = walker.chunk;
+  const int count = chunk.has(Chunk::kNoMore) ? -1 : chunk.count;
+  if (lane.warp == 0) {
+    copy_chunk(decay.upcoming, chunk, lane);
+  }
   Gates gates;
   const float beta = load_beta<Shape>(problem.beta, chunk, lane.afresh());
   const bool decays = sum_gates(gates, problem, chunk, lane);
   const Depths depths = publish_depths(gates, decay, lane.afresh());
 
+  // This warp would only wait for the tiles, so it looks a whole turn ahead.
+  if (lane.warp == 1 && count >= 0) {
+    if (ptx::elect_one()) {
+      walker.advance(arguments, Shape::kStages);
+      prefetch_tiles<Shape>(arguments.maps, walker.chunk);
+    }
+    __syncwarp();
+    prefetch_gates(problem.g, walker.chunk, lane.afresh());
+  }
   pipeline.wait_consumed(number, Shape::kStages);
   if (lane.warp == 0) {
-    refill(arguments, stage, lane.afresh(), [] {});
+    refill(arguments, stage, decay.upcoming, lane.afresh(), [] {});
   }
-  if (chunk.has(Chunk::kNoMore)) {
-    return false;
+  if (count < 0) {
+    return Folded::kNoMore;
   }
   if (lane.warp == kBlocks - 1) {
     if (lane.index == 0) {
@@ -133,7 +150,6 @@ __device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeli
     __syncwarp();
   }
 
-  const int count = chunk.count;
   stage.notes.loaded.wait(stage.phase);
   zero_key_tail(count, stage, lane.afresh());
   start_scales(beta, decays, problem, stage, lane.afresh());
@@ -141,8 +157,9 @@ __device__ __forceinline__ bool feed_and_fold(const Arguments& arguments, Pipeli
     activate_erasers(problem, stage.tiles, lane.afresh());
   }
   fold_decay<Shape>(gates, depths.origin, stage.tiles, lane.afresh());
+  ptx::fence_async_proxy();
   sync_group();
-  return true;
+  return depths.mild ? Folded::kMild : Folded::kStrong;
 }
 
 // The system borrows the lower rows of T.
@@ -186,22 +203,22 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
   }
   sync_group();
 
-  for (uint32_t number = owned; feed_and_fold(arguments, pipeline, number, lane.afresh());
-       number += Shape::kStages) {
+  for (uint32_t number = owned;; number += Shape::kStages) {
+    const Folded folded = feed_and_fold(arguments, pipeline, number, lane.afresh());
+    if (folded == Folded::kNoMore) {
+      return;
+    }
     const Stage<Shape> stage = pipeline.stage(number);
-    if (lane.warp == 0) {
-      if (ptx::elect_one()) {
-        walker.advance(arguments, Shape::kStages);
-        prefetch_tiles<Shape>(arguments.maps, walker.chunk);
-      }
-      __syncwarp();
-      prefetch_gates(arguments.problem.g, walker.chunk, lane.afresh());
-    } else if (Shape::kChannelGates && lane.warp < 3) {
+    if (Shape::kChannelGates && (lane.warp == 1 || lane.warp == 2)) {
       gate_values(arguments.problem.w, stage, lane.afresh());
     }
 
     Grams grams;
-    multiply_rows(grams, stage.tiles, stage.notes.decay, lane.afresh());
+    if (folded == Folded::kMild) {
+      multiply_panels(grams, stage.tiles);
+    } else {
+      multiply_rows(grams, stage.tiles, stage.notes.decay, lane.afresh());
+    }
     pipeline.wait_consumed(number, Shape::kSolutions);
     send_parts(grams, stage, lane.afresh());
     sync_group();
@@ -210,13 +227,13 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
     add_parts(grams, stage, lane.afresh());
     finish_scales(arguments.problem, stage, lane.afresh());
     sync_group();
-    if (lane.warp == 0 && ptx::elect_one()) {
-      send_panels(stage);
-    }
-    solve_channels(grams, stage, lane.afresh());
     if (lane.warp == 0) {
+      if (ptx::elect_one()) {
+        send_panels(stage);
+      }
       await_values(stage, lane.afresh());
     }
+    solve_channels(grams, stage, lane.afresh());
     stage.hand_over();
   }
 }

@@ -43,7 +43,7 @@ __device__ __forceinline__ void store_output(const Arguments& arguments, const S
 
 template <typename Shape>
 __device__ __forceinline__ void load_keys(const Arguments& arguments, const Stage<Shape>& stage,
-                                           const Chunk& chunk) {
+                                          const Chunk& chunk) {
   ptx::Mbarrier& loaded = stage.notes.loaded;
   constexpr int kPanels = Shape::kOwnPanels;
   const int first = Shape::own_panel();
@@ -117,13 +117,21 @@ __device__ __forceinline__ void prefetch_state(const Problem& problem, const Chu
   }
 }
 
-// Replaces the stage's consumed chunk by the one that its walker is on. `publish` writes whatever
+__device__ __forceinline__ void copy_chunk(Chunk& copy, const Chunk& chunk, const Lane& lane) {
+  if (lane.index < static_cast<int>(sizeof(Chunk) / sizeof(int32_t))) {
+    reinterpret_cast<int32_t*>(&copy)[lane.index] =
+        reinterpret_cast<const int32_t*>(&chunk)[lane.index];
+  }
+  __syncwarp();
+}
+
+// Replaces the stage's consumed chunk by `next`. `publish` writes whatever
 // else the warp has for the preparing warpgroup.
 template <typename Shape, typename Publish>
 __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<Shape>& stage,
-                                       const Lane& lane, const Publish& publish) {
+                                       const Chunk& next, const Lane& lane,
+                                       const Publish& publish) {
   Notes<Shape>& notes = stage.notes;
-  const Chunk& next = notes.walker.chunk;
   ptx::fence_async_proxy();  // for the state warpgroups' output too, which spares them the wait
   if (next.count > 0 && ptx::elect_one()) {
     load_keys(arguments, stage, next);
@@ -132,11 +140,7 @@ __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<S
     store_output(arguments, stage, notes.chunk, lane);
   }
   __syncwarp();
-  if (lane.index < static_cast<int>(sizeof(Chunk) / sizeof(int32_t))) {
-    reinterpret_cast<int32_t*>(&notes.chunk)[lane.index] =
-        reinterpret_cast<const int32_t*>(&next)[lane.index];
-  }
-  __syncwarp();
+  copy_chunk(notes.chunk, next, lane);
   publish();
   notes.loaded.arrive();
   if (ptx::elect_one()) {
@@ -168,7 +172,9 @@ __device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& sta
     return;
   }
   const auto zero = [&](Panel* panels) {
-    zero_rows(panels + (Shape::kChannelDecay ? Shape::own_panel() : 0), Shape::kChannelDecay ? 1 : 2, count, lane.thread(), kGroupThreads);
+    zero_rows(panels + (Shape::kChannelDecay ? Shape::own_panel() : 0),
+              Shape::kChannelDecay ? 1 : 2, count, ptx::thread_index() % (32 * Shape::kPreparers),
+              32 * Shape::kPreparers);
   };
   zero(stage.tiles.keys);
   zero(stage.tiles.queries);
@@ -176,7 +182,7 @@ __device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& sta
     zero(stage.tiles.erasers);
   }
   ptx::fence_async_proxy();
-  sync_group();
+  sync_preparers<Shape>();
 }
 
 // By one warp.

@@ -17,7 +17,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     notes.loaded.init(32);
     notes.values_loaded.init(1);
     notes.exchanged.init(1);
-    notes.prepared.init(kBlocks);
+    notes.prepared.init(Shape::kPreparers);
     notes.consumed.init(Shape::kConsumers);
     notes.walker.reset();
   } else if (threadIdx.x == 32) {
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const Lane lane = Lane::here();
   if (lane.group < Shape::kStateGroups) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kStateRegisters>();
-    run_states(arguments, pipeline, lane);
+    const int group = Shape::kStateGroups == 1 ? 0 : lane.group;  // a constant needs no register
+    run_states(arguments, pipeline, {group, lane.warp, lane.index});
   } else if constexpr (Shape::kChannelDecay) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
     prepare_channels(arguments, pipeline, lane);

@@ -38,6 +38,7 @@ struct Shape {
   __device__ __forceinline__ static int own_panel() {
     return kClusterBlocks > 1 ? ptx::cluster_rank() : 0;
   }
+  static constexpr int kPreparers = kTakesTurns ? 2 * kBlocks : kBlocks;  // warps, of one chunk
   static constexpr int kConsumers = 4 * kGroups * kClusterBlocks;
 
   static constexpr int kLaunchRegisters = 128;
@@ -45,8 +46,16 @@ struct Shape {
   static constexpr int kPrepareRegisters = kChannelDecay ? 104 : kGroups == 2 ? 88 : 112;
   static constexpr int kFeedRegisters = kGroups == 2 ? 40 : 64;
 
+  static_assert(kStages % kClusterBlocks == 0 || !kTakesTurns);
   static_assert(kStages % kPrepareGroups == 0, "a waiter must have seen its stage's last phase");
 };
+
+// The warps that prepare one chunk.
+template <typename Shape>
+__device__ __forceinline__ void sync_preparers() {
+  constexpr int kSharedBarrier = 5;  // after the warpgroups' own
+  ptx::sync_threads(Shape::kTakesTurns ? kSharedBarrier : group_barrier(), 32 * Shape::kPreparers);
+}
 
 __device__ __forceinline__ ptx::RemoteBlock other_block() {
   return ptx::RemoteBlock(ptx::cluster_rank() ^ 1);
@@ -60,9 +69,9 @@ struct TokenScales {
 };
 
 struct ScalarDecay {
-  TokenVector column_exponent;   // log2(r_k) - G, with G in base 2
-  TokenVector end_weight;        // exp(G_end - G) r_k
-  float whole;                   // exp(G_end), or negative to ask for the token loop
+  TokenVector column_exponent;  // log2(r_k) - G, with G in base 2
+  TokenVector end_weight;       // exp(G_end - G) r_k
+  float whole;                  // exp(G_end), or negative to ask for the token loop
 };
 
 // Per-channel decay is split into whole powers of two, which rescale bf16 exactly, and a rest.
@@ -75,11 +84,12 @@ struct ChannelDecay {
   PanelDecay over_chunk[2];
   // Of this block's channels.
   union {
-  float block_sums[kBlocks][kGroupColumns];
-  // -round(G) at the middle (2i) and the end (2i + 1) of block i, in 16 bits a channel.
-  uint32_t depth[2 * kBlocks][kGroupColumns / 2];
-};
+    float block_sums[kBlocks][kGroupColumns];
+    // -round(G) at the middle (2i) and the end (2i + 1) of block i, in 16 bits a channel.
+    uint32_t depth[2 * kBlocks][kGroupColumns / 2];
+  };
   float2 other_squares[kChunk];  // of k and q, over the other block's channels
+  Chunk upcoming;                // while the walker moves on
 };
 
 template <int kValuePanels>
@@ -118,7 +128,7 @@ struct alignas(16) Notes {
   std::conditional_t<Shape::kChannelDecay, ChannelDecay, ScalarDecay> decay;
   Chunk chunk;
   Walker<Shape::kStateGroups> walker;
-  ptx::Mbarrier loaded;         // all but the values, which must wait for the last output to leave
+  ptx::Mbarrier loaded;  // all but the values, which must wait for the last output to leave
   ptx::Mbarrier values_loaded;
   ptx::Mbarrier exchanged;  // the other block's part of the Gram matrices is here
   ptx::Mbarrier prepared;

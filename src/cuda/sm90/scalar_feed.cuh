@@ -55,7 +55,8 @@ __device__ __forceinline__ TokenGates sum_gates(const Problem& problem, const Ch
   }
 
   TokenGates gates;
-  gates.in_range = __all_sync(kFullWarp, g.x <= 0.0F && g.y <= 0.0F && beta.x >= 0.0F && beta.y >= 0.0F) != 0;
+  gates.in_range =
+      __all_sync(kFullWarp, g.x <= 0.0F && g.y <= 0.0F && beta.x >= 0.0F && beta.y >= 0.0F) != 0;
   const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
   gates.beta[0] = real[0] ? beta.x : 0.0F;
   gates.beta[1] = real[1] ? beta.y : 0.0F;
@@ -103,10 +104,11 @@ __device__ __forceinline__ void receive_solution(const Stage<Shape>& stage, cons
     ptx::fence_async_proxy();
   }
   if (lane.index == 0) {
-    notes.prepared.expect_bytes(sizeof(Solution) + sizeof(notes.scales) + sizeof(notes.decay));
+    notes.prepared.expect_bytes((notes.chunk.has(Chunk::kSilent) ? 1 : 2) * sizeof(Triangle) +
+                                sizeof(notes.scales) + sizeof(notes.decay));
   }
   __syncwarp();
-  if (lane.index < kBlocks) {
+  if (lane.index < Shape::kPreparers) {
     notes.prepared.arrive();
   }
 }
@@ -125,11 +127,14 @@ __device__ __forceinline__ void feed_scalar(const Arguments& arguments, Pipeline
       walker.advance(arguments, stage.phase == 0 ? lane.warp + 1 : Shape::kStages);
     }
     __syncwarp();
+    if (Shape::kTakesTurns && ptx::elect_one()) {
+      prefetch_tiles<Shape>(arguments.maps, walker.chunk);
+    }
     const bool own = !Shape::kTakesTurns || lane.warp % 2 == ptx::cluster_rank();
     const TokenGates gates =
         own ? sum_gates(arguments.problem, walker.chunk, lane.afresh()) : TokenGates{};
     pipeline.wait_consumed(number, Shape::kStages);
-    refill(arguments, stage, lane.afresh(), [&] {
+    refill(arguments, stage, walker.chunk, lane.afresh(), [&] {
       if (own) {
         publish_gates(gates, static_cast<float>(arguments.problem.scale), stage, lane);
       }

@@ -1,5 +1,8 @@
-// The preparing role for scalar gates. Its warpgroups take the chunks in turn. Every factor of a
-// Gram entry belongs to its row or its column, so one exponential of two terms applies them all.
+// The preparing role for scalar gates. Every factor of a Gram entry belongs to its row or its
+// column, so one exponential of two terms applies them all.
+//
+// A stage is held from its load until it is consumed, so the time that a chunk spends here limits
+// the whole kernel. Where there are two warpgroups, one finds T while the other finds P.
 #pragma once
 
 #include "cuda/sm90/feeder.cuh"
@@ -8,125 +11,150 @@
 
 namespace deltarule::detail::sm90 {
 
-template <typename Element>
-__device__ __forceinline__ void start_gram(TokenBlocks& gram, const Panel& rows,
-                                           const Panel& keys) {
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < kKeySteps; ++step) {
-    ptx::wgmma_64x64<Element>(gram, rows.operand().advanced(column_step(step)),
-                              keys.operand().advanced(column_step(step)), step > 0);
-  }
-  ptx::wgmma_commit();
-}
+enum Results : uint8_t { kUpdate = 1, kReadout = 2, kBothResults = 3 };
 
-struct RowExponents {
-  RowPair system;   // G + log2(r_k beta)
-  RowPair readout;  // G + log2(r_q scale)
-};
-
-// As yet without the norms.
-template <typename Shape>
-__device__ __forceinline__ RowExponents row_exponents(float scale, Notes<Shape>& notes,
-                                                      const Lane& lane) {
-  const RowPair columns(notes.decay.column_exponent, lane);
-  const RowPair beta(notes.scales.beta, lane);
-  RowExponents rows;
+// G plus the logarithm of each row's factor.
+__device__ __forceinline__ RowPair row_exponents(RowPair factors, ScalarDecay& decay,
+                                                 const Lane& lane) {
+  const RowPair columns(decay.column_exponent, lane);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    rows.system.rows[row] = ptx::log2(beta.rows[row] * (1 / kTruncationGain)) - columns.rows[row];
-    rows.readout.rows[row] = ptx::log2(scale * kTruncationGain) - columns.rows[row];
+    factors.rows[row] = ptx::log2(factors.rows[row]) - columns.rows[row];
   }
-  return rows;
+  return factors;
 }
 
+__device__ __forceinline__ void add_norm(RowPair& exponents, float own_norm) {
+  const RowPair norms(ptx::log2(own_norm));
+  exponents.rows[0] += norms.rows[0];
+  exponents.rows[1] += norms.rows[1];
+}
+
+// These two put the norm of this thread's own token into the scales.
 template <typename Shape>
-__device__ __forceinline__ float query_square(const Stage<Shape>& stage, const Lane& lane) {
+__device__ __forceinline__ void normalise_queries(RowPair& exponents, const Stage<Shape>& stage,
+                                                  const Lane& lane) {
   TokenBlocks gram;
   start_gram<typename Shape::Element>(gram, stage.tiles.queries[0], stage.tiles.queries[0]);
   ptx::wgmma_wait<0>();
   ptx::pin(gram);
-  return own_square_in_row(gram, lane);
-}
-
-// Puts the norms of this thread's own token into the scales.
-template <typename Shape>
-__device__ __forceinline__ void normalise(float key_square, float query_square, RowExponents& rows,
-                                                   Notes<Shape>& notes, const Lane& lane) {
-  const int token = own_token(lane);
-  const float key_norm = inverse_norm(key_square);
-  const float query_norm = inverse_norm(query_square);
+  const float norm = inverse_norm(own_square_in_row(gram, lane));
   if (lane.index % 4 < 2) {
-    notes.scales.key_scale[token] *= key_norm;
-    notes.scales.query_scale[token] *= query_norm;
-    notes.decay.end_weight[token] *= key_norm;
-    notes.decay.column_exponent[token] += ptx::log2(key_norm);
+    stage.notes.scales.query_scale[own_token(lane)] *= norm;
   }
-  const RowPair keys(ptx::log2(key_norm));
-  const RowPair queries(ptx::log2(query_norm));
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    rows.system.rows[row] += keys.rows[row];
-    rows.readout.rows[row] += queries.rows[row];
+  add_norm(exponents, norm);
+}
+
+template <typename Shape>
+__device__ __forceinline__ void normalise_keys(RowPair& exponents, const TokenBlocks& gram,
+                                               Notes<Shape>& notes, const Lane& lane) {
+  const int token = own_token(lane);
+  const float norm = inverse_norm(own_square_in_row(gram, lane));
+  if (lane.index % 4 < 2) {
+    notes.scales.key_scale[token] *= norm;
+    notes.decay.end_weight[token] *= norm;
+    notes.decay.column_exponent[token] += ptx::log2(norm);
+  }
+  add_norm(exponents, norm);
+}
+
+// By one thread of the warpgroup that found it.
+template <Results kResults, typename Shape>
+__device__ __forceinline__ void send_result(const Stage<Shape>& stage) {
+  Notes<Shape>& notes = stage.notes;
+  if constexpr (kResults == kUpdate) {
+    other_block().copy(stage.solution.update, notes.prepared);
+    other_block().copy(notes.scales, notes.prepared);
+    other_block().copy(notes.decay, notes.prepared);
+  } else {
+    other_block().copy(stage.solution.readout, notes.prepared);
   }
 }
 
-template <bool kOutputs, typename Shape>
+// `with_others` says whether another warpgroup takes the other result.
+template <Results kResults, typename Shape>
 __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<Shape>& pipeline,
-                                              uint32_t number, const Lane& lane) {
+                                              uint32_t number, bool with_others, const Lane& lane) {
   using Element = typename Shape::Element;
+  constexpr bool kSolves = (kResults & kUpdate) != 0;
+  constexpr bool kReads = (kResults & kReadout) != 0;
   const Stage<Shape> stage = pipeline.stage(number);
   System& system = pipeline.systems[lane.group - Shape::kStateGroups];
   ScalarDecay& decay = stage.notes.decay;
   const Panel& keys = stage.tiles.keys[0];
+  const auto sync_for_norms = [&] { with_others ? sync_preparers<Shape>() : sync_group(); };
 
-  const float square = kOutputs && problem.l2_norm ? query_square(stage, lane) : 1.0F;
-  TokenBlocks gram;
-  start_gram<Element>(gram, keys, keys);
-  RowExponents rows = row_exponents(static_cast<float>(problem.scale), stage.notes, lane);
-  sync_group();  // frees the system from the chunk before
-  ptx::wgmma_wait<0>();
-  ptx::pin(gram);
-  if (problem.l2_norm) {
-    normalise(own_square_in_row(gram, lane), square, rows, stage.notes, lane);
-    sync_group();
+  RowPair readout_rows;
+  if constexpr (kReads) {
+    readout_rows.rows[0] = readout_rows.rows[1] =
+        static_cast<float>(problem.scale) * kTruncationGain;
+    readout_rows = row_exponents(readout_rows, decay, lane);
+    if (problem.l2_norm) {
+      if constexpr (!kSolves) {
+        sync_for_norms();
+      }
+      normalise_queries(readout_rows, stage, lane);
+    }
   }
-  weigh_all(gram, decay.column_exponent, lane, [&](float entry, int row, float column) {
-    return -entry * ptx::exp2(rows.system.rows[row] + column);
-  });
-  store_rows(system, gram, lane);
 
-  if constexpr (kOutputs) {
+  TokenBlocks gram;
+  if constexpr (kSolves) {
+    start_gram<Element>(gram, keys, keys);
+    RowPair rows(stage.notes.scales.beta, lane);
+    rows.rows[0] *= 1 / kTruncationGain;
+    rows.rows[1] *= 1 / kTruncationGain;
+    rows = row_exponents(rows, decay, lane);
+    // Frees the system from the chunk before, and the exponents for the norms.
+    problem.l2_norm ? sync_for_norms() : sync_group();
+    ptx::wgmma_wait<0>();
+    ptx::pin(gram);
+    if (problem.l2_norm) {
+      normalise_keys(rows, gram, stage.notes, lane);
+      sync_for_norms();
+    }
+    weigh_all(gram, decay.column_exponent, lane, [&](float entry, int row, float column) {
+      return -entry * ptx::exp2(rows.rows[row] + column);
+    });
+    store_rows(system, gram, lane);
+  }
+
+  if constexpr (kReads) {
     start_gram<Element>(gram, stage.tiles.queries[0], keys);
   }
-  invert_corners(system.diagonal[lane.warp], lane);
-  if constexpr (kOutputs) {
+  if constexpr (kSolves) {
+    invert_corners(system.diagonal[lane.warp], lane);
+  } else if (problem.l2_norm) {
+    sync_for_norms();
+  }
+  if constexpr (kReads) {
     ptx::wgmma_wait<0>();
     ptx::pin(gram);
     weigh_all(gram, decay.column_exponent, lane, [&](float entry, int row, float column) {
-      return entry * ptx::exp2(rows.readout.rows[row] + column);
+      return entry * ptx::exp2(readout_rows.rows[row] + column);
     });
     make_causal(gram, lane);
   }
   InverseRows inverse;
-  invert(inverse, system, stage, lane);
-  if (lane.warp == 0) {
-    await_values(stage, lane);
+  if constexpr (kSolves) {
+    invert(inverse, system, stage, lane);
+    if (lane.warp == 0) {
+      await_values(stage, lane);
+    }
   }
 
-  // Until here both results wait in registers, so that a solution's place is soon filled again.
+  // Until here the results wait in registers, so that a solution's place is soon filled again.
   pipeline.wait_consumed(number, Shape::kSolutions);
-  store_inverse(stage.solution.update, inverse, lane);
-  if constexpr (kOutputs) {
+  if constexpr (kSolves) {
+    store_inverse(stage.solution.update, inverse, lane);
+  }
+  if constexpr (kReads) {
     store_rows(stage.solution.readout, gram, lane);
   }
   stage.hand_over();
   if constexpr (Shape::kTakesTurns) {
     sync_group();
     if (lane.warp == 0 && ptx::elect_one()) {
-      other_block().copy(stage.solution, stage.notes.prepared);
-      other_block().copy(stage.notes.scales, stage.notes.prepared);
-      other_block().copy(stage.notes.decay, stage.notes.prepared);
+      send_result<kResults>(stage);
     }
   }
 }
@@ -134,9 +162,7 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
 template <typename Shape>
 __device__ __forceinline__ void prepare_scalar(const Problem& problem, Pipeline<Shape>& pipeline,
                                                const Lane& place) {
-  constexpr int kBlocksInTurn = Shape::kClusterBlocks;
-  for (uint32_t number = (place.group - Shape::kStateGroups) * kBlocksInTurn + Shape::own_panel();;
-       number += Shape::kPrepareGroups * kBlocksInTurn) {
+  for (uint32_t number = Shape::own_panel();; number += Shape::kClusterBlocks) {
     const Lane lane = place.afresh();
     const Stage<Shape> stage = pipeline.stage(number);
     stage.notes.loaded.wait(stage.phase);
@@ -145,10 +171,16 @@ __device__ __forceinline__ void prepare_scalar(const Problem& problem, Pipeline<
       return;
     }
     zero_key_tail(chunk.count, stage, lane);
-    if (chunk.has(Chunk::kSilent)) {
-      prepare_chunk<false>(problem, pipeline, number, lane);
+    const bool silent = chunk.has(Chunk::kSilent);
+    if constexpr (!Shape::kTakesTurns) {
+      silent ? prepare_chunk<kUpdate>(problem, pipeline, number, false, lane)
+             : prepare_chunk<kBothResults>(problem, pipeline, number, false, lane);
+    } else if (static_cast<int>(number / 2 % 2) == lane.group - Shape::kStateGroups) {
+      prepare_chunk<kUpdate>(problem, pipeline, number, !silent, lane);
+    } else if (silent) {
+      stage.hand_over();
     } else {
-      prepare_chunk<true>(problem, pipeline, number, lane);
+      prepare_chunk<kReadout>(problem, pipeline, number, true, lane);
     }
   }
 }

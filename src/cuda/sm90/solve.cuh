@@ -10,6 +10,19 @@
 
 namespace deltarule::detail::sm90 {
 
+// Over kSteps times 16 channels.
+template <typename Element, int kSteps = kKeySteps>
+__device__ __forceinline__ void start_gram(TokenBlocks& gram, const Panel& rows,
+                                           const Panel& keys) {
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    ptx::wgmma_64x64<Element>(gram, rows.operand().advanced(column_step(step)),
+                              keys.operand().advanced(column_step(step)), step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
 // In place. The blocks past the diagonal are weighed too, since that spares the branches.
 template <typename Weigh>
 __device__ __forceinline__ void weigh_all(TokenBlocks& gram, const TokenVector& column_terms,

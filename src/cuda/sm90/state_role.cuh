@@ -18,10 +18,10 @@ template <typename Shape>
 __device__ __forceinline__ void rehouse(State& state) {
   if constexpr (!Shape::kChannelDecay) {
 #pragma unroll
-  for (float& entry : state) {
-    entry += 0.0F;
-  }
-  ptx::pin(state);
+    for (float& entry : state) {
+      entry += 0.0F;
+    }
+    ptx::pin(state);
   }
 }
 

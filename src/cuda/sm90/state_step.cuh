@@ -35,8 +35,8 @@ __device__ __forceinline__ void scale_keys(State& state, const ChannelDecay& dec
 }
 
 template <typename Shape>
-__device__ __forceinline__ void decay_to_end(State& state, float whole_decay, const Notes<Shape>& notes,
-                                             const Lane& lane) {
+__device__ __forceinline__ void decay_to_end(State& state, float whole_decay,
+                                             const Notes<Shape>& notes, const Lane& lane) {
   if constexpr (Shape::kChannelDecay) {
     scale_keys(state, notes.decay, &PanelDecay::whole, lane);
   } else {
@@ -124,18 +124,23 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   TokenBlocks recalled;  // Q S
   pack_blocks<Element>(packed_state, state);
   ptx::pin(packed_state);
-  if constexpr (Shape::kChannelDecay) {
-    ptx::wgmma_wait<0>();  // nothing is running, but ptxas would otherwise wait before the decay
+  // The test always passes. Without a branch, ptxas sinks these multiplies to just before the
+  // update, where they overlap nothing and cost registers.
+  const auto decay_here = [&] {
+    if (!chunk.has(Chunk::kNoMore)) {
+      decay_to_end(state, whole_decay, stage.notes, lane);
+    }
+  };
+  if constexpr (Shape::kChannelDecay) {  // its factors need the registers that the products take
+    decay_here();
   }
   ptx::wgmma_fence();
   start_product<Element>(stored, packed_state, tiles.erasing_keys());
   if constexpr (kOutputs) {
     start_product<Element>(recalled, packed_state, tiles.queries[0]);
   }
-  // The test always passes. Without a branch, ptxas sinks these multiplies to just before the
-  // update, where they overlap nothing and cost registers.
-  if (!kMayOverflow && !chunk.has(Chunk::kNoMore)) {
-    decay_to_end(state, whole_decay, stage.notes, lane);
+  if constexpr (!kMayOverflow && !Shape::kChannelDecay) {
+    decay_here();
   }
   TokenFragments values;
   Columns key_scale;
@@ -192,8 +197,9 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   }
   ptx::pin(update);
   if constexpr (kOutputs) {
-    arrange(operand,
-            [&](int e) { return update[e] * (Shape::kChannelDecay ? weight[e] : kTruncationGain); });
+    arrange(operand, [&](int e) {
+      return update[e] * (Shape::kChannelDecay ? weight[e] : kTruncationGain);
+    });
   }
   if constexpr (!kWeighsEarly) {
     weight.load(end_weights(stage.notes), lane);

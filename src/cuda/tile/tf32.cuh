@@ -76,8 +76,8 @@ __device__ __forceinline__ void multiply_add(float (&sum)[4], const LeftOperand<
   }
 }
 
-// Three TF32 products, which keep 21 bits where `multiply_add` keeps 19. The three sums may be one. The
-// operands are in the instruction's own order.
+// Three TF32 products, which keep 21 bits where `multiply_add` keeps 19. The three sums may be one.
+// The operands are in the instruction's own order.
 __device__ __forceinline__ void multiply_add_finely(float (&whole)[4], float (&left_lost)[4],
                                                     float (&right_lost)[4], const uint32_t (&a)[4],
                                                     uint32_t b0, uint32_t b1) {

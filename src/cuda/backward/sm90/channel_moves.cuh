@@ -94,12 +94,14 @@ __device__ __forceinline__ void load_rows(const ChannelMaps& maps, const Work& w
   ptx::load_bytes(memory.state, work.plan.states + offset, kWideStateBytes, full);
   ptx::load_bytes(memory.adjoint, work.plan.adjoints + offset, kWideStateBytes, full);
   unit.for_panels(work, maps.rows, memory.d_out, 3,
-                  [&](const CUtensorMap& map, uint32_t address, int4 box) {
+                  [&](const CUtensorMap& map, uint32_t address, const ptx::DeepBox& box) {
                     ptx::load_box(address, map, box, full);
                   });
   full.arrive();
   unit.for_panels(work, maps.keys, memory.query, key_tiles,
-                  [](const CUtensorMap& map, uint32_t, int4 box) { ptx::prefetch_box(map, box); });
+                  [](const CUtensorMap& map, uint32_t, const ptx::DeepBox& box) {
+                    ptx::prefetch_box(map, box);
+                  });
 }
 
 __device__ __forceinline__ void load_keys(const ChannelMaps& maps, const Work& work,
@@ -110,7 +112,7 @@ __device__ __forceinline__ void load_keys(const ChannelMaps& maps, const Work& w
   full.expect_bytes(key_tiles * kWideBytes + kNormBytes);
   ptx::load_bytes(memory.query_norm, work.plan.gates[unit.record].query_norm, kNormBytes, full);
   unit.for_panels(work, maps.keys, memory.query, key_tiles,
-                  [&](const CUtensorMap& map, uint32_t address, int4 box) {
+                  [&](const CUtensorMap& map, uint32_t address, const ptx::DeepBox& box) {
                     ptx::load_box(address, map, box, full);
                   });
   full.arrive();

@@ -150,31 +150,37 @@ __device__ __forceinline__ void store_gate_gradient(const TokenView& view, int64
 }
 
 // Rows past a chunk's end read as zero and are not written. A dense batch's axes are channel,
-// token, head and batch. A packed one's are channel, place in a window of 64 tokens, head and the
+// token, head and batch. A packed one's are channel, place in a window of tokens, head and the
 // token after that window: a short chunk starts late in the window, and so runs off its end.
+//
+// The windows start before the tensor, but a map's own address must be valid memory. So a fifth
+// axis takes the window's length off again, by a stride that wraps round 2^64.
 struct RowMap {
+  static constexpr int kWindow = 1 << 30;
+
   CUtensorMap map;
 
   Status describe(const Problem& problem, const Rows& rows, int heads);
 
-  static __device__ __forceinline__ int4 box(const Work& work, const Chunk& chunk, int head,
-                                             int column) {
-    return work.problem.cu_seqlens.present()
-               ? make_int4(column, kChunk - chunk.rows, head, chunk.first_row + chunk.rows)
-               : make_int4(column, chunk.first_row, head, chunk.batch);
+  static __device__ __forceinline__ ptx::DeepBox box(const Work& work, const Chunk& chunk, int head,
+                                                     int column) {
+    if (work.problem.cu_seqlens.present()) {
+      return {make_int4(column, kWindow - chunk.rows, head, chunk.first_row + chunk.rows), kWindow};
+    }
+    return {make_int4(column, chunk.first_row, head, chunk.batch), 0};
   }
 
-  __device__ __forceinline__ void load(const Panels& tile, int panels, int4 at,
+  __device__ __forceinline__ void load(const Panels& tile, int panels, ptx::DeepBox box,
                                        ptx::Mbarrier& barrier) const {
 #pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel, at.x += kPanelColumns) {
-      ptx::load_box(tile.address + panel * kPanelBytes, map, at, barrier);
+    for (int panel = 0; panel < panels; ++panel, box.at.x += kPanelColumns) {
+      ptx::load_box(tile.address + panel * kPanelBytes, map, box, barrier);
     }
   }
-  __device__ __forceinline__ void store(const Panels& tile, int panels, int4 at) const {
+  __device__ __forceinline__ void store(const Panels& tile, int panels, ptx::DeepBox box) const {
 #pragma unroll 1
-    for (int panel = 0; panel < panels; ++panel, at.x += kPanelColumns) {
-      ptx::store_box(map, at, tile.address + panel * kPanelBytes);
+    for (int panel = 0; panel < panels; ++panel, box.at.x += kPanelColumns) {
+      ptx::store_box(map, box, tile.address + panel * kPanelBytes);
     }
   }
 };

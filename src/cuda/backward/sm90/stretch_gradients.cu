@@ -107,7 +107,8 @@ class ChunkGradients {
   // dP or dA, or its transpose: this chunk's tokens against those of chunk `other`. `lost` is what
   // rounding took, which dA needs: with similar keys its entries cancel in the gate's gradient.
   __device__ __forceinline__ void form_pairs(bool as_later, bool erases, int other,
-                                             Left<1> (&pairs)[kChunkBlocks], Left<1> (&lost)[kChunkBlocks]) {
+                                             Left<1> (&pairs)[kChunkBlocks],
+                                             Left<1> (&lost)[kChunkBlocks]) {
     const StretchTiles& later = erases ? memory_.d_value : memory_.d_out;
     const Panels rows = as_later ? later[chunk_] : memory_.update[chunk_];
     const Panels columns = as_later ? memory_.update[other] : later[other];

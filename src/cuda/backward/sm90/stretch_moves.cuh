@@ -52,7 +52,9 @@ class StretchMover {
                     [&] { ptx::load_bytes(buffer, all + offset, kWideStateBytes, handover.full); });
     };
     const auto prefetch = [](const RowMap* maps) {
-      return [maps](int tile, uint32_t, int4 box) { ptx::prefetch_box(maps[tile].map, box); };
+      return [maps](int tile, uint32_t, const ptx::DeepBox& box) {
+        ptx::prefetch_box(maps[tile].map, box);
+      };
     };
     for_panels(memory_.d_out, 3, item, head, span, prefetch(maps_.rows));
     move_state(memory_.state_turn, memory_.state, plan.states);
@@ -68,9 +70,10 @@ class StretchMover {
             plan.gates[record_of(work_, kStretchChunks * item.stretch + chunk, head)];
         ptx::load_bytes(&memory_.scales[chunk], gates.query_norm, sizeof(TokenScales), rows.full);
       }
-      for_panels(memory_.d_out, 3, item, head, span, [&](int tile, uint32_t address, int4 box) {
-        ptx::load_box(address, maps_.rows[tile].map, box, rows.full);
-      });
+      for_panels(memory_.d_out, 3, item, head, span,
+                 [&](int tile, uint32_t address, const ptx::DeepBox& box) {
+                   ptx::load_box(address, maps_.rows[tile].map, box, rows.full);
+                 });
     });
   }
 
@@ -80,7 +83,7 @@ class StretchMover {
     }
     memory_.keys_turn.await_free(items_);
     for_panels(memory_.query, 2, held_, held_.key_head, 0,
-               [&](int tile, uint32_t address, int4 box) {
+               [&](int tile, uint32_t address, const ptx::DeepBox& box) {
                  if (tile == 0 ? work_.gradients.q.present() : work_.gradients.k.present()) {
                    ptx::store_box(maps_.d_keys[tile].map, box, address);
                  }
@@ -92,7 +95,7 @@ class StretchMover {
     store_keys();
     memory_.keys_turn.fill(2 * sizeof(StretchTiles), [&] {
       for_panels(memory_.query, 2, item, item.key_head, 0,
-                 [&](int tile, uint32_t address, int4 box) {
+                 [&](int tile, uint32_t address, const ptx::DeepBox& box) {
                    ptx::load_box(address, maps_.keys[tile].map, box, memory_.keys_turn.full);
                  });
     });

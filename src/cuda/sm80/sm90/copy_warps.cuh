@@ -56,8 +56,7 @@ __device__ __forceinline__ void load_chunks(const Problem& problem, const Worksp
       const int left = segment.end - position;
       post({left <= kChunk ? segment.checkpoint_slot : -1, position, min(left, kChunk)});
       stage.head().loaded.expect_bytes(bytes);
-      ptx::load_bytes(&stage.record(), record, shape.record_bytes(),
-                      stage.head().loaded);
+      ptx::load_bytes(&stage.record(), record, shape.record_bytes(), stage.head().loaded);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         load(maps.erasing_keys, keys, layout.erasing_keys, position, panel);
