@@ -21,8 +21,9 @@ def _without_gradients_or_tf32():
 
 @pytest.fixture
 def native_calls(monkeypatch):
+    """The options of each call into the library."""
     calls, forward = [], _native.forward
-    monkeypatch.setattr(_native, "forward", lambda *args: calls.append(forward(*args)))
+    monkeypatch.setattr(_native, "forward", lambda *args: calls.append(forward(*args) or args[1]))
     return calls
 
 
@@ -48,6 +49,36 @@ def test_patched_logits_match(family, device, native_calls):
     for actual, plain in zip(conversation(model), expected, strict=True):
         assert relative_error(actual, plain) < 1e-4
     assert len(native_calls) == len(expected) * LINEAR_LAYERS
+    assert all({"conv_state", "norm_gate"} <= options.keys() for options in native_calls)
+
+
+@families
+def test_a_hooked_norm_still_runs_and_both_paths_share_a_cache(family, device, native_calls):
+    model, hooked = tiny_model(family).to(device), []
+    expected = conversation(model)
+    patch(model)
+    norms = [module for module in model.modules() if type(module).__name__.endswith("Gated")]
+
+    def hook_every_other_step(*_):
+        if hooked:
+            while hooked:
+                hooked.pop().remove()
+        else:
+            hooked.extend(norm.register_forward_hook(lambda *_: None) for norm in norms)
+
+    model.register_forward_hook(hook_every_other_step)
+    for actual, plain in zip(conversation(model), expected, strict=True):
+        assert relative_error(actual, plain) < 1e-4
+    fused = ["norm_gate" in options for options in native_calls[::LINEAR_LAYERS]]
+    assert fused == [True, False, True, False, True]
+
+
+def test_a_layer_with_an_unknown_part_is_not_fused(native_calls):
+    model = tiny_model()
+    model.model.layers[0].linear_attn.extra_scale = torch.nn.Parameter(torch.ones(1))
+    patch(model)
+    model(torch.arange(1, 9)[None])
+    assert ["norm_gate" in options for options in native_calls] == [False, True]
 
 
 @families
@@ -72,11 +103,17 @@ def test_only_the_given_model_changes_and_unpatch_restores_it(family, native_cal
     assert [set(vars(m)) for m in model.modules()] == attributes
 
 
-def test_generate_gives_the_same_tokens(device):
-    model, prompt = tiny_model().to(device), torch.arange(1, 30, device=device)[None]
-    expected = model.generate(prompt, max_new_tokens=8, do_sample=False)
+@pytest.mark.parametrize(
+    "options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=["greedy", "beams", "uncached"]
+)
+@pytest.mark.parametrize("length", [1, 29])
+def test_generate_gives_the_same_tokens(length, options, device):
+    model, prompt = tiny_model().to(device), torch.arange(1, length + 1, device=device)[None]
+    expected = model.generate(prompt, max_new_tokens=8, do_sample=False, **options)
     patch(model)
-    assert torch.equal(model.generate(prompt, max_new_tokens=8, do_sample=False), expected)
+    assert torch.equal(
+        model.generate(prompt, max_new_tokens=8, do_sample=False, **options), expected
+    )
 
 
 def test_a_copy_of_a_patched_model_uses_its_own_weights(native_calls):

@@ -47,4 +47,6 @@ def tiny_model(family="Qwen3_5ForCausalLM", **sizes):
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # weak decay, or a wrong state would be forgotten unnoticed
             parameter.data.uniform_(-4, 0)
+        elif name.endswith(("dt_bias", "norm.weight")):  # so that leaving one out would show
+            parameter.data += 0.2 * torch.randn_like(parameter)
     return model

@@ -1,6 +1,7 @@
 """Runs a transformers model's linear-attention layers on deltarule.
 
-Covers Qwen3-Next, Qwen3.5 (dense and MoE), OLMo Hybrid and Kimi Linear.
+Covers Qwen3-Next, Qwen3.5 (dense and MoE), OLMo Hybrid and Kimi Linear. In inference, all of a
+layer between its projections becomes one call; otherwise only the delta rule is replaced.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from deltarule.compat._casts import call_with_any_types
+from deltarule.compat._fused_layer import with_fused_path
 
 __all__ = ["patch", "unpatch"]
 
@@ -104,7 +106,7 @@ def _replacements(layer: nn.Module) -> dict[str, Callable[..., Any]]:
         return {}
     # Accelerate's device hooks take over `forward` and call the layer's own under this name.
     name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
-    return {name: MethodType(_with_our_globals(forward), layer)}
+    return {name: MethodType(with_fused_path(layer, _with_our_globals(forward)), layer)}
 
 
 def _with_our_globals(function: FunctionType) -> FunctionType:
