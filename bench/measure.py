@@ -55,7 +55,7 @@ def unmeasured(row: Row) -> Result:
 
 
 def _all_finite(results: Any) -> bool:
-    return all(tensor.isfinite().all() for tensor in results if tensor is not None)
+    return all(tensor.isfinite().all() for tensor in results if isinstance(tensor, torch.Tensor))
 
 
 def _attempt(

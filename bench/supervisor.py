@@ -38,7 +38,7 @@ def _measure_rows(
     checks: list[Future[None]] = []
     with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) // 3, 1)) as checkers:
         for index, row in rows.items():
-            if row.device == "cpu" or row.timing == "host":  # the checks would disturb these
+            if row.timing != "graph":  # the checks would disturb these
                 wait(checks)
 
             def announce(name: str, index: int = index) -> None:

@@ -68,6 +68,7 @@ def _graph_time(runs: Sequence[Run]) -> float:
     return statistics.median(replay(replays)) / len(calls)
 
 
+@torch.no_grad()
 def _host_time(run: Run) -> float:
     """Bursts too short to fill the launch queue, so the host never waits for the GPU."""
     calls, bursts = 100, []
@@ -97,10 +98,11 @@ def _wall_times(runs: Sequence[Run], device: str) -> list[float]:
 
 @functools.cache
 def gpu_copy_rate() -> float:
-    """Bytes read and written per microsecond by a large device-to-device copy."""
+    """Bytes read and written per microsecond by the faster of a large copy and a plain kernel."""
     copy_bytes = 1 << 30
     source, copy = torch.rand(2, copy_bytes // 4, device="cuda")
-    return 2 * copy_bytes / _graph_time([lambda: copy.copy_(source)])
+    runs: list[Run] = [lambda: copy.copy_(source), lambda: torch.neg(source, out=copy)]
+    return 2 * copy_bytes / min(_graph_time([run]) for run in runs)
 
 
 @functools.cache

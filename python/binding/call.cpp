@@ -69,8 +69,14 @@ deltarule_tensor to_view(void* data, nb::dlpack::dtype type, size_t rank, const 
   return view;
 }
 
-// PyTorch may keep a sign in a flag (`z.conj().imag` does), which DLPack drops.
-void refuse_lazy_negation(nb::handle array, const char* name) {
+// PyTorch keeps the sign of `z.conj().imag` in a flag, which DLPack drops. Such a view steps over
+// the real parts, so one with an odd stride is spared the question.
+void refuse_lazy_negation(const deltarule_tensor& view, nb::handle array, const char* name) {
+  for (int32_t axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] > 1 && view.stride[axis] % 2 != 0) {
+      return;
+    }
+  }
   static const nb::handle kIsNegated = PyUnicode_InternFromString("is_neg");
   const nb::object negated = nb::steal(PyObject_CallMethodNoArgs(array.ptr(), kIsNegated.ptr()));
   if (!negated.is_valid()) {
@@ -99,7 +105,6 @@ nb::handle Call::hold(nb::object temporary) {
 }
 
 Call::Imported Call::import_array(nb::handle array, const char* name, Use use) {
-  refuse_lazy_negation(array, name);
   if (const ExchangeTable* table = exchange_table(array)) {
     nb::dlpack::dltensor borrowed;
     if (table->borrow(array.ptr(), &borrowed) != 0) {
@@ -164,6 +169,7 @@ deltarule_tensor Call::view(nb::handle array, const char* name, Use use) {
     array = hold(array_helper("indices")(array, name, first_array_));
   }
   Imported imported = import_array(array, name, use);
+  refuse_lazy_negation(imported.view, array, name);
   join_device(imported, array, name);
   if (use == Use::kChannels && has_strided_channels(imported.view)) {
     imported = import_array(hold(array_helper("contiguous")(array)), name, use);

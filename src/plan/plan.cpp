@@ -5,6 +5,7 @@ namespace {
 
 // Up to this mean length, stepping through the tokens beats filling a 64-token chunk.
 constexpr int64_t kLongestSteppedSequence = 8;
+constexpr int64_t kLongestSteppedFp32Sequence = 16;  // its chunks take three products for one
 constexpr int64_t kLongestHiddenPrompt = 64;
 
 // The argument that only the step kernel can honour, or null.
@@ -19,8 +20,10 @@ const char* needs_steps(const Problem& problem) {
 bool prefers_steps(const Problem& problem) {
   const bool may_hide_a_prompt =
       problem.cu_seqlens.present() && problem.tokens - problem.sequences > kLongestHiddenPrompt;
+  const int64_t longest =
+      problem.q.dtype == DELTARULE_F32 ? kLongestSteppedFp32Sequence : kLongestSteppedSequence;
   return !problem.invariant && !may_hide_a_prompt &&
-         problem.batch * problem.tokens <= kLongestSteppedSequence * problem.sequences;
+         problem.batch * problem.tokens <= longest * problem.sequences;
 }
 
 // The step kernel is faster on the short sequences of a batch, and keeps fp32's precision where the

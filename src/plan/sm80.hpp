@@ -52,6 +52,7 @@ struct alignas(16) ChunkRecord {
   float carry[kChunk];  // scales an update on its way into the next state
   float reach[kChunk];  // |k|: bounds what an update adds to any entry of the state
   int32_t grows;        // some log decay is positive
+  int32_t padding[3];
 };
 
 // The rows of one chunk. An unused entry has no length.

@@ -63,7 +63,7 @@ DELTARULE_SHARED float waves_us(const PassCost& pass, int32_t segments, int32_t 
 // segments are too short.
 DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t groups, const Cut& cut) {
   constexpr float kExtraLaunchesUs = 9;
-  constexpr float kCombineStepUs = 0.9F;
+  constexpr float kCombineStepUs = 2.5F;
   const PassCost& pass = model.outputs[groups - 1];
   if (pass.items_per_segment == 0) {
     return __builtin_huge_valf();

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <random>
 #include <sstream>
+#include <string_view>
 #include <tuple>
 
 #include "core/views.hpp"
@@ -56,7 +57,13 @@ class SeededCall {
       context.isa = DELTARULE_ISA_SM80;
     }
     deltarule_plan plan{};
-    ASSERT_EQ(call_.plan(context, plan), DELTARULE_OK) << deltarule_last_error();
+    const deltarule_status status = call_.plan(context, plan);
+    exceeds_gpu_ = status == DELTARULE_UNSUPPORTED &&
+                   std::string_view(deltarule_last_error()).starts_with("drafts: expected a log");
+    if (exceeds_gpu_) {
+      return;
+    }
+    ASSERT_EQ(status, DELTARULE_OK) << deltarule_last_error();
     workspace_ = allocate(device_, plan.workspace_bytes);
     context.workspace = workspace_.get();
     context.workspace_bytes = plan.workspace_bytes;
@@ -77,6 +84,8 @@ class SeededCall {
   [[nodiscard]] const std::vector<Result>& results() const { return call_.results(); }
   [[nodiscard]] const deltarule_args& args() const { return call_.args; }
   [[nodiscard]] const char* kernel() const { return kernel_; }
+  // A long log of wide heads may not fit in shared memory, which is a stated limit.
+  [[nodiscard]] bool exceeds_gpu() const { return exceeds_gpu_; }
 
  private:
   deltarule_device device_;
@@ -85,6 +94,7 @@ class SeededCall {
   RandomCall call_;
   std::shared_ptr<void> workspace_;
   const char* kernel_ = "";
+  bool exceeds_gpu_ = false;
 };
 
 // Poison must be where the oracle left it, and nowhere else. A result that nearly cancels, as a
@@ -122,6 +132,10 @@ TEST_P(RandomCalls, MatchTheOracle) {
     SeededCall call(use_, {.large = on_gpu_}, seed, device_);
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     ASSERT_NO_FATAL_FAILURE(call.run());
+    if (call.exceeds_gpu()) {
+      ASSERT_GT(call.args().q.shape[3] + call.args().v.shape[3], 256);
+      continue;
+    }
     ASSERT_NO_FATAL_FAILURE(oracle.run_plainly());
     const deltarule_args& args = call.args();
     for (size_t index = 0; index < call.results().size(); ++index) {

@@ -31,6 +31,7 @@ REFUSALS = [
     ("v", ValueError, {"v": zeros(2, 5, 4, 0)}),
     ("g", TypeError, {"g": zeros(2, 5, 4, dtype=F16)}),
     ("g", TypeError, {"g": 0.5}),
+    ("g", ValueError, {"g": zeros(2, 5, 4, dtype=torch.complex64).conj().imag}),
     ("g", ValueError, {"g": zeros(2, 5, 3)}),
     ("g", ValueError, {"g": zeros(2, 5, 4, 6)}),
     ("beta", TypeError, {"beta": zeros(2, 5, 4, dtype=torch.int64)}),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/backward/work.cuh"
+#include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace deltarule::detail::backward {
@@ -250,13 +251,13 @@ __device__ __forceinline__ void turn_ring(int stages, bool only_refill, const Re
     } else {
       ptx::wait_copies<0>();
     }
-    __syncthreads();
+    ptx::sync_roles();
   }
   refill();
   ptx::commit_copies();
   if (stages == 1) {
     ptx::wait_copies<0>();
-    __syncthreads();
+    ptx::sync_roles();
   }
 }
 

@@ -11,6 +11,20 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// These two are for the whole block, whose warps may come from different places in the code.
+// Neither __syncthreads() nor the aligned barriers allow that.
+__device__ __forceinline__ void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
+__device__ __forceinline__ bool sync_roles_any(bool vote) {
+  uint32_t result;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "r"(static_cast<uint32_t>(vote))
+      : "memory");
+  return result != 0;
+}
+
 __device__ __forceinline__ bool sync_threads_any(int barrier, int threads, bool vote) {
   uint32_t result;
   asm volatile(

@@ -130,7 +130,7 @@ __global__ __launch_bounds__(
     const float log2_decay = gates.log2_decay(problem, chunk.head);
     const int grows = __any_sync(kFullWarp, largest_gate > 0 || log2_decay > 0);
     if (lane_index() == 0) {
-      record.grows = grows;
+      reinterpret_cast<int4&>(record.grows) = {grows, 0, 0, 0};  // the padding is copied too
     }
     __syncwarp();
     const float chunk_decay =

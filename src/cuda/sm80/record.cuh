@@ -88,6 +88,9 @@ __device__ __forceinline__ void scale_products(RecordScratch& scratch, Triangle&
       const int row = 8 * block_row + quad_index();
       const float2 keys = *reinterpret_cast<const float2*>(&gram.key_key[row][first]);
       const float2 queries = *reinterpret_cast<const float2*>(&gram.query_key[row][first]);
+      if (block_row == block_column) {
+        __syncwarp();  // the entries above the diagonal were read too, and are now replaced
+      }
       float read[2];
 #pragma unroll
       for (int index = 0; index < 2; ++index) {

@@ -8,13 +8,12 @@
 
 namespace deltarule::detail::sm80 {
 
-inline constexpr int kHandOverBarrier = 1;
-inline constexpr int kLimitBarrier = 2;
-inline constexpr int kMoverBarrier = 3;
+inline constexpr int kLimitBarrier = 1;
+inline constexpr int kMoverBarrier = 2;
 
 // True if the state warps gave up on the stage that they hand back.
 __device__ __forceinline__ bool hand_over(bool giving_up = false) {
-  return ptx::sync_threads_any(kHandOverBarrier, thread_count(), giving_up);
+  return ptx::sync_roles_any(giving_up);
 }
 
 __device__ __forceinline__ void wait_for_oldest_stage(int stages) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/sequence.hpp"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/sm90/arguments.cuh"
@@ -85,6 +86,21 @@ __device__ __forceinline__ void apply(float (&state)[8], const Summary& summary,
   }
 }
 
+// The chain is serial, so it must not wait for DRAM at each step. Each block of a head fetches its
+// part of the rows.
+__device__ __forceinline__ void prefetch_summaries(const StateView& boundaries,
+                                                   const Sm90Split& split, int head) {
+  constexpr int kLine = 32;  // floats
+  constexpr int kLines = kColumns * kHeadDim / kLine;
+  const auto thread = static_cast<int>(threadIdx.x);
+  const float* own =
+      static_cast<const float*>(boundaries.data) + (blockIdx.x * kLines + thread % kLines) * kLine;
+#pragma unroll 1
+  for (int slot = thread / kLines; slot < 2 * (split.pieces - 1); slot += kThreads / kLines) {
+    ptx::prefetch_l2(own + boundaries.offset(2 * split.first_boundary + slot, head));
+  }
+}
+
 __global__ void __launch_bounds__(kThreads)
     combine_kernel(const __grid_constant__ Problem problem, const Schedule schedule) {
   __shared__ __align__(16) float exchange[2][kColumns][kPitch];
@@ -102,6 +118,8 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t to_transition = boundaries.slot_stride - first_column;
   const Share share;
   Summary next = load_summary(added, added + to_transition, share);
+
+  prefetch_summaries(boundaries, split, head);
 
   float state[8] = {};
   if (const int64_t slot = resolve_sequence(problem, split.sequence).read_slot; slot >= 0) {

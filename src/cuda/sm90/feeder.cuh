@@ -20,7 +20,11 @@ __device__ __forceinline__ void load_panels(Panel* panels, const CUtensorMap& ma
 // The rows after a short chunk belong to another sequence, so the copy engine cannot store it.
 template <typename Shape>
 __device__ __forceinline__ void store_output(const Arguments& arguments, const Stage<Shape>& stage,
-                                             const Chunk& chunk, const Lane& lane) {
+                                             const Lane& lane) {
+  const Chunk& chunk = stage.notes.chunk;
+  if (stage.phase == 0 || chunk.has(Chunk::kSilent)) {
+    return;
+  }
   const TokenView& out = arguments.problem.out;
 #pragma unroll 1
   for (int group = 0; group < Shape::kStateGroups; ++group) {
@@ -136,9 +140,7 @@ __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<S
   if (next.count > 0 && ptx::elect_one()) {
     load_keys(arguments, stage, next);
   }
-  if (stage.phase > 0 && !notes.chunk.has(Chunk::kSilent)) {
-    store_output(arguments, stage, notes.chunk, lane);
-  }
+  store_output(arguments, stage, lane);
   __syncwarp();
   copy_chunk(notes.chunk, next, lane);
   publish();

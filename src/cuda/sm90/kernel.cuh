@@ -4,7 +4,6 @@
 
 #include "cuda/ptx/cluster_barrier.cuh"
 #include "cuda/sm90/channel_prepare.cuh"
-#include "cuda/sm90/scalar_feed.cuh"
 #include "cuda/sm90/scalar_prepare.cuh"
 #include "cuda/sm90/state_role.cuh"
 
@@ -56,12 +55,15 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   } else if constexpr (Shape::kChannelDecay) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
     prepare_channels(arguments, pipeline, lane);
+  } else if constexpr (!Shape::kTakesTurns) {
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
+    prepare_and_feed(arguments, pipeline, lane);
   } else if (lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
-    prepare_scalar(arguments.problem, pipeline, lane);
+    prepare_in_turn(arguments.problem, pipeline, lane);
   } else {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kFeedRegisters>();
-    feed_scalar(arguments, pipeline, lane);
+    feed_in_turn(arguments, pipeline, lane);
   }
 }
 

@@ -21,12 +21,12 @@ struct Shape {
   static constexpr bool kChannelDecay = kGates != Variant::kScalar;
   static constexpr bool kChannelGates = kGates == Variant::kChannelGates;
 
-  // Four warpgroups. With scalar gates the last one only feeds, a warp for each stage; with
-  // per-channel gates each preparing warpgroup owns a stage and feeds it.
+  // Four warpgroups. With scalar gates two prepare each chunk, and the last one has a feeding warp
+  // for each stage. With per-channel gates each preparing warpgroup owns a stage and feeds it.
   static constexpr int kThreads = 4 * kGroupThreads;
   static constexpr int kStateGroups = kGroups;
-  static constexpr int kPrepareGroups = kChannelDecay ? 3 : 3 - kGroups;
-  static constexpr int kStages = kPrepareGroups == 2 ? 4 : 3;
+  static constexpr int kPrepareGroups = kChannelDecay ? 3 : 2;
+  static constexpr int kStages = kChannelDecay || kGroups == 2 ? 3 : 4;
   static constexpr int kSolutions = 2;
 
   // The two blocks of a head form a cluster, and share the preparing. Each loads one panel of the
@@ -38,28 +38,37 @@ struct Shape {
   __device__ __forceinline__ static int own_panel() {
     return kClusterBlocks > 1 ? ptx::cluster_rank() : 0;
   }
-  static constexpr int kPreparers = kTakesTurns ? 2 * kBlocks : kBlocks;  // warps, of one chunk
+  static constexpr int kPreparers = kChannelDecay ? kBlocks : 2 * kBlocks;  // warps, of one chunk
   static constexpr int kConsumers = 4 * kGroups * kClusterBlocks;
 
   static constexpr int kLaunchRegisters = 128;
   static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
-  static constexpr int kPrepareRegisters = kChannelDecay ? 104 : kGroups == 2 ? 88 : 112;
-  static constexpr int kFeedRegisters = kGroups == 2 ? 40 : 64;
+  static constexpr int kPrepareRegisters = kChannelDecay ? 104 : kGroups == 2 ? 64 : 112;
+  static constexpr int kFeedRegisters = 64;
 
-  static_assert(kStages % kClusterBlocks == 0 || !kTakesTurns);
-  static_assert(kStages % kPrepareGroups == 0, "a waiter must have seen its stage's last phase");
+  // A waiter must have seen its stage's last phase.
+  static_assert(kChannelDecay ? kStages == kPrepareGroups : kStages % kClusterBlocks == 0);
 };
 
 // The warps that prepare one chunk.
 template <typename Shape>
 __device__ __forceinline__ void sync_preparers() {
   constexpr int kSharedBarrier = 5;  // after the warpgroups' own
-  ptx::sync_threads(Shape::kTakesTurns ? kSharedBarrier : group_barrier(), 32 * Shape::kPreparers);
+  ptx::sync_threads(Shape::kChannelDecay ? group_barrier() : kSharedBarrier,
+                    32 * Shape::kPreparers);
 }
 
 __device__ __forceinline__ ptx::RemoteBlock other_block() {
   return ptx::RemoteBlock(ptx::cluster_rank() ^ 1);
 }
+
+// A lane's two tokens, between a feeding warp's steps.
+struct TokenGates {
+  float sums[2];  // G, in base 2
+  float beta[2];
+  float end;  // G at the chunk's end
+  bool in_range;
+};
 
 // G is the running log decay of a scalar gate, and r the reciprocal of a norm.
 struct TokenScales {
@@ -116,7 +125,7 @@ template <typename Shape>
 using Tiles =
     std::conditional_t<Shape::kChannelDecay, ChannelTiles, ScalarTiles<Shape::kStateGroups>>;
 
-// U = T R and O += P U.
+// U = T R and O += P U. With scalar gates the readout holds -P.
 struct Solution {
   Triangle update;
   Triangle readout;
@@ -175,6 +184,7 @@ struct Pipeline {
   Notes<Shape> notes[Shape::kStages];
   // Per-channel stages leave no room, and borrow the solution's.
   std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
+  std::conditional_t<Shape::kStateGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
 
   __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {
     const uint32_t index = number % Shape::kStages;

@@ -24,13 +24,6 @@ __device__ __forceinline__ float2 load_gate(const TokenView& view, int head, flo
   return view.dtype == DELTARULE_BF16 ? unpack<Bf16>(pair) : unpack<Half>(pair);
 }
 
-struct TokenGates {
-  float sums[2];  // G, in base 2
-  float beta[2];
-  float end;  // G at the chunk's end
-  bool in_range;
-};
-
 __device__ __forceinline__ TokenGates sum_gates(const Problem& problem, const Chunk& chunk,
                                                 const Lane& lane) {
   // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
@@ -113,33 +106,59 @@ __device__ __forceinline__ void receive_solution(const Stage<Shape>& stage, cons
   }
 }
 
+// Finds chunk `number` while its stage is still busy. `own` says that this block prepares it.
 template <typename Shape>
-__device__ __forceinline__ void feed_scalar(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                            const Lane& lane) {
-  if (lane.warp >= Shape::kStages) {
-    return;
+__device__ __forceinline__ TokenGates look_ahead(const Arguments& arguments,
+                                                 Pipeline<Shape>& pipeline, uint32_t number,
+                                                 bool own, const Lane& lane) {
+  auto& walker = pipeline.stage(number).notes.walker;
+  __syncwarp();
+  if (lane.index == 0) {
+    walker.advance(arguments, static_cast<int>(min(number + 1, uint32_t{Shape::kStages})));
   }
+  __syncwarp();
+  if (Shape::kTakesTurns && ptx::elect_one()) {
+    prefetch_tiles<Shape>(arguments.maps, walker.chunk);
+  }
+  return own ? sum_gates(arguments.problem, walker.chunk, lane.afresh()) : TokenGates{};
+}
+
+template <typename Shape>
+__device__ __forceinline__ void fill_stage(const Arguments& arguments, Pipeline<Shape>& pipeline,
+                                           uint32_t number, bool own, const TokenGates& gates,
+                                           const Lane& lane) {
+  const Stage<Shape> stage = pipeline.stage(number);
+  pipeline.wait_consumed(number, Shape::kStages);
+  refill(arguments, stage, stage.notes.walker.chunk, lane, [&] {
+    if (own) {
+      publish_gates(gates, static_cast<float>(arguments.problem.scale), stage, lane);
+    }
+  });
+}
+
+// In place of filling, after the last chunk.
+template <typename Shape>
+__device__ __forceinline__ void drain_stage(const Arguments& arguments, Pipeline<Shape>& pipeline,
+                                            uint32_t number, const Lane& lane) {
+  const Stage<Shape> stage = pipeline.stage(number);
+  pipeline.wait_consumed(number, Shape::kStages);
+  ptx::fence_async_proxy();
+  store_output(arguments, stage, lane);
+  if (ptx::elect_one()) {
+    ptx::wait_box_stores();
+  }
+}
+
+// In a block of half a head, whose last warpgroup does nothing else.
+template <typename Shape>
+__device__ __forceinline__ void feed_in_turn(const Arguments& arguments, Pipeline<Shape>& pipeline,
+                                             const Lane& lane) {
+  const bool own = lane.warp % 2 == ptx::cluster_rank();
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
-    auto& walker = stage.notes.walker;
-    __syncwarp();
-    if (lane.index == 0) {
-      walker.advance(arguments, stage.phase == 0 ? lane.warp + 1 : Shape::kStages);
-    }
-    __syncwarp();
-    if (Shape::kTakesTurns && ptx::elect_one()) {
-      prefetch_tiles<Shape>(arguments.maps, walker.chunk);
-    }
-    const bool own = !Shape::kTakesTurns || lane.warp % 2 == ptx::cluster_rank();
-    const TokenGates gates =
-        own ? sum_gates(arguments.problem, walker.chunk, lane.afresh()) : TokenGates{};
-    pipeline.wait_consumed(number, Shape::kStages);
-    refill(arguments, stage, walker.chunk, lane.afresh(), [&] {
-      if (own) {
-        publish_gates(gates, static_cast<float>(arguments.problem.scale), stage, lane);
-      }
-    });
-    if (walker.chunk.has(Chunk::kNoMore)) {
+    const TokenGates gates = look_ahead(arguments, pipeline, number, own, lane);
+    fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
+    if (stage.notes.walker.chunk.has(Chunk::kNoMore)) {
       return;
     }
     if (!own) {

@@ -2,186 +2,192 @@
 // column, so one exponential of two terms applies them all.
 //
 // A stage is held from its load until it is consumed, so the time that a chunk spends here limits
-// the whole kernel. Where there are two warpgroups, one finds T while the other finds P.
+// the whole kernel: one warpgroup finds T while another finds P. They run one copy of the code,
+// since two would not fit the instruction cache beside the other roles.
 #pragma once
 
-#include "cuda/sm90/feeder.cuh"
 #include "cuda/sm90/norms.cuh"
+#include "cuda/sm90/scalar_feed.cuh"
 #include "cuda/sm90/solve.cuh"
 
 namespace deltarule::detail::sm90 {
 
-enum Results : uint8_t { kUpdate = 1, kReadout = 2, kBothResults = 3 };
+// What a warpgroup finds of a chunk. Its Gram matrix has the keys in its rows, or the queries.
+enum class Result : uint8_t { kUpdate, kReadout };
 
 // G plus the logarithm of each row's factor.
-__device__ __forceinline__ RowPair row_exponents(RowPair factors, ScalarDecay& decay,
-                                                 const Lane& lane) {
-  const RowPair columns(decay.column_exponent, lane);
+template <typename Shape>
+__device__ __forceinline__ RowPair row_exponents(const Problem& problem, Result result,
+                                                 Notes<Shape>& notes, const Lane& lane) {
+  const RowPair columns(notes.decay.column_exponent, lane);
+  RowPair factors(notes.scales.beta, lane);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    factors.rows[row] = ptx::log2(factors.rows[row]) - columns.rows[row];
+    const float factor = result == Result::kUpdate
+                             ? factors.rows[row] * (1 / kTruncationGain)
+                             : static_cast<float>(problem.scale) * kTruncationGain;
+    factors.rows[row] = ptx::log2(factor) - columns.rows[row];
   }
   return factors;
 }
 
-__device__ __forceinline__ void add_norm(RowPair& exponents, float own_norm) {
-  const RowPair norms(ptx::log2(own_norm));
+// Puts the norm of this thread's own token, from the rows' products with themselves, into the
+// scales.
+template <typename Shape>
+__device__ __forceinline__ void normalise(RowPair& exponents, Result result,
+                                          const TokenBlocks& gram, Notes<Shape>& notes,
+                                          const Lane& lane) {
+  const int token = own_token(lane);
+  const float norm = inverse_norm(own_square_in_row(gram, lane));
+  const float exponent = ptx::log2(norm);
+  if (lane.index % 4 < 2) {
+    (result == Result::kUpdate ? notes.scales.key_scale : notes.scales.query_scale)[token] *= norm;
+    if (result == Result::kUpdate) {
+      notes.decay.end_weight[token] *= norm;
+      notes.decay.column_exponent[token] += exponent;
+    }
+  }
+  const RowPair norms(exponent);
   exponents.rows[0] += norms.rows[0];
   exponents.rows[1] += norms.rows[1];
 }
 
-// These two put the norm of this thread's own token into the scales.
+// -L or -P. `alone` says that no warpgroup takes the other result.
 template <typename Shape>
-__device__ __forceinline__ void normalise_queries(RowPair& exponents, const Stage<Shape>& stage,
-                                                  const Lane& lane) {
-  TokenBlocks gram;
-  start_gram<typename Shape::Element>(gram, stage.tiles.queries[0], stage.tiles.queries[0]);
+__device__ __forceinline__ void weighted_gram(TokenBlocks& gram, const Problem& problem,
+                                              Result result, bool alone, const Stage<Shape>& stage,
+                                              const Lane& lane) {
+  using Element = typename Shape::Element;
+  const Panel& keys = stage.tiles.keys[0];
+  const Panel& rows = result == Result::kUpdate ? keys : stage.tiles.queries[0];
+  const bool shares_norms = problem.l2_norm && !alone;
+
+  start_gram<Element>(gram, rows, problem.l2_norm ? rows : keys);
+  RowPair exponents = row_exponents(problem, result, stage.notes, lane);
+  // Frees the system from the chunk before, and the exponents for the norms.
+  shares_norms ? sync_preparers<Shape>() : sync_group();
   ptx::wgmma_wait<0>();
   ptx::pin(gram);
-  const float norm = inverse_norm(own_square_in_row(gram, lane));
-  if (lane.index % 4 < 2) {
-    stage.notes.scales.query_scale[own_token(lane)] *= norm;
+  if (__builtin_expect(problem.l2_norm, 0)) {
+    normalise(exponents, result, gram, stage.notes, lane.afresh());
+    shares_norms ? sync_preparers<Shape>() : sync_group();
+    if (result == Result::kReadout) {
+      start_gram<Element>(gram, rows, keys);
+      ptx::wgmma_wait<0>();
+      ptx::pin(gram);
+    }
   }
-  add_norm(exponents, norm);
+  weigh_all(gram, stage.notes.decay.column_exponent, lane.afresh(),
+            [&](float entry, int row, float column) {
+              return -entry * ptx::exp2(exponents.rows[row] + column);
+            });
 }
 
+// A result waits in registers until its place is free, so that the place is soon filled again.
 template <typename Shape>
-__device__ __forceinline__ void normalise_keys(RowPair& exponents, const TokenBlocks& gram,
-                                               Notes<Shape>& notes, const Lane& lane) {
-  const int token = own_token(lane);
-  const float norm = inverse_norm(own_square_in_row(gram, lane));
-  if (lane.index % 4 < 2) {
-    notes.scales.key_scale[token] *= norm;
-    notes.decay.end_weight[token] *= norm;
-    notes.decay.column_exponent[token] += ptx::log2(norm);
+__device__ __forceinline__ void find_result(const Problem& problem, Pipeline<Shape>& pipeline,
+                                            uint32_t number, Result result, bool alone,
+                                            const Lane& place) {
+  const Stage<Shape> stage = pipeline.stage(number);
+  TokenBlocks gram;
+  weighted_gram(gram, problem, result, alone, stage, place.afresh());
+  const Lane lane = place.afresh();
+  if (result == Result::kReadout) {
+    make_causal(gram, lane);
+    pipeline.wait_consumed(number, Shape::kSolutions);
+    store_rows(stage.solution.readout, gram, lane);
+    return;
   }
-  add_norm(exponents, norm);
+  System& system = pipeline.systems[lane.group - Shape::kStateGroups];
+  store_rows(system, gram, lane);
+  invert_corners(system.diagonal[lane.warp], lane);
+  InverseRows inverse;
+  invert(inverse, system, stage, lane);
+  if (lane.warp == 0) {
+    await_values(stage, lane);
+  }
+  pipeline.wait_consumed(number, Shape::kSolutions);
+  store_inverse(stage.solution.update, inverse, lane);
 }
 
 // By one thread of the warpgroup that found it.
-template <Results kResults, typename Shape>
-__device__ __forceinline__ void send_result(const Stage<Shape>& stage) {
+template <typename Shape>
+__device__ __forceinline__ void send_result(Result result, const Stage<Shape>& stage) {
   Notes<Shape>& notes = stage.notes;
-  if constexpr (kResults == kUpdate) {
-    other_block().copy(stage.solution.update, notes.prepared);
+  other_block().copy(result == Result::kUpdate ? stage.solution.update : stage.solution.readout,
+                     notes.prepared);
+  if (result == Result::kUpdate) {
     other_block().copy(notes.scales, notes.prepared);
     other_block().copy(notes.decay, notes.prepared);
-  } else {
-    other_block().copy(stage.solution.readout, notes.prepared);
   }
 }
 
-// `with_others` says whether another warpgroup takes the other result.
-template <Results kResults, typename Shape>
-__device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<Shape>& pipeline,
-                                              uint32_t number, bool with_others, const Lane& lane) {
-  using Element = typename Shape::Element;
-  constexpr bool kSolves = (kResults & kUpdate) != 0;
-  constexpr bool kReads = (kResults & kReadout) != 0;
-  const Stage<Shape> stage = pipeline.stage(number);
-  System& system = pipeline.systems[lane.group - Shape::kStateGroups];
-  ScalarDecay& decay = stage.notes.decay;
-  const Panel& keys = stage.tiles.keys[0];
-  const auto sync_for_norms = [&] { with_others ? sync_preparers<Shape>() : sync_group(); };
-
-  RowPair readout_rows;
-  if constexpr (kReads) {
-    readout_rows.rows[0] = readout_rows.rows[1] =
-        static_cast<float>(problem.scale) * kTruncationGain;
-    readout_rows = row_exponents(readout_rows, decay, lane);
-    if (problem.l2_norm) {
-      if constexpr (!kSolves) {
-        sync_for_norms();
-      }
-      normalise_queries(readout_rows, stage, lane);
-    }
-  }
-
-  TokenBlocks gram;
-  if constexpr (kSolves) {
-    start_gram<Element>(gram, keys, keys);
-    RowPair rows(stage.notes.scales.beta, lane);
-    rows.rows[0] *= 1 / kTruncationGain;
-    rows.rows[1] *= 1 / kTruncationGain;
-    rows = row_exponents(rows, decay, lane);
-    // Frees the system from the chunk before, and the exponents for the norms.
-    problem.l2_norm ? sync_for_norms() : sync_group();
-    ptx::wgmma_wait<0>();
-    ptx::pin(gram);
-    if (problem.l2_norm) {
-      normalise_keys(rows, gram, stage.notes, lane);
-      sync_for_norms();
-    }
-    weigh_all(gram, decay.column_exponent, lane, [&](float entry, int row, float column) {
-      return -entry * ptx::exp2(rows.rows[row] + column);
-    });
-    store_rows(system, gram, lane);
-  }
-
-  if constexpr (kReads) {
-    start_gram<Element>(gram, stage.tiles.queries[0], keys);
-  }
-  if constexpr (kSolves) {
-    invert_corners(system.diagonal[lane.warp], lane);
-  } else if (problem.l2_norm) {
-    sync_for_norms();
-  }
-  if constexpr (kReads) {
-    ptx::wgmma_wait<0>();
-    ptx::pin(gram);
-    weigh_all(gram, decay.column_exponent, lane, [&](float entry, int row, float column) {
-      return entry * ptx::exp2(readout_rows.rows[row] + column);
-    });
-    make_causal(gram, lane);
-  }
-  InverseRows inverse;
-  if constexpr (kSolves) {
-    invert(inverse, system, stage, lane);
-    if (lane.warp == 0) {
-      await_values(stage, lane);
-    }
-  }
-
-  // Until here the results wait in registers, so that a solution's place is soon filled again.
-  pipeline.wait_consumed(number, Shape::kSolutions);
-  if constexpr (kSolves) {
-    store_inverse(stage.solution.update, inverse, lane);
-  }
-  if constexpr (kReads) {
-    store_rows(stage.solution.readout, gram, lane);
-  }
-  stage.hand_over();
-  if constexpr (Shape::kTakesTurns) {
-    sync_group();
-    if (lane.warp == 0 && ptx::elect_one()) {
-      send_result<kResults>(stage);
-    }
-  }
+// Returns false if there is no such chunk.
+template <typename Shape>
+__device__ __forceinline__ bool await_chunk(const Stage<Shape>& stage) {
+  stage.notes.loaded.wait(stage.phase);
+  return !stage.notes.chunk.has(Chunk::kNoMore);
 }
 
 template <typename Shape>
-__device__ __forceinline__ void prepare_scalar(const Problem& problem, Pipeline<Shape>& pipeline,
-                                               const Lane& place) {
-  for (uint32_t number = Shape::own_panel();; number += Shape::kClusterBlocks) {
-    const Lane lane = place.afresh();
-    const Stage<Shape> stage = pipeline.stage(number);
-    stage.notes.loaded.wait(stage.phase);
-    const Chunk chunk = stage.notes.chunk;
-    if (chunk.has(Chunk::kNoMore)) {
-      return;
+__device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<Shape>& pipeline,
+                                              uint32_t number, Result result, const Lane& lane) {
+  const Stage<Shape> stage = pipeline.stage(number);
+  const Chunk chunk = stage.notes.chunk;
+  zero_key_tail(chunk.count, stage, lane);
+  const bool silent = chunk.has(Chunk::kSilent);
+  const bool wanted = result == Result::kUpdate || !silent;
+  if (wanted) {
+    find_result(problem, pipeline, number, result, silent, lane);
+  }
+  stage.hand_over();
+  if (Shape::kTakesTurns && wanted) {
+    sync_group();
+    if (lane.warp == 0 && ptx::elect_one()) {
+      send_result(result, stage);
     }
-    zero_key_tail(chunk.count, stage, lane);
-    const bool silent = chunk.has(Chunk::kSilent);
-    if constexpr (!Shape::kTakesTurns) {
-      silent ? prepare_chunk<kUpdate>(problem, pipeline, number, false, lane)
-             : prepare_chunk<kBothResults>(problem, pipeline, number, false, lane);
-    } else if (static_cast<int>(number / 2 % 2) == lane.group - Shape::kStateGroups) {
-      prepare_chunk<kUpdate>(problem, pipeline, number, !silent, lane);
-    } else if (silent) {
-      stage.hand_over();
-    } else {
-      prepare_chunk<kReadout>(problem, pipeline, number, true, lane);
+  }
+}
+
+// In a block of half a head. T takes longer than P, so the two warpgroups swap after each chunk.
+template <typename Shape>
+__device__ __forceinline__ void prepare_in_turn(const Problem& problem, Pipeline<Shape>& pipeline,
+                                                const Lane& lane) {
+  for (uint32_t number = Shape::own_panel(); await_chunk(pipeline.stage(number));
+       number += Shape::kClusterBlocks) {
+    const bool solves = static_cast<int>(number / 2 % 2) == lane.group - Shape::kStateGroups;
+    prepare_chunk(problem, pipeline, number, solves ? Result::kUpdate : Result::kReadout,
+                  lane.afresh());
+  }
+}
+
+// In a block of a whole head, which has no warpgroup left for feeding. The one that finds P has the
+// time: after each chunk, one of its warps fills a stage while another looks further ahead.
+template <typename Shape>
+__device__ __forceinline__ void prepare_and_feed(const Arguments& arguments,
+                                                 Pipeline<Shape>& pipeline, const Lane& lane) {
+  const Result result = lane.group == Shape::kStateGroups ? Result::kUpdate : Result::kReadout;
+  const auto feeds = [&](uint32_t number) {
+    return result == Result::kReadout && static_cast<int>(number % Shape::kStages) == lane.warp;
+  };
+  uint32_t ahead = 0;
+  for (;; ++ahead) {
+    if (ahead >= 2) {
+      if (!await_chunk(pipeline.stage(ahead - 2))) {
+        break;
+      }
+      prepare_chunk(arguments.problem, pipeline, ahead - 2, result, lane.afresh());
     }
+    if (feeds(ahead)) {
+      const TokenGates gates = look_ahead(arguments, pipeline, ahead, true, lane.afresh());
+      pipeline.gates_ahead[lane.warp][lane.afresh().index] = gates;
+    } else if (ahead >= 1 && feeds(ahead - 1)) {
+      const TokenGates gates = pipeline.gates_ahead[lane.warp][lane.afresh().index];
+      fill_stage(arguments, pipeline, ahead - 1, true, gates, lane.afresh());
+    }
+  }
+  if (feeds(ahead) || feeds(ahead - 1)) {
+    drain_stage(arguments, pipeline, feeds(ahead) ? ahead : ahead - 1, lane.afresh());
   }
 }
 

@@ -75,6 +75,41 @@ struct Columns {
   __device__ __forceinline__ float operator[](int e) const { return of_element(blocks[e / 8], e); }
 };
 
+// K S becomes V - exp(G) K S.
+template <typename Element>
+__device__ __forceinline__ void subtract_from_values(TokenBlocks& stored,
+                                                     const TokenFragments& values,
+                                                     const Columns& key_scale) {
+#pragma unroll
+  for (int e = 0; e < 8 * kBlocks; ++e) {
+    const float2 pair = unpack<Element>(values[e / 8][transposed_pair(e / 2 % 4)]);
+    stored[e] = (e % 2 == 0 ? pair.x : pair.y) - key_scale[e] * stored[e];
+  }
+}
+
+template <typename Element>
+__device__ __forceinline__ void pack_weighted(TokenFragments& packed, const TokenBlocks& update,
+                                              const Columns& weight) {
+#pragma unroll
+  for (int e = 0; e < 8 * kBlocks; e += 2) {
+    packed[e / 8][e / 2 % 4] = pack<Element>(update[e] * weight[e], update[e + 1] * weight[e + 1]);
+  }
+  ptx::pin(packed);
+}
+
+template <typename Element>
+__device__ __forceinline__ void start_writing(State& state, const TokenFragments& update,
+                                              const Panel& keys) {
+  ptx::pin(state);
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    ptx::wgmma_64x128<Element>(state, update[block],
+                               keys.operand().advanced(block * kBlockRowBytes));
+  }
+  ptx::wgmma_commit();
+}
+
 template <typename Shape>
 __device__ __forceinline__ void stage_output(const TokenBlocks& output, const Stage<Shape>& stage,
                                              const Lane& lane) {
@@ -161,11 +196,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   WideFragments operand;
   TokenBlocks update;
   TokenBlocks output;
-#pragma unroll
-  for (int e = 0; e < 8 * kBlocks; ++e) {
-    const float2 pair = unpack<Element>(values[e / 8][transposed_pair(e / 2 % 4)]);
-    stored[e] = (e % 2 == 0 ? pair.x : pair.y) - key_scale[e] * stored[e];
-  }
+  subtract_from_values<Element>(stored, values, key_scale);
   Columns beta;
   beta.load(scales.beta, lane);
   arrange(operand,
@@ -198,7 +229,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   ptx::pin(update);
   if constexpr (kOutputs) {
     arrange(operand, [&](int e) {
-      return update[e] * (Shape::kChannelDecay ? weight[e] : kTruncationGain);
+      return update[e] * (Shape::kChannelDecay ? weight[e] : -kTruncationGain);
     });
   }
   if constexpr (!kWeighsEarly) {
@@ -209,12 +240,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   }
 
   TokenFragments packed_update;
-#pragma unroll
-  for (int e = 0; e < 8 * kBlocks; e += 2) {
-    packed_update[e / 8][e / 2 % 4] =
-        pack<Element>(update[e] * weight[e], update[e + 1] * weight[e + 1]);
-  }
-  ptx::pin(packed_update);
+  pack_weighted<Element>(packed_update, update, weight);
   if constexpr (kOutputs && !kOverlaps) {
     stage.solution.readout.start_product(output, operand, true);
   }
@@ -225,14 +251,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
     }
     decay_to_end(state, whole_decay, stage.notes, lane);
   }
-  ptx::pin(state);
-  ptx::wgmma_fence();
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block) {
-    ptx::wgmma_64x128<Element>(state, packed_update[block],
-                               tiles.keys[0].operand().advanced(block * kBlockRowBytes));
-  }
-  ptx::wgmma_commit();
+  start_writing<Element>(state, packed_update, tiles.keys[0]);
   if constexpr (kOutputs) {
     ptx::wgmma_wait<1>();
     ptx::pin(output);

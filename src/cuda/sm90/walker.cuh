@@ -125,7 +125,7 @@ class Walker {
   // which is faster, and then gives the rest.
   __device__ __forceinline__ void take_share(const Arguments& arguments, bool follows) {
     const auto chunks = static_cast<float>(ceil_div(end_, kChunk));
-    const int32_t handover = static_cast<int32_t>(chunks * arguments.lead_share + 0.5F) * kChunk;
+    const int32_t handover = __float2int_rn(chunks * arguments.lead_share) * kChunk;
     if (arguments.starts_from_copy && chunk.start_slot >= 0) {
       chunk.flags |= Chunk::kFromBoundary;
       chunk.start_slot = sequence_;

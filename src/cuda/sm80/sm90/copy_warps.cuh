@@ -117,10 +117,7 @@ __device__ __forceinline__ void store_chunks(const Problem& problem, const ScanS
       }
       ptx::wait_box_stores();
     }
-    __syncwarp();
-    if (lane_index() == 0) {
-      stage.head().stored.arrive();
-    }
+    stage.head().stored.arrive();
   }
 }
 

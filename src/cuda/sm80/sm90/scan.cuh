@@ -26,8 +26,8 @@ __global__ __launch_bounds__(32 * kMostWarps<Element, kPanels>,
   if (thread_index() < shape.stages) {
     StageHead& head = RingStage(shape, thread_index()).head();
     head.loaded.init(1);
-    head.computed.init(shape.strips);
-    head.stored.init(1);
+    head.computed.init(32 * shape.strips);
+    head.stored.init(32);
     head.slice = task.slice(problem, shape);
     ptx::fence_async_proxy();
   }

@@ -6,19 +6,21 @@
 
 namespace deltarule::detail::sm80 {
 
-// The rows after a short chunk may be another sequence's, and 0 x NaN is NaN. Every warp zeroes
-// them all, and so waits for no other.
-__device__ __forceinline__ void zero_rows_from(const RingStage& stage, int row) {
+// The rows after a short chunk may be another sequence's, and 0 x NaN is NaN. By all the state
+// warps.
+__device__ __forceinline__ void zero_rows_from(const RingStage& stage, int row, int strips) {
+  constexpr int kZeroedBarrier = 2;
 #pragma unroll 1
   for (int panel = stage.layout().erasing_keys; panel < stage.layout().bytes;
        panel += kPanelBytes) {
 #pragma unroll 1
-    for (int byte = row * kPanelRowBytes + 16 * lane_index(); byte < kPanelBytes; byte += 16 * 32) {
+    for (int byte = row * kPanelRowBytes + 16 * thread_index(); byte < kPanelBytes;
+         byte += 16 * 32 * strips) {
       *reinterpret_cast<uint4*>(stage.panels(panel).data + byte) = {};
     }
   }
   ptx::fence_async_proxy();
-  __syncwarp();
+  ptx::sync_threads(kZeroedBarrier, 32 * strips);
 }
 
 template <typename Element, int kPanels>
@@ -55,7 +57,7 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
     bool steps = next_steps;
     if (tokens > 0 && !steps) [[likely]] {
       if (tokens < kChunk) [[unlikely]] {
-        zero_rows_from(stage, tokens);
+        zero_rows_from(stage, tokens, shape.strips);
       }
       if constexpr (kIsFloat<Element>) {
         steps = !multiply_split_chunk(problem, stage, first_column, state, look_ahead);
@@ -69,10 +71,7 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
       step_tokens<Element>(problem, stage, own_column(), state);
       look_ahead();
     }
-    __syncwarp();
-    if (lane_index() == 0) {
-      stage.head().computed.arrive();
-    }
+    stage.head().computed.arrive();
     if (slot >= 0) [[unlikely]] {
       const StateView& view = tokens > 0 ? problem.checkpoints : problem.final_state;
       const StoredTiles tiles(problem, view, stage.head().slice, own_column(), slot);
