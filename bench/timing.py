@@ -84,7 +84,7 @@ def _host_time(run: Run) -> float:
 def _wall_times(runs: Sequence[Run], device: str) -> list[float]:
     budget = _CPU_BUDGET_US if device == "cpu" else 4 * _GPU_BUDGET_US
     # A GPU gets several calls at a time, as in a model, so that launches overlap kernels.
-    calls = list(runs) * (1 if device == "cpu" else 4)
+    calls = list(runs) * (1 if device == "cpu" else 12)
     times: list[float] = []
     while len(times) < 3 or sum(times) < budget:
         start = time.perf_counter()

@@ -45,12 +45,12 @@ CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_g
   CostModel model;
   model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
   if (problem.variant == Variant::kScalar) {
-    model.outputs[0] = {heads * 2, 1.45F, 4.0F};
+    model.outputs[0] = {heads * 2, 1.5F, 4.0F};
     model.outputs[1] = {heads, 2.5F, 5.0F};
-    model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 0.95F : 1.8F, 4.0F};
+    model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 1.08F : 1.7F, 4.0F};
   } else {
-    model.outputs[0] = {heads * 2, 3.5F, 4.0F};
-    model.summaries = {heads * 4, 2.9F, 4.0F};
+    model.outputs[0] = {heads * 2, 3.8F, 4.0F};
+    model.summaries = {heads * 4, 3.0F, 4.0F};
   }
   // Past two waves of segments, more of them cannot fill the chip any better.
   const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);

@@ -31,7 +31,6 @@ REFUSALS = [
     ("v", ValueError, {"v": zeros(2, 5, 4, 0)}),
     ("g", TypeError, {"g": zeros(2, 5, 4, dtype=F16)}),
     ("g", TypeError, {"g": 0.5}),
-    ("g", ValueError, {"g": zeros(2, 5, 4, dtype=torch.complex64).conj().imag}),
     ("g", ValueError, {"g": zeros(2, 5, 3)}),
     ("g", ValueError, {"g": zeros(2, 5, 4, 6)}),
     ("beta", TypeError, {"beta": zeros(2, 5, 4, dtype=torch.int64)}),
@@ -141,3 +140,9 @@ def test_a_tensor_on_another_device(name, call, backend):
     call["read_slots"] = torch.tensor([1, 0])
     with pytest.raises(ValueError, match=f"^{name}: expected the device of q, cuda:0, got cpu"):
         deltarule.gated_delta_rule(**to_device(call, backend.device) | {name: call[name]})
+
+
+def test_a_lazily_negated_view_is_refused():
+    g = zeros(2, 5, 4, dtype=torch.complex64).conj().imag
+    with pytest.raises(ValueError, match=r"^g: .* a lazily negated view"):
+        deltarule.gated_delta_rule(**make_call(**SHAPE) | {"g": g})

@@ -11,19 +11,9 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// These two are for the whole block, whose warps may come from different places in the code.
-// Neither __syncthreads() nor the aligned barriers allow that.
+// For the whole block, whose warps may come from different places in the code. __syncthreads() does
+// not allow that.
 __device__ __forceinline__ void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
-
-__device__ __forceinline__ bool sync_roles_any(bool vote) {
-  uint32_t result;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
-      : "=r"(result)
-      : "r"(static_cast<uint32_t>(vote))
-      : "memory");
-  return result != 0;
-}
 
 __device__ __forceinline__ bool sync_threads_any(int barrier, int threads, bool vote) {
   uint32_t result;
@@ -35,6 +25,8 @@ __device__ __forceinline__ bool sync_threads_any(int barrier, int threads, bool 
   return result != 0;
 }
 
+// Every lane arrives for itself. One lane after __syncwarp() would be no faster, and racecheck
+// cannot follow that.
 class Mbarrier {
  public:
   __device__ __forceinline__ void init(int arrivals) {
@@ -44,6 +36,11 @@ class Mbarrier {
 
   __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive(uint32_t times) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(times)
+                 : "memory");
   }
 
   __device__ __forceinline__ void expect_bytes(uint32_t bytes) {

@@ -11,9 +11,11 @@ namespace deltarule::detail::sm80 {
 inline constexpr int kLimitBarrier = 1;
 inline constexpr int kMoverBarrier = 2;
 
-// True if the state warps gave up on the stage that they hand back.
-__device__ __forceinline__ bool hand_over(bool giving_up = false) {
-  return ptx::sync_roles_any(giving_up);
+__device__ __forceinline__ void hand_over() { ptx::sync_roles(); }
+
+// By the movers, of a stage that has been handed back. None refills it before all have looked.
+__device__ __forceinline__ bool was_given_up(const ChunkRecord& record) {
+  return ptx::sync_threads_any(kMoverBarrier, 32 * kMoverWarps, record.grows != 0);
 }
 
 __device__ __forceinline__ void wait_for_oldest_stage(int stages) {
@@ -39,10 +41,13 @@ __device__ __forceinline__ int move_chunks(const Problem& problem, const Workspa
 #pragma unroll 1
   for (int index = 0;; ++done, index = index + 1 == shape.stages ? 0 : index + 1) {
     const Stage<Element> stage(shape, index, kKeys);
-    if (done >= -1 && hand_over()) {
-      break;
+    if (done >= -1) {
+      hand_over();
     }
     if (done >= 0) {
+      if (was_given_up(stage.record())) {
+        break;
+      }
       mover.store_outputs(stage, done);
     }
     if (done + 1 == chunks) {
@@ -93,10 +98,15 @@ __device__ __forceinline__ bool take_chunk(const Problem& problem, const ScanSha
                 0, products);
   subtract_stored(record, products[0], values);
   multiply_triangle<kIsFloat<Element>>(record.solve, values, updates);
-  if (grows ||
-      (problem.state_limit > 0 &&
-       ptx::sync_threads_any(kLimitBarrier, 32 * shape.strips,
-                             may_reach(problem.state_limit, strip.tiles, record, updates)))) {
+  if (grows) {
+    return false;
+  }
+  if (problem.state_limit > 0 &&
+      ptx::sync_threads_any(kLimitBarrier, 32 * shape.strips,
+                            may_reach(problem.state_limit, strip.tiles, record, updates))) {
+    if (thread_index() == 0) {
+      stage.record().grows = 1;  // tells the movers
+    }
     return false;
   }
   write_outputs<Element>(stage, first_column, updates, products[1]);
@@ -124,7 +134,7 @@ __device__ __forceinline__ int carry_strip(const Problem& problem, const ScanSha
       break;
     }
   }
-  hand_over(chunk < chunks);
+  hand_over();
   hand_over();  // the stages are idle
   strip.put_back({problem, shape}, 0, first_column);
   return chunk;

@@ -15,8 +15,8 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     Notes<Shape>& notes = pipeline.notes[threadIdx.x];
     notes.loaded.init(32);
     notes.values_loaded.init(1);
-    notes.exchanged.init(1);
-    notes.prepared.init(Shape::kPreparers);
+    notes.exchanged.init(Shape::kChannelDecay ? 1 : kGroupThreads);
+    notes.prepared.init(32 * Shape::kPreparers);
     notes.consumed.init(Shape::kConsumers);
     notes.walker.reset();
   } else if (threadIdx.x == 32) {
@@ -71,12 +71,13 @@ template <typename Element, Variant kVariant, int kStateGroups>
 Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& queue) {
   using Kernel = Shape<Element, kVariant, kStateGroups>;
   static_assert(sizeof(Pipeline<Kernel>) <= size_t{227} * 1024);
+  // Started beside the kernel that copies the states, this one measures up to a quarter slower.
   return gpu::launch(prefill_kernel<Kernel>,
                      {.blocks = dim3(blocks),
                       .threads = Kernel::kThreads,
                       .shared_bytes = sizeof(Pipeline<Kernel>),
                       .cluster_blocks = Kernel::kClusterBlocks,
-                      .overlaps_prior = true},
+                      .overlaps_prior = !arguments.starts_from_copy},
                      queue, arguments);
 }
 

@@ -39,7 +39,8 @@ struct Shape {
     return kClusterBlocks > 1 ? ptx::cluster_rank() : 0;
   }
   static constexpr int kPreparers = kChannelDecay ? kBlocks : 2 * kBlocks;  // warps, of one chunk
-  static constexpr int kConsumers = 4 * kGroups * kClusterBlocks;
+  // This block's state threads, and the other's state warps.
+  static constexpr int kConsumers = kGroups * kGroupThreads + 4 * (kClusterBlocks - 1);
 
   static constexpr int kLaunchRegisters = 128;
   static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
@@ -78,6 +79,7 @@ struct TokenScales {
 };
 
 struct ScalarDecay {
+  TokenVector sums;             // G
   TokenVector column_exponent;  // log2(r_k) - G, with G in base 2
   TokenVector end_weight;       // exp(G_end - G) r_k
   float whole;                  // exp(G_end), or negative to ask for the token loop
@@ -139,7 +141,8 @@ struct alignas(16) Notes {
   Walker<Shape::kStateGroups> walker;
   ptx::Mbarrier loaded;  // all but the values, which must wait for the last output to leave
   ptx::Mbarrier values_loaded;
-  ptx::Mbarrier exchanged;  // the other block's part of the Gram matrices is here
+  // The other block's part of the Gram matrices is here; with scalar gates, the keys' norms are.
+  ptx::Mbarrier exchanged;
   ptx::Mbarrier prepared;
   ptx::Mbarrier consumed;
 };
@@ -160,19 +163,15 @@ struct Stage {
   }
   __device__ __forceinline__ void hand_over() const {
     ptx::fence_async_proxy();
-    __syncwarp();
-    if (ptx::elect_one()) {
-      notes.prepared.arrive();
-    }
+    notes.prepared.arrive();
   }
-  __device__ __forceinline__ void release(const Lane& lane) const {
-    __syncwarp();
-    if constexpr (Shape::kClusterBlocks == 1) {
+  __device__ __forceinline__ void release() const {
+    notes.consumed.arrive();
+    if constexpr (Shape::kClusterBlocks > 1) {
+      __syncwarp();
       if (ptx::elect_one()) {
-        notes.consumed.arrive();
+        other_block().arrive(notes.consumed);
       }
-    } else if (lane.index < Shape::kClusterBlocks) {
-      ptx::RemoteBlock(lane.index).arrive(notes.consumed);
     }
   }
 };

@@ -24,6 +24,16 @@ __device__ __forceinline__ float2 load_gate(const TokenView& view, int head, flo
   return view.dtype == DELTARULE_BF16 ? unpack<Bf16>(pair) : unpack<Half>(pair);
 }
 
+__device__ __forceinline__ void prefetch_gate(const TokenView& view, int head, const Chunk& chunk,
+                                              const Lane& lane) {
+  const int shift = view.dtype == DELTARULE_F32 ? 2 : 1;
+  const auto* first = static_cast<const char*>(view.data) + (chunk.offset(view, head) << shift);
+#pragma unroll 1
+  for (int token = lane.index; view.present() && token < chunk.count; token += 32) {
+    ptx::prefetch_l2(first + (token * view.token_stride << shift));
+  }
+}
+
 __device__ __forceinline__ TokenGates sum_gates(const Problem& problem, const Chunk& chunk,
                                                 const Lane& lane) {
   // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
@@ -78,6 +88,7 @@ __device__ __forceinline__ void publish_gates(const TokenGates& gates, float sca
                        gates.beta[1] * kTruncationGain);
   put(scales.key_scale, [](float sum) { return ptx::exp2(sum); });
   put(scales.query_scale, [&](float sum) { return ptx::exp2(sum) * scale; });
+  put(decay.sums, [](float sum) { return sum; });
   put(decay.column_exponent, [](float sum) { return -sum; });
   put(decay.end_weight, [&](float sum) { return ptx::exp2(gates.end - sum); });
   if (lane.index == 0) {
@@ -97,32 +108,28 @@ __device__ __forceinline__ void receive_solution(const Stage<Shape>& stage, cons
     ptx::fence_async_proxy();
   }
   if (lane.index == 0) {
-    notes.prepared.expect_bytes((notes.chunk.has(Chunk::kSilent) ? 1 : 2) * sizeof(Triangle) +
-                                sizeof(notes.scales) + sizeof(notes.decay));
+    constexpr uint32_t kReadoutBytes = sizeof(Triangle) + sizeof(notes.scales.query_scale);
+    notes.prepared.expect_bytes(sizeof(Solution) + sizeof(notes.scales) + sizeof(notes.decay) -
+                                (notes.chunk.has(Chunk::kSilent) ? kReadoutBytes : 0));
   }
-  __syncwarp();
-  if (lane.index < Shape::kPreparers) {
-    notes.prepared.arrive();
-  }
+  notes.prepared.arrive(Shape::kPreparers);
 }
 
-// Finds chunk `number` while its stage is still busy. `own` says that this block prepares it.
+// Finds chunk `number` while its stage is still busy.
 template <typename Shape>
-__device__ __forceinline__ TokenGates look_ahead(const Arguments& arguments,
-                                                 Pipeline<Shape>& pipeline, uint32_t number,
-                                                 bool own, const Lane& lane) {
+__device__ __forceinline__ const Chunk& find_chunk(const Arguments& arguments,
+                                                   Pipeline<Shape>& pipeline, uint32_t number,
+                                                   const Lane& lane) {
   auto& walker = pipeline.stage(number).notes.walker;
   __syncwarp();
   if (lane.index == 0) {
     walker.advance(arguments, static_cast<int>(min(number + 1, uint32_t{Shape::kStages})));
   }
   __syncwarp();
-  if (Shape::kTakesTurns && ptx::elect_one()) {
-    prefetch_tiles<Shape>(arguments.maps, walker.chunk);
-  }
-  return own ? sum_gates(arguments.problem, walker.chunk, lane.afresh()) : TokenGates{};
+  return walker.chunk;
 }
 
+// `own` says that this block prepares the chunk.
 template <typename Shape>
 __device__ __forceinline__ void fill_stage(const Arguments& arguments, Pipeline<Shape>& pipeline,
                                            uint32_t number, bool own, const TokenGates& gates,
@@ -156,9 +163,14 @@ __device__ __forceinline__ void feed_in_turn(const Arguments& arguments, Pipelin
   const bool own = lane.warp % 2 == ptx::cluster_rank();
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
-    const TokenGates gates = look_ahead(arguments, pipeline, number, own, lane);
+    const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
+    if (ptx::elect_one()) {
+      prefetch_tiles<Shape>(arguments.maps, chunk);
+    }
+    const TokenGates gates =
+        own ? sum_gates(arguments.problem, chunk, lane.afresh()) : TokenGates{};
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
-    if (stage.notes.walker.chunk.has(Chunk::kNoMore)) {
+    if (chunk.has(Chunk::kNoMore)) {
       return;
     }
     if (!own) {

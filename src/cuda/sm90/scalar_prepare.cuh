@@ -19,14 +19,14 @@ enum class Result : uint8_t { kUpdate, kReadout };
 template <typename Shape>
 __device__ __forceinline__ RowPair row_exponents(const Problem& problem, Result result,
                                                  Notes<Shape>& notes, const Lane& lane) {
-  const RowPair columns(notes.decay.column_exponent, lane);
+  const RowPair sums(notes.decay.sums, lane);
   RowPair factors(notes.scales.beta, lane);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float factor = result == Result::kUpdate
                              ? factors.rows[row] * (1 / kTruncationGain)
                              : static_cast<float>(problem.scale) * kTruncationGain;
-    factors.rows[row] = ptx::log2(factor) - columns.rows[row];
+    factors.rows[row] = ptx::log2(factor) + sums.rows[row];
   }
   return factors;
 }
@@ -52,30 +52,30 @@ __device__ __forceinline__ void normalise(RowPair& exponents, Result result,
   exponents.rows[1] += norms.rows[1];
 }
 
-// -L or -P. `alone` says that no warpgroup takes the other result.
+// -L or -P.
 template <typename Shape>
 __device__ __forceinline__ void weighted_gram(TokenBlocks& gram, const Problem& problem,
-                                              Result result, bool alone, const Stage<Shape>& stage,
+                                              Result result, const Stage<Shape>& stage,
                                               const Lane& lane) {
   using Element = typename Shape::Element;
   const Panel& keys = stage.tiles.keys[0];
   const Panel& rows = result == Result::kUpdate ? keys : stage.tiles.queries[0];
-  const bool shares_norms = problem.l2_norm && !alone;
 
   start_gram<Element>(gram, rows, problem.l2_norm ? rows : keys);
   RowPair exponents = row_exponents(problem, result, stage.notes, lane);
-  // Frees the system from the chunk before, and the exponents for the norms.
-  shares_norms ? sync_preparers<Shape>() : sync_group();
+  sync_group();  // frees the system from the chunk before
   ptx::wgmma_wait<0>();
   ptx::pin(gram);
   if (__builtin_expect(problem.l2_norm, 0)) {
     normalise(exponents, result, gram, stage.notes, lane.afresh());
-    shares_norms ? sync_preparers<Shape>() : sync_group();
     if (result == Result::kReadout) {
       start_gram<Element>(gram, rows, keys);
       ptx::wgmma_wait<0>();
       ptx::pin(gram);
+    } else {
+      stage.notes.exchanged.arrive();
     }
+    stage.notes.exchanged.wait(stage.phase);
   }
   weigh_all(gram, stage.notes.decay.column_exponent, lane.afresh(),
             [&](float entry, int row, float column) {
@@ -86,11 +86,10 @@ __device__ __forceinline__ void weighted_gram(TokenBlocks& gram, const Problem& 
 // A result waits in registers until its place is free, so that the place is soon filled again.
 template <typename Shape>
 __device__ __forceinline__ void find_result(const Problem& problem, Pipeline<Shape>& pipeline,
-                                            uint32_t number, Result result, bool alone,
-                                            const Lane& place) {
+                                            uint32_t number, Result result, const Lane& place) {
   const Stage<Shape> stage = pipeline.stage(number);
   TokenBlocks gram;
-  weighted_gram(gram, problem, result, alone, stage, place.afresh());
+  weighted_gram(gram, problem, result, stage, place.afresh());
   const Lane lane = place.afresh();
   if (result == Result::kReadout) {
     make_causal(gram, lane);
@@ -114,11 +113,13 @@ __device__ __forceinline__ void find_result(const Problem& problem, Pipeline<Sha
 template <typename Shape>
 __device__ __forceinline__ void send_result(Result result, const Stage<Shape>& stage) {
   Notes<Shape>& notes = stage.notes;
-  other_block().copy(result == Result::kUpdate ? stage.solution.update : stage.solution.readout,
-                     notes.prepared);
-  if (result == Result::kUpdate) {
-    other_block().copy(notes.scales, notes.prepared);
-    other_block().copy(notes.decay, notes.prepared);
+  const auto send = [&](const auto& object) { other_block().copy(object, notes.prepared); };
+  const bool solves = result == Result::kUpdate;
+  send(solves ? stage.solution.update : stage.solution.readout);
+  send(solves ? notes.scales.key_scale : notes.scales.query_scale);
+  if (solves) {
+    send(notes.scales.beta);
+    send(notes.decay);
   }
 }
 
@@ -135,10 +136,9 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   const Stage<Shape> stage = pipeline.stage(number);
   const Chunk chunk = stage.notes.chunk;
   zero_key_tail(chunk.count, stage, lane);
-  const bool silent = chunk.has(Chunk::kSilent);
-  const bool wanted = result == Result::kUpdate || !silent;
+  const bool wanted = result == Result::kUpdate || !chunk.has(Chunk::kSilent);
   if (wanted) {
-    find_result(problem, pipeline, number, result, silent, lane);
+    find_result(problem, pipeline, number, result, lane);
   }
   stage.hand_over();
   if (Shape::kTakesTurns && wanted) {
@@ -162,32 +162,40 @@ __device__ __forceinline__ void prepare_in_turn(const Problem& problem, Pipeline
 }
 
 // In a block of a whole head, which has no warpgroup left for feeding. The one that finds P has the
-// time: after each chunk, one of its warps fills a stage while another looks further ahead.
+// time: before each chunk, three of its warps each take a later one a step further.
 template <typename Shape>
 __device__ __forceinline__ void prepare_and_feed(const Arguments& arguments,
                                                  Pipeline<Shape>& pipeline, const Lane& lane) {
+  static_assert(Shape::kStages == 3);
+  const Problem& problem = arguments.problem;
   const Result result = lane.group == Shape::kStateGroups ? Result::kUpdate : Result::kReadout;
-  const auto feeds = [&](uint32_t number) {
-    return result == Result::kReadout && static_cast<int>(number % Shape::kStages) == lane.warp;
-  };
   uint32_t ahead = 0;
+  const auto feeds = [&](uint32_t behind) {
+    return result == Result::kReadout && ahead >= behind &&
+           static_cast<int>((ahead - behind) % Shape::kStages) == lane.warp;
+  };
   for (;; ++ahead) {
-    if (ahead >= 2) {
-      if (!await_chunk(pipeline.stage(ahead - 2))) {
+    if (feeds(0)) {
+      const Chunk& chunk = find_chunk(arguments, pipeline, ahead, lane.afresh());
+      prefetch_gate(problem.g, chunk.decay_head, chunk, lane.afresh());
+      prefetch_gate(problem.beta, chunk.erase_head, chunk, lane.afresh());
+    } else if (feeds(1)) {
+      const TokenGates gates =
+          sum_gates(problem, pipeline.notes[lane.warp].walker.chunk, lane.afresh());
+      pipeline.gates_ahead[lane.warp][lane.afresh().index] = gates;
+    } else if (feeds(2)) {
+      const TokenGates gates = pipeline.gates_ahead[lane.warp][lane.afresh().index];
+      fill_stage(arguments, pipeline, ahead - 2, true, gates, lane.afresh());
+    }
+    if (ahead >= 3) {
+      if (!await_chunk(pipeline.stage(ahead - 3))) {
         break;
       }
-      prepare_chunk(arguments.problem, pipeline, ahead - 2, result, lane.afresh());
-    }
-    if (feeds(ahead)) {
-      const TokenGates gates = look_ahead(arguments, pipeline, ahead, true, lane.afresh());
-      pipeline.gates_ahead[lane.warp][lane.afresh().index] = gates;
-    } else if (ahead >= 1 && feeds(ahead - 1)) {
-      const TokenGates gates = pipeline.gates_ahead[lane.warp][lane.afresh().index];
-      fill_stage(arguments, pipeline, ahead - 1, true, gates, lane.afresh());
+      prepare_chunk(problem, pipeline, ahead - 3, result, lane.afresh());
     }
   }
-  if (feeds(ahead) || feeds(ahead - 1)) {
-    drain_stage(arguments, pipeline, feeds(ahead) ? ahead : ahead - 1, lane.afresh());
+  if (feeds(1)) {
+    drain_stage(arguments, pipeline, ahead - 1, lane.afresh());
   }
 }
 

@@ -47,7 +47,7 @@ __device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeli
     if (chunk.has(Chunk::kSaves)) {
       return Stop::kSaves;
     }
-    stage.release(lane);
+    stage.release();
   }
 }
 
@@ -87,7 +87,7 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       run_token_loop(state, problem, last, lane.afresh());
     }
     const Chunk finished = last.notes.chunk;
-    last.release(lane.afresh());
+    last.release();
     save_state(state, arguments, finished, lane.afresh());
   }
 }
