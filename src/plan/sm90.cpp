@@ -46,8 +46,8 @@ CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_g
   model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
   if (problem.variant == Variant::kScalar) {
     model.outputs[0] = {heads * 2, 1.5F, 4.0F};
-    model.outputs[1] = {heads, 2.5F, 5.0F};
-    model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 1.08F : 1.7F, 4.0F};
+    model.outputs[1] = {heads, 2.85F, 6.0F};
+    model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 1.08F : 2.3F, 4.0F};
   } else {
     model.outputs[0] = {heads * 2, 3.8F, 4.0F};
     model.summaries = {heads * 4, 3.0F, 4.0F};

@@ -145,4 +145,4 @@ def test_a_tensor_on_another_device(name, call, backend):
 def test_a_lazily_negated_view_is_refused():
     g = zeros(2, 5, 4, dtype=torch.complex64).conj().imag
     with pytest.raises(ValueError, match=r"^g: .* a lazily negated view"):
-        deltarule.gated_delta_rule(**make_call(**SHAPE) | {"g": g})
+        deltarule.gated_delta_rule(**make_call(dtype=F32, **SHAPE) | {"g": g})
