@@ -77,9 +77,10 @@ function(deltarule_add_cuda_objects libraries)
   # This one needs a few more than a thread's 255 registers. It spills once a chunk, in no loop.
   list(REMOVE_ITEM hopper_sources src/cuda/backward/sm90/channel_gradients.cu)
   set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
-  if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
-    set_target_properties(deltarule_sm90 PROPERTIES CUDA_COMPILER_LAUNCHER
-      "sh;${PROJECT_SOURCE_DIR}/cmake/require_tuned.sh;${CMAKE_CUDA_COMPILER_LAUNCHER}")
+  # Another version of nvcc may spill, which should slow a user's build down and not stop it.
+  if(DELTARULE_WERROR)
+    set(launcher sh ${PROJECT_SOURCE_DIR}/cmake/require_tuned.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
+    set_target_properties(deltarule_sm90 PROPERTIES CUDA_COMPILER_LAUNCHER "${launcher}")
   endif()
 
   set(${libraries} ${${libraries}} deltarule_cuda deltarule_sm90 PARENT_SCOPE)

@@ -244,13 +244,7 @@ __device__ __forceinline__ void fetch_bytes(void* shared, const void* global, in
 template <typename Refill>
 __device__ __forceinline__ void turn_ring(int stages, bool only_refill, const Refill& refill) {
   if (!only_refill) {
-    if (stages == 4) {
-      ptx::wait_copies<2>();
-    } else if (stages == 3) {
-      ptx::wait_copies<1>();
-    } else {
-      ptx::wait_copies<0>();
-    }
+    ptx::wait_for_oldest_stage(stages);
     ptx::sync_roles();
   }
   refill();

@@ -23,6 +23,17 @@ __device__ __forceinline__ void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPendingGroups) : "memory");
 }
 
+// In a ring of up to four stages, with a group of copies for each but the one in use.
+__device__ __forceinline__ void wait_for_oldest_stage(int stages) {
+  if (stages == 4) {
+    wait_copies<2>();
+  } else if (stages == 3) {
+    wait_copies<1>();
+  } else {
+    wait_copies<0>();
+  }
+}
+
 __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -18,17 +18,6 @@ __device__ __forceinline__ bool was_given_up(const ChunkRecord& record) {
   return ptx::sync_threads_any(kMoverBarrier, 32 * kMoverWarps, record.grows != 0);
 }
 
-__device__ __forceinline__ void wait_for_oldest_stage(int stages) {
-  static_assert(kMaxStages <= 4);
-  if (stages == 4) {
-    ptx::wait_copies<2>();
-  } else if (stages == 3) {
-    ptx::wait_copies<1>();
-  } else {
-    ptx::wait_copies<0>();
-  }
-}
-
 template <typename Element, int kKeys>
 __device__ __forceinline__ int move_chunks(const Problem& problem, const Workspace& workspace,
                                            const Slice& slice, const ChunkRun& run) {
@@ -65,7 +54,8 @@ __device__ __forceinline__ int move_chunks(const Problem& problem, const Workspa
     // The chunk after the one that the state warps now have; with one stage, that one itself.
     const int due = shape.stages == 1 ? done + 1 : done + 2;
     if (due >= 0 && due < chunks) {
-      wait_for_oldest_stage(shape.stages);
+      static_assert(kMaxStages <= 4);
+      ptx::wait_for_oldest_stage(shape.stages);
       if constexpr (kIsFloat<Element>) {
         ptx::sync_threads(kMoverBarrier, 32 * kMoverWarps);
 #pragma unroll 1
