@@ -127,8 +127,8 @@ class DeferredRow(LogRow):
     capacity: int = 8
 
     def keywords(self, inputs: Inputs) -> Inputs:
-        keywords = self._logged(inputs, self.capacity) | {"log_mode": "decode"}
-        idle = {name: torch.zeros_like(inputs[name]) for name in TOKEN_INPUTS if name in inputs}
+        keywords: Inputs = self._logged(inputs, self.capacity) | {"log_mode": "decode"}
+        idle: Inputs = {x: torch.zeros_like(inputs[x]) for x in TOKEN_INPUTS if x in inputs}
         for step in range(1, self.capacity):
             slots = [n if n % self.capacity >= step else -1 for n in range(len(self.lengths))]
             deltarule.gated_delta_rule(**inputs | keywords | idle, read_slots=slots)
