@@ -49,8 +49,8 @@ HeadPlan plan_heads(const Problem& problem, const Chip& chip) {
   // Decode never leaves the log full.
   plan.eager_entries = std::min(serving.log.capacity - (serving.log.use == LogUse::kDecode ? 1 : 0),
                                 kMostEagerEntries);
-  plan.sequence_at = kLogHeaderFloats + serving.log.capacity * plan.record.query;
-  plan.tokens_at = plan.sequence_at + 4 * ceil_div<int32_t>(sizeof(DraftSequence), 16);
+  plan.task_at = kLogHeaderFloats + serving.log.capacity * plan.record.query;
+  plan.tokens_at = plan.task_at + 4 * ceil_div<int32_t>(sizeof(HeadTask), 16);
   plan.outputs_at = plan.tokens_at + tokens * plan.record.size;
   plan.lineages_at = plan.outputs_at + (serving.norm.present() ? tokens * columns : 0);
   plan.histories_at = plan.lineages_at + DELTARULE_MAX_DRAFTS;

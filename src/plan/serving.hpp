@@ -4,12 +4,22 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/drafts.hpp"
 #include "core/problem.hpp"
 #include "core/record.hpp"
 #include "plan/plan.hpp"
 #include "plan/step.hpp"
 
 namespace deltarule::detail {
+
+// What one block works on.
+struct HeadTask {
+  DraftSequence sequence;
+  LogStep log;  // once the log's header has arrived
+  int32_t head = 0;
+  int32_t key_head = 0;
+  int32_t accepted = 0;
+};
 
 struct HeadPlan {
   TileShape tile;
@@ -23,7 +33,7 @@ struct HeadPlan {
   // Loaded with the header, before it says how many count: a second wait would cost more.
   int32_t eager_entries = 0;
   // Offsets into shared memory, in floats. The log comes first.
-  int32_t sequence_at = 0;
+  int32_t task_at = 0;
   int32_t tokens_at = 0;
   int32_t outputs_at = 0;
   int32_t lineages_at = 0;

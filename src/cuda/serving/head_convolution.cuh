@@ -23,11 +23,12 @@ struct HeadChannel {
   [[nodiscard]] __device__ __forceinline__ InputChannel input(const HeadWork& work) const {
     const Problem& problem = work.problem;
     const int key_channels = problem.qk_heads * problem.key_dim;
-    const int head = is_value ? work.head.value : work.head.key;
+    const int head = is_value ? work.task.head : work.task.key_head;
     const int first = is_value ? 2 * key_channels + head * problem.value_dim
                                : (is_query ? 0 : key_channels) + head * problem.key_dim;
     const TokenView& query_or_key = is_query ? problem.q : problem.k;
-    return {first + within, is_value ? problem.v : query_or_key, work.sequence.batch, head, within};
+    return {first + within, is_value ? problem.v : query_or_key, work.task.sequence.batch, head,
+            within};
   }
   [[nodiscard]] __device__ __forceinline__ int place_in(const RecordLayout& layout) const {
     const int key_row = is_query ? layout.query : RecordLayout::kKey;
@@ -48,7 +49,7 @@ __device__ __forceinline__ void convolve_tokens(const HeadWork& work) {
   const auto finish = [&](const HeadChannel& channel, const ChannelStart& start) {
     const int place = channel.place_in(work.plan.record);
     channel.history(work) =
-        start.convolve(convolution, work.sequence, work.length(),
+        start.convolve(convolution, work.task.sequence, work.length(),
                        [&](int token, float value) { work.record(token)[place] = value; });
   };
   // Two at a time, so that the usual sizes wait for memory once.
@@ -56,8 +57,8 @@ __device__ __forceinline__ void convolve_tokens(const HeadWork& work) {
   for (int item = static_cast<int>(threadIdx.x); item < channels; item += 2 * threads) {
     const HeadChannel first(problem, item);
     const HeadChannel second(problem, item + threads);
-    const ChannelStart first_start(convolution, work.sequence, first.input(work));
-    const ChannelStart second_start(convolution, work.sequence, second.input(work),
+    const ChannelStart first_start(convolution, work.task.sequence, first.input(work));
+    const ChannelStart second_start(convolution, work.task.sequence, second.input(work),
                                     second.item < channels);
     finish(first, first_start);
     if (second.item < channels) {
@@ -80,7 +81,7 @@ __device__ __forceinline__ void store_histories(const HeadWork& work) {
   if (work.plan.cluster_heads > 1) {
     ptx::wait_for_cluster();
   }
-  if (!work.plan.stores_history || work.sequence.write_slot < 0) {
+  if (!work.plan.stores_history || work.task.sequence.write_slot < 0) {
     return;
   }
   const bool owns_keys = blockIdx.x % work.plan.cluster_heads == 0;
@@ -90,7 +91,7 @@ __device__ __forceinline__ void store_histories(const HeadWork& work) {
        item += static_cast<int>(blockDim.x)) {
     const HeadChannel channel(problem, item);
     const Taps history = channel.history(work);
-    store_history(problem.serving.convolution.state, work.sequence.write_slot,
+    store_history(problem.serving.convolution.state, work.task.sequence.write_slot,
                   channel.input(work).index, history);
   }
 }

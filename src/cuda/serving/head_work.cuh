@@ -14,21 +14,19 @@ namespace deltarule::detail::gpu {
 struct HeadWork {
   const Problem& problem;
   const HeadPlan& plan;
-  const DraftSequence& sequence;
-  Head head;
-  LogStep log;  // once the header has arrived
+  const HeadTask& task;
 
   static __device__ __forceinline__ float* shared(int offset) {
     return reinterpret_cast<float*>(ptx::dynamic_shared()) + offset;
   }
   [[nodiscard]] __device__ __forceinline__ int length() const {
-    return static_cast<int>(sequence.length);
+    return static_cast<int>(task.sequence.length);
   }
   [[nodiscard]] __device__ __forceinline__ int padded_columns() const {
     return plan.record.decay - plan.record.value;
   }
   [[nodiscard]] __device__ __forceinline__ LogHeader* stored_header() const {
-    return problem.serving.log.header(sequence.write_slot, head.value);
+    return problem.serving.log.header(task.sequence.write_slot, task.head);
   }
   [[nodiscard]] __device__ __forceinline__ float* entry(int index) const {
     return shared(kLogHeaderFloats + index * plan.record.query);
@@ -43,7 +41,7 @@ struct HeadWork {
     return reinterpret_cast<uint32_t*>(shared(plan.lineages_at));
   }
   [[nodiscard]] __device__ __forceinline__ TokenPlace place(int token) const {
-    return place_of(sequence, token, head);
+    return place_of(task.sequence, token, {task.head, task.key_head});
   }
 };
 

@@ -38,7 +38,7 @@ __device__ __forceinline__ void begin_loading_log(const HeadWork& work) {
 }
 
 __device__ __forceinline__ void finish_loading_log(const HeadWork& work) {
-  const int needed = 32 - __clz(static_cast<int>(work.log.replayed));
+  const int needed = 32 - __clz(static_cast<int>(work.task.log.replayed));
   if (__builtin_expect(needed > work.plan.eager_entries, 0)) {
     begin_loading_entries(work, work.plan.eager_entries, needed);
     ptx::wait_copies<0>();
@@ -46,24 +46,20 @@ __device__ __forceinline__ void finish_loading_log(const HeadWork& work) {
   }
 }
 
-template <typename Tile>
-__device__ __forceinline__ void stage_tokens(const HeadWork& work) {
+template <typename Tile, typename Meanwhile>
+__device__ __forceinline__ void stage(const HeadWork& work, int token, const Meanwhile& meanwhile) {
   const Problem& problem = work.problem;
   const RecordLayout& layout = work.plan.record;
-  by_warps(work.length(), [&](int token) {
-    float* record = work.record(token);
-    TokenRows rows = rows_of_lane(problem, work.place(token), 0);
-    if (problem.serving.convolution.present()) {
-      const float* convolved = record + first_channel_of_lane();
-      rows.query = row_in_shared(convolved + layout.query);
-      rows.key = row_in_shared(convolved + RecordLayout::kKey);
-      rows.value = row_in_shared(convolved + layout.value);
-    }
-    stage_token<Tile::kKeys, Tile::kVectorised>(problem, rows, problem.value_dim, layout, record);
-  });
-  if (const int token = static_cast<int>(blockDim.x - 1 - threadIdx.x); token < work.length()) {
-    work.lineages()[token] = lineage_of(problem, sequence_of_block(), token);
+  float* record = work.record(token);
+  TokenRows rows = rows_of_lane(problem, work.place(token), 0);
+  if (problem.serving.convolution.present()) {
+    const float* convolved = record + first_channel_of_lane();
+    rows.query = row_in_shared(convolved + layout.query);
+    rows.key = row_in_shared(convolved + RecordLayout::kKey);
+    rows.value = row_in_shared(convolved + layout.value);
   }
+  stage_token<Tile::kKeys, Tile::kVectorised>(problem, rows, problem.value_dim, layout, record,
+                                              meanwhile);
 }
 
 // Replays the records first + i * stride, for each bit i of `chosen`.
@@ -88,11 +84,11 @@ __device__ __forceinline__ void for_each_shelved(const HeadWork& work, Visit vis
   }
 }
 
-template <typename Tile>
+template <bool kTrees, typename Tile>
 __device__ __forceinline__ void run_tokens(Tile& tile, const HeadWork& work, int column) {
   const Problem& problem = work.problem;
   const RecordLayout& layout = work.plan.record;
-  const bool is_tree = problem.serving.parents.present();
+  const bool is_tree = kTrees && problem.serving.parents.present();
   if (is_tree) {
     for_each_shelved<Tile>(work, [&](int run, float4& shelved) { shelved = tile.run(run); });
   }
@@ -118,29 +114,29 @@ __device__ __forceinline__ void run_tokens(Tile& tile, const HeadWork& work, int
     } else if (Tile::key_lane() < 4) {
       work.outputs(token)[column + Tile::key_lane()] = result.output;
     }
-    store_token_state(tile, problem, sequence_of_block(), token, work.head.value, column);
+    store_token_state(tile, problem, sequence_of_block(), token, work.task.head, column);
   }
 }
 
 template <typename Tile>
 __device__ __forceinline__ void begin_loading_strip(Tile& tile, const HeadWork& work, int column) {
-  const TilePlace start = starting_place(work.problem, work.sequence, work.head.value, column);
-  begin_load(tile, TileAddress<Tile>(work.problem, start, work.sequence.read_slot >= 0));
+  const TilePlace start = starting_place(work.problem, work.task.sequence, work.task.head, column);
+  begin_load(tile, TileAddress<Tile>(work.problem, start, work.task.sequence.read_slot >= 0));
 }
 
 // The first strip is on its way into `tile`. Padding is whole warps wide, so a warp leaves as one.
-template <typename Tile>
+template <bool kTrees, typename Tile>
 __device__ __forceinline__ void run_strips(Tile& tile, const HeadWork& work) {
   const Problem& problem = work.problem;
   for (int column = Tile::column_in_block();;) {
     finish_load(tile, starting_pool(problem).dtype);
-    replay(tile, work, work.entry(0), work.plan.record.query, work.log.replayed, column);
-    if (work.log.stores_before) {
-      store_final_state(tile, problem, work.sequence, work.head.value, column);
+    replay(tile, work, work.entry(0), work.plan.record.query, work.task.log.replayed, column);
+    if (work.task.log.stores_before) {
+      store_final_state(tile, problem, work.task.sequence, work.task.head, column);
     }
-    run_tokens(tile, work, column);
-    if (work.log.stores_after) {
-      store_final_state(tile, problem, work.sequence, work.head.value, column);
+    run_tokens<kTrees>(tile, work, column);
+    if (work.task.log.stores_after) {
+      store_final_state(tile, problem, work.task.sequence, work.task.head, column);
     }
     column += static_cast<int>(blockDim.x / 32) * Tile::kColumns;
     if (__builtin_expect(column >= work.padded_columns(), 1)) {
@@ -152,18 +148,18 @@ __device__ __forceinline__ void run_strips(Tile& tile, const HeadWork& work) {
 
 __device__ __forceinline__ void append_to_log(const HeadWork& work) {
   const LogView& log = work.problem.serving.log;
-  by_warps(work.log.appended, [&](int token) {
-    float* destination = log.entry(work.stored_header(), work.log.kept + token);
+  by_warps(work.task.log.appended, [&](int token) {
+    float* destination = log.entry(work.stored_header(), work.task.log.kept + token);
 #pragma unroll 1
     for (int at = first_channel_of_lane(); at < work.plan.record.query; at += kChannelsPerWarp) {
       store_four(destination + at, load_four(work.record(token) + at));
     }
   });
-  if (static_cast<int>(threadIdx.x) < work.log.appended) {
+  if (static_cast<int>(threadIdx.x) < work.task.log.appended) {
     work.stored_header()->lineage[threadIdx.x] = work.lineages()[threadIdx.x];
   }
   if (threadIdx.x == 0) {
-    close_log_step(log, work.log, *work.stored_header());
+    close_log_step(log, work.task.log, *work.stored_header());
   }
 }
 
@@ -177,19 +173,29 @@ __device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work) {
   if (serving.convolution.present()) {
     convolve_tokens(work);
   }
-  begin_loading_strip(tile, work, Tile::column_in_block());
-  stage_tokens<Tile>(work);
+  if (const int token = static_cast<int>(blockDim.x - 1 - threadIdx.x); token < work.length()) {
+    work.lineages()[token] = lineage_of(work.problem, sequence_of_block(), token);
+  }
+  const int warps = static_cast<int>(blockDim.x / 32);
+  by_warps(work.length() - warps, [&](int later) { stage<Tile>(work, warps + later, [] {}); });
+  // The whole block waits for the tokens, so their loads must not queue behind the state's.
+  const auto load_strip = [&] { begin_loading_strip(tile, work, Tile::column_in_block()); };
+  if (const int token = static_cast<int>(threadIdx.x / 32); token < work.length()) {
+    stage<Tile>(work, token, load_strip);
+  } else {
+    load_strip();
+  }
   ptx::wait_copies<0>();
   __syncthreads();
 }
 
-template <typename Tile>
+template <bool kTrees, typename Tile>
 __device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
   const Problem& problem = work.problem;
   const Serving& serving = problem.serving;
   release_histories(work);
   finish_loading_log(work);
-  run_strips(tile, work);
+  run_strips<kTrees>(tile, work);
   if (serving.convolution.state.present()) {
     store_histories(work);
   }
@@ -215,7 +221,7 @@ __device__ __forceinline__ Head head_of_block(const Problem& problem, const Head
   return {block, problem.q.head_of(block)};
 }
 
-template <typename Tile>
+template <typename Tile, bool kTrees>
 __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     head_kernel(const __grid_constant__ Problem problem, const __grid_constant__ HeadPlan plan) {
   const int64_t index = sequence_of_block();
@@ -232,23 +238,26 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     skip_head(problem, sequence, head.value);
     return;
   }
-  // From the barrier on, this copy frees the registers for the state.
-  auto& kept = *reinterpret_cast<DraftSequence*>(HeadWork::shared(plan.sequence_at));
+  // From the barrier on, this copy frees the registers for the state. A spill would wait behind
+  // the other block's loads.
+  auto& kept = *reinterpret_cast<HeadTask*>(HeadWork::shared(plan.task_at));
   if (threadIdx.x == 0) {
-    kept = sequence;
+    kept = {sequence, {}, head.value, head.key, accepted_of(problem, index)};
   }
-  const int32_t accepted = accepted_of(problem, index);
   Tile tile;
-  load_head(tile, {problem, plan, sequence, head, {}});
-  prefetch_ahead(problem, plan.prefetch, index, head.value, 0);
-  const LogStep log =
-      plan_log_step(problem, kept, reinterpret_cast<LogHeader*>(HeadWork::shared(0)), accepted);
-  if (__builtin_expect(log.faults != 0, 0)) {
-    Sequence faulty = kept;
-    faulty.faults = log.faults;
-    skip_head(problem, faulty, head.value);
+  load_head(tile, {problem, plan, {sequence, {}, head.value, head.key, 0}});
+  if (threadIdx.x == 0) {
+    kept.log = plan_log_step(problem, kept.sequence,
+                             reinterpret_cast<LogHeader*>(HeadWork::shared(0)), kept.accepted);
+  }
+  prefetch_ahead(problem, plan.prefetch, sequence_of_block(), kept.head, 0);
+  __syncthreads();
+  if (__builtin_expect(kept.log.faults != 0, 0)) {
+    Sequence faulty = kept.sequence;
+    faulty.faults = kept.log.faults;
+    skip_head(problem, faulty, kept.head);
   } else {
-    run_head(tile, {problem, plan, kept, head, log});
+    run_head<kTrees>(tile, {problem, plan, kept});
   }
 }
 
@@ -262,7 +271,11 @@ Status launch_heads(const Problem& problem, const Queue& queue) {
                   .cluster_blocks = static_cast<unsigned>(plan.cluster_heads),
                   .overlaps_prior = true};
   const auto launch_for = [&]<typename Tile>(Tile*) {
-    return launch(head_kernel<Tile>, grid, queue, problem, plan);
+    // The code for trees makes the common tiles spill, so they also have a kernel without it.
+    constexpr bool kCommon = Tile::kVectorised && Tile::kKeys <= 128;
+    return launch(
+        problem.serving.parents.present() ? head_kernel<Tile, true> : head_kernel<Tile, !kCommon>,
+        grid, queue, problem, plan);
   };
   DELTARULE_TRY(with_tile(plan.tile, launch_for));
   return plan.stores_history ? Status{} : launch_history_update(problem, queue);

@@ -30,7 +30,7 @@ __device__ __noinline__ void stage_later_token(const Problem& problem, const Rec
   float* record = reinterpret_cast<float*>(ptx::dynamic_shared()) + threadIdx.x / 32 * layout.size;
   TokenStager<kKeys, kVectorised, true>(problem, rows_of_lane(problem, place, first_column),
                                         columns, layout, record)
-      .stage();
+      .stage([] {});
 }
 
 // Each warp stages one token, and then all of them run those tokens in order.
@@ -53,7 +53,7 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
   begin_load(tile, source);
   if (warp < length) {
     stage_token<Tile::kKeys, Tile::kVectorised>(problem, first_rows, strip.columns, plan.record,
-                                                records + warp * plan.record.size);
+                                                records + warp * plan.record.size, [] {});
   }
   prefetch_ahead(problem, plan.prefetch, sequence_of_block(), strip.head.value, strip.index);
   __syncthreads();

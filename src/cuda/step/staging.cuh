@@ -177,13 +177,18 @@ class TokenStager {
         record_(record),
         columns_(columns) {}
 
-  __device__ __forceinline__ void stage() {
+  // Calls meanwhile() while the token's first loads are on their way.
+  template <typename Meanwhile>
+  __device__ __forceinline__ void stage(const Meanwhile& meanwhile) {
 #pragma unroll
     for (int base = 0; base < kKeys; base += kChannelsPerWarp) {
       // Every load is issued before the first use of any.
       const RawKeys<kVectorised> keys(problem_, rows_, base,
                                       problem_.key_dim - first_channel_of_lane(), kChannelGates);
       const RawValues values = load_values(base);
+      if (base == 0) {
+        meanwhile();
+      }
       store_keys(keys, base);
       store_values(values, base);
     }
@@ -271,14 +276,14 @@ class TokenStager {
 };
 
 // The record's value row gets `columns` values, then zeros. `rows` may point into the record.
-template <int kKeys, bool kVectorised>
+template <int kKeys, bool kVectorised, typename Meanwhile>
 __device__ __forceinline__ void stage_token(const Problem& problem, const TokenRows& rows,
-                                            int columns, const RecordLayout& layout,
-                                            float* record) {
+                                            int columns, const RecordLayout& layout, float* record,
+                                            const Meanwhile& meanwhile) {
   if (kVectorised && problem.variant == Variant::kScalar) {
-    TokenStager<kKeys, kVectorised, false>(problem, rows, columns, layout, record).stage();
+    TokenStager<kKeys, kVectorised, false>(problem, rows, columns, layout, record).stage(meanwhile);
   } else {
-    TokenStager<kKeys, kVectorised, true>(problem, rows, columns, layout, record).stage();
+    TokenStager<kKeys, kVectorised, true>(problem, rows, columns, layout, record).stage(meanwhile);
   }
 }
 
