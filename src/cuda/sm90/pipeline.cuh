@@ -64,11 +64,15 @@ __device__ __forceinline__ ptx::RemoteBlock other_block() {
 }
 
 // A lane's two tokens, between a feeding warp's steps.
-struct TokenGates {
+struct DecaySums {
   float sums[2];  // G, in base 2
-  float beta[2];
-  float end;  // G at the chunk's end
-  bool in_range;
+  float end;      // G at the chunk's end
+  bool falls;     // neither gate is positive or NaN
+};
+
+struct TokenGates {
+  DecaySums decay;
+  float2 beta;
 };
 
 // G is the running log decay of a scalar gate, and r the reciprocal of a norm.

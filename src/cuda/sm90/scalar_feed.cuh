@@ -34,12 +34,32 @@ __device__ __forceinline__ void prefetch_gate(const TokenView& view, int head, c
   }
 }
 
-__device__ __forceinline__ TokenGates sum_gates(const Problem& problem, const Chunk& chunk,
-                                                const Lane& lane) {
+__device__ __forceinline__ float2 load_decays(const Problem& problem, const Chunk& chunk,
+                                              const Lane& lane) {
+  return load_gate(problem.g, chunk.decay_head, 0.0F, chunk, lane);
+}
+
+__device__ __forceinline__ float2 load_betas(const Problem& problem, const Chunk& chunk,
+                                             const Lane& lane) {
+  return load_gate(problem.beta, chunk.erase_head, 1.0F, chunk, lane);
+}
+
+__device__ __forceinline__ float2 activate_betas(float2 beta, const Problem& problem,
+                                                 const Chunk& chunk, const Lane& lane) {
+  if (problem.beta_activation != DELTARULE_BETA_IDENTITY && problem.beta.present()) {
+#pragma unroll 1
+    for (int token = 0; token < 2; ++token) {
+      beta = make_float2(beta.y, gpu::erase_gate(problem, beta.x));
+    }
+  }
+  return make_float2(2 * lane.index < chunk.count ? beta.x : 0.0F,
+                     2 * lane.index + 1 < chunk.count ? beta.y : 0.0F);
+}
+
+__device__ __forceinline__ DecaySums sum_decays(float2 g, const Problem& problem,
+                                                const Chunk& chunk, const Lane& lane) {
   // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
   constexpr float kLog2Floor = -60.0F;
-  float2 g = load_gate(problem.g, chunk.decay_head, 0.0F, chunk, lane);
-  float2 beta = load_gate(problem.beta, chunk.erase_head, 1.0F, chunk, lane);
   if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && chunk.count > 0) {
     const float rate = gpu::gate_rate(problem, chunk.decay_head);
     const float bias = gpu::load_parameter(problem.dt_bias, chunk.decay_head, 0);
@@ -50,19 +70,7 @@ __device__ __forceinline__ TokenGates sum_gates(const Problem& problem, const Ch
   } else if (problem.g.present()) {
     g = make_float2(gpu::capped(problem, g.x), gpu::capped(problem, g.y));
   }
-  if (problem.beta_activation != DELTARULE_BETA_IDENTITY && problem.beta.present()) {
-#pragma unroll 1
-    for (int token = 0; token < 2; ++token) {
-      beta = make_float2(beta.y, gpu::erase_gate(problem, beta.x));
-    }
-  }
-
-  TokenGates gates;
-  gates.in_range =
-      __all_sync(kFullWarp, g.x <= 0.0F && g.y <= 0.0F && beta.x >= 0.0F && beta.y >= 0.0F) != 0;
   const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
-  gates.beta[0] = real[0] ? beta.x : 0.0F;
-  gates.beta[1] = real[1] ? beta.y : 0.0F;
   const float second_step = real[1] ? fmaxf(g.y * gpu::kLog2E, kLog2Floor) : 0.0F;
   float sum = (real[0] ? fmaxf(g.x * gpu::kLog2E, kLog2Floor) : 0.0F) + second_step;
 #pragma unroll
@@ -70,29 +78,35 @@ __device__ __forceinline__ TokenGates sum_gates(const Problem& problem, const Ch
     const float earlier = __shfl_up_sync(kFullWarp, sum, distance);
     sum += lane.index >= distance ? earlier : 0.0F;
   }
-  gates.sums[0] = sum - second_step;
-  gates.sums[1] = sum;
-  gates.end = __shfl_sync(kFullWarp, sum, 31);
-  return gates;
+  return {{sum - second_step, sum}, __shfl_sync(kFullWarp, sum, 31), g.x <= 0.0F && g.y <= 0.0F};
+}
+
+__device__ __forceinline__ TokenGates read_gates(const Problem& problem, const Chunk& chunk,
+                                                 const Lane& lane) {
+  const float2 g = load_decays(problem, chunk, lane);
+  const float2 beta = load_betas(problem, chunk, lane);
+  return {sum_decays(g, problem, chunk, lane), activate_betas(beta, problem, chunk, lane)};
 }
 
 template <typename Shape>
 __device__ __forceinline__ void publish_gates(const TokenGates& gates, float scale,
                                               const Stage<Shape>& stage, const Lane& lane) {
   const auto put = [&](TokenVector& vector, const auto& entry) {
-    vector.put_pair(2 * lane.index, entry(gates.sums[0]), entry(gates.sums[1]));
+    vector.put_pair(2 * lane.index, entry(gates.decay.sums[0]), entry(gates.decay.sums[1]));
   };
   TokenScales& scales = stage.notes.scales;
   ScalarDecay& decay = stage.notes.decay;
-  scales.beta.put_pair(2 * lane.index, gates.beta[0] * kTruncationGain,
-                       gates.beta[1] * kTruncationGain);
+  scales.beta.put_pair(2 * lane.index, gates.beta.x * kTruncationGain,
+                       gates.beta.y * kTruncationGain);
   put(scales.key_scale, [](float sum) { return ptx::exp2(sum); });
   put(scales.query_scale, [&](float sum) { return ptx::exp2(sum) * scale; });
   put(decay.sums, [](float sum) { return sum; });
   put(decay.column_exponent, [](float sum) { return -sum; });
-  put(decay.end_weight, [&](float sum) { return ptx::exp2(gates.end - sum); });
+  put(decay.end_weight, [&](float sum) { return ptx::exp2(gates.decay.end - sum); });
+  const bool in_range =
+      __all_sync(kFullWarp, gates.decay.falls && gates.beta.x >= 0.0F && gates.beta.y >= 0.0F) != 0;
   if (lane.index == 0) {
-    decay.whole = gates.in_range ? ptx::exp2(gates.end) : -1.0F;
+    decay.whole = in_range ? ptx::exp2(gates.decay.end) : -1.0F;
   }
 }
 
@@ -168,7 +182,7 @@ __device__ __forceinline__ void feed_in_turn(const Arguments& arguments, Pipelin
       prefetch_tiles<Shape>(arguments.maps, chunk);
     }
     const TokenGates gates =
-        own ? sum_gates(arguments.problem, chunk, lane.afresh()) : TokenGates{};
+        own ? read_gates(arguments.problem, chunk, lane.afresh()) : TokenGates{};
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
     if (chunk.has(Chunk::kNoMore)) {
       return;

@@ -162,7 +162,8 @@ __device__ __forceinline__ void prepare_in_turn(const Problem& problem, Pipeline
 }
 
 // In a block of a whole head, which has no warpgroup left for feeding. The one that finds P has the
-// time: before each chunk, three of its warps each take a later one a step further.
+// time: before each chunk, its warps each take a later one a step further. A stage's own warp finds
+// a chunk, sums its decays and fills the stage; the fourth warp reads beta.
 template <typename Shape>
 __device__ __forceinline__ void prepare_and_feed(const Arguments& arguments,
                                                  Pipeline<Shape>& pipeline, const Lane& lane) {
@@ -180,12 +181,22 @@ __device__ __forceinline__ void prepare_and_feed(const Arguments& arguments,
       prefetch_gate(problem.g, chunk.decay_head, chunk, lane.afresh());
       prefetch_gate(problem.beta, chunk.erase_head, chunk, lane.afresh());
     } else if (feeds(1)) {
-      const TokenGates gates =
-          sum_gates(problem, pipeline.notes[lane.warp].walker.chunk, lane.afresh());
-      pipeline.gates_ahead[lane.warp][lane.afresh().index] = gates;
+      const Chunk& chunk = pipeline.notes[lane.warp].walker.chunk;
+      const Lane own = lane.afresh();
+      pipeline.gates_ahead[lane.warp][own.index].decay =
+          sum_decays(load_decays(problem, chunk, own), problem, chunk, own);
     } else if (feeds(2)) {
       const TokenGates gates = pipeline.gates_ahead[lane.warp][lane.afresh().index];
       fill_stage(arguments, pipeline, ahead - 2, true, gates, lane.afresh());
+    } else if (result == Result::kReadout && lane.warp == Shape::kStages && ahead >= 1) {
+      const uint32_t index = (ahead - 1) % Shape::kStages;
+      const Chunk& chunk = pipeline.notes[index].walker.chunk;
+      const Lane own = lane.afresh();
+      pipeline.gates_ahead[index][own.index].beta =
+          activate_betas(load_betas(problem, chunk, own), problem, chunk, own);
+    }
+    if (result == Result::kReadout) {
+      sync_group();
     }
     if (ahead >= 3) {
       if (!await_chunk(pipeline.stage(ahead - 3))) {
