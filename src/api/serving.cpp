@@ -14,14 +14,14 @@
 namespace deltarule::detail {
 namespace {
 
-size_t convolved_bytes(const Problem& problem) {
+size_t convolved_bytes(const Problem& problem, int32_t dtype) {
   const size_t bytes = static_cast<size_t>(problem.batch * problem.tokens) *
-                       problem.serving.convolution.channels * element_bytes(problem.q.dtype);
+                       problem.serving.convolution.channels * element_bytes(dtype);
   return ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment;
 }
 
 // The problem without its layer. `convolved` is null while planning.
-Problem recurrence_of(const Problem& problem, const void* convolved) {
+Problem recurrence_of(const Problem& problem, const void* convolved, int32_t dtype) {
   Problem recurrence = problem;
   recurrence.serving.convolution = {};
   recurrence.serving.norm = {};
@@ -32,6 +32,7 @@ Problem recurrence_of(const Problem& problem, const void* convolved) {
   auto address = reinterpret_cast<uintptr_t>(convolved);
   for (TokenView* view : {&recurrence.q, &recurrence.k, &recurrence.v}) {
     view->data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    view->dtype = dtype;
     view->head_stride = view == &recurrence.v ? problem.value_dim : problem.key_dim;
     view->token_stride = problem.serving.convolution.channels;
     view->batch_stride = problem.tokens * view->token_stride;
@@ -60,9 +61,9 @@ Status run_steps_on_cpu(const Problem& problem, const ServingCall& call,
   const deltarule_isa isa = call.recurrence.cpu.isa;
   const auto convolved = std::make_unique_for_overwrite<std::byte[]>(call.convolved_bytes);
   if (problem.serving.convolution.present()) {
-    cpu::run_convolution(problem, convolved.get(), isa, context);
+    cpu::run_convolution(problem, convolved.get(), call.convolved_type, isa, context);
   }
-  const Problem recurrence = recurrence_of(problem, convolved.get());
+  const Problem recurrence = recurrence_of(problem, convolved.get(), call.convolved_type);
   if (recurrence.has_serving) {
     cpu::run_drafts(recurrence, isa, context);
   } else {
@@ -83,7 +84,7 @@ Status launch_steps(const Problem& problem, const ServingCall& call, Queue queue
   if (problem.serving.convolution.present()) {
     DELTARULE_TRY(launch_convolution(problem, queue.workspace, queue));
   }
-  const Problem recurrence = recurrence_of(problem, queue.workspace);
+  const Problem recurrence = recurrence_of(problem, queue.workspace, call.convolved_type);
   queue.workspace = static_cast<std::byte*>(queue.workspace) + call.convolved_bytes;
   DELTARULE_TRY(needs_head_kernel(recurrence)
                     ? launch_heads(recurrence, queue)
@@ -96,7 +97,10 @@ Status launch_steps(const Problem& problem, const ServingCall& call, Queue queue
 Status choose_serving_route(const Problem& problem, deltarule_algorithm algorithm,
                             const deltarule_context& context, ServingCall& call,
                             deltarule_plan& plan) {
-  const Problem recurrence = recurrence_of(problem, nullptr);
+  // As in the fused kernel. Rounding would show wherever a token's q . k nearly cancels.
+  const bool unrounded = context.device == DELTARULE_CPU && has_short_layer(problem);
+  call.convolved_type = unrounded ? DELTARULE_F32 : problem.q.dtype;
+  const Problem recurrence = recurrence_of(problem, nullptr, call.convolved_type);
   if (recurrence.has_serving && algorithm == DELTARULE_ALGORITHM_CHUNKED) {
     return {DELTARULE_UNSUPPORTED,
             "algorithm: expected auto or recurrent with drafts, got chunked"};
@@ -105,7 +109,7 @@ Status choose_serving_route(const Problem& problem, deltarule_algorithm algorith
                              recurrence.has_serving ? DELTARULE_ALGORITHM_RECURRENT : algorithm,
                              context, call.recurrence));
   plan = call.recurrence.plan;
-  call.convolved_bytes = convolved_bytes(problem);
+  call.convolved_bytes = convolved_bytes(problem, call.convolved_type);
   if (context.device == DELTARULE_CPU) {
     return {};
   }

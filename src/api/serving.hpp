@@ -12,8 +12,9 @@ struct ServingCall {
   deltarule_drafts drafts;
   deltarule_layer layer;
 
-  Route recurrence;            // of the problem without its layer
-  bool fused = false;          // one GPU kernel runs the layer too
+  Route recurrence;    // of the problem without its layer
+  bool fused = false;  // one GPU kernel runs the layer too
+  int32_t convolved_type = 0;
   size_t convolved_bytes = 0;  // of the workspace, before the recurrence's own
 };
 

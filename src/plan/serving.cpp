@@ -23,11 +23,15 @@ bool needs_head_kernel(const Problem& problem) {
   return problem.serving.log.present() || problem.serving.parents.present();
 }
 
-bool can_fuse_layer(const Problem& problem, const Chip& chip) {
+bool has_short_layer(const Problem& problem) {
   if (problem.invariant || problem.checkpoints.present() || problem.state_limit > 0) {
     return false;
   }
-  return (needs_head_kernel(problem) || problem.tokens <= kLongestFusedSequence) &&
+  return needs_head_kernel(problem) || problem.tokens <= kLongestFusedSequence;
+}
+
+bool can_fuse_layer(const Problem& problem, const Chip& chip) {
+  return has_short_layer(problem) &&
          plan_heads(problem, chip).shared_bytes <= static_cast<size_t>(chip.shared_bytes);
 }
 

@@ -44,6 +44,8 @@ struct HeadPlan {
 
 // The drafts need that kernel, with or without a layer.
 bool needs_head_kernel(const Problem& problem);
+// The convolved inputs are few enough to keep in fp32, and the call allows it.
+bool has_short_layer(const Problem& problem);
 // That kernel can run the layer too, in one launch.
 bool can_fuse_layer(const Problem& problem, const Chip& chip);
 // For a problem that one of those two accepts.

@@ -122,6 +122,19 @@ def test_variants_and_types(tokens, variant, dtype, backend):
 
 
 @on_each_isa
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_a_short_call_keeps_rows_whose_query_and_key_nearly_cancel(tokens, backend):
+    call = make_layer(batch=32, tokens=tokens, dims=(16, 16))
+    call["initial_state"].zero_()  # the first output is then a multiple of q . k
+    call["conv_weight"] /= 16  # where SiLU gives both signs alike
+    actual, expected = (
+        results["out"][:, 0].flatten(0, 1)
+        for results in (run_layer(backend, call), expected_layer(call))
+    )
+    assert max(map(relative_error, actual, expected)) < LAYER_BOUND[BF16]
+
+
+@on_each_isa
 @DECODE_AND_PREFILL
 @pytest.mark.parametrize("width, history", [(1, 0), (2, 1), (2, 4), (3, 2), (4, 3)])
 def test_widths(width, history, tokens, backend):

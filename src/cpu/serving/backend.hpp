@@ -7,8 +7,8 @@ namespace deltarule::detail::cpu {
 
 // The recurrence with its drafts.
 void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_context& context);
-// Writes the convolved q, k and v to `convolved`, a dense [B, T, C] of q's type.
-void run_convolution(const Problem& problem, void* convolved, deltarule_isa isa,
+// Writes the convolved q, k and v to `convolved`, a dense [B, T, C] of `dtype`.
+void run_convolution(const Problem& problem, void* convolved, int32_t dtype, deltarule_isa isa,
                      const deltarule_context& context);
 // Normalises and gates `out` in place.
 void run_gated_norm(const Problem& problem, deltarule_isa isa, const deltarule_context& context);

@@ -123,8 +123,8 @@ void fetch_row(const TokenView& view, int64_t offset, int count) {
 
 }  // namespace
 
-void convolve_head(const Problem& problem, const Sequence& sequence, int32_t head,
-                   void* convolved) {
+void convolve_head(const Problem& problem, const Sequence& sequence, int32_t head, void* convolved,
+                   int32_t dtype) {
   const Convolution& convolution = problem.serving.convolution;
   const auto [view, head_in_view, first_channel, count] = input_head(problem, head);
   alignas(kCacheLine) Row weights[kTaps];
@@ -157,7 +157,7 @@ void convolve_head(const Problem& problem, const Sequence& sequence, int32_t hea
       }
       store(result + at, total * sigmoid(total));
     }
-    store_row(convolved, view->dtype, output, count, result);
+    store_row(convolved, dtype, output, count, result);
     input += view->token_stride;
     output += convolution.channels;
   }
