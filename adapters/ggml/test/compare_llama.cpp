@@ -2,8 +2,10 @@
 // Prints tokens per second, and fails unless the op reaches the back end and the logits agree.
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <span>
 #include <vector>
 
 #include "llama-cpp.h"
@@ -17,23 +19,37 @@ constexpr int kRounds = 5;
 
 constexpr double kLogitTolerance = 1e-4;
 
+// Moves each of the op's results to the next float, up and down in turn.
+bool nudge_results(ggml_tensor* node, bool asking, void* /*user*/) {
+  if (asking) {
+    return node->op == GGML_OP_GATED_DELTA_NET;
+  }
+  float direction = INFINITY;
+  for (float& value : std::span(static_cast<float*>(node->data), ggml_nelements(node))) {
+    value = std::nextafter(value, direction);
+    direction = -direction;
+  }
+  return true;
+}
+
 class Session {
  public:
-  Session(llama_model* model, int threads)
+  Session(llama_model* model, int threads, ggml_backend_sched_eval_callback observer = nullptr)
       : vocabulary_(llama_vocab_n_tokens(llama_model_get_vocab(model))) {
     llama_context_params options = llama_context_default_params();
     options.n_ctx = kPromptTokens + kDecodeTokens;
     options.n_threads = options.n_threads_batch = threads;
+    options.cb_eval = observer;
     context_.reset(llama_init_from_model(model, options));
   }
 
-  bool run(int prompt_calls = 1) {
+  bool run() {
     if (!context_) {
       return false;
     }
     llama_memory_clear(llama_get_memory(context_.get()), true);
     logits_.clear();
-    return feed(0, prompt_calls, kPromptTokens / prompt_calls, prefill_rate_) &&
+    return feed(0, 1, kPromptTokens, prefill_rate_) &&
            feed(kPromptTokens, kDecodeTokens, 1, decode_rate_);
   }
 
@@ -54,9 +70,7 @@ class Session {
         return false;
       }
       const float* last = llama_get_logits_ith(context_.get(), -1);
-      if (position >= kPromptTokens) {
-        logits_.insert(logits_.end(), last, last + vocabulary_);
-      }
+      logits_.insert(logits_.end(), last, last + vocabulary_);
     }
     const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
     best_rate = std::max(best_rate, calls * length / seconds.count());
@@ -96,6 +110,7 @@ int main(int count, char** arguments) {
     return fail("llama.cpp could not load the model");
   }
   Session plain(model.get(), threads);  // a context keeps the devices that existed when it was made
+  Session nudged(model.get(), threads, nudge_results);
   if (loaded_backend() == nullptr) {
     return fail("the back end did not load");
   }
@@ -110,12 +125,11 @@ int main(int count, char** arguments) {
   ours.print("deltarule");
   const double error = relative_error(ours.logits(), plain.logits());
   // With quantised weights ggml rounds the activations too, which amplifies a change in the last
-  // bit. The yardstick is how far it moves from itself when the prompt comes token by token.
-  const std::vector<float> whole_prompt = plain.logits();
-  const double own_error =
-      plain.run(kPromptTokens) ? relative_error(plain.logits(), whole_prompt) : 0;
+  // bit. The yardstick is how far it moves when its own op's results change by that bit.
+  const double own_error = nudged.run() ? relative_error(nudged.logits(), plain.logits()) : 0;
   std::printf("%d ops a round reached the back end\n", static_cast<int>(computed_ops() / kRounds));
-  std::printf("logits differ by %.1e; ggml's own, token by token, by %.1e\n", error, own_error);
+  std::printf("logits differ by %.1e; a last-bit change moves ggml's own by %.1e\n", error,
+              own_error);
   return computed_ops() > 0 && error < std::max(kLogitTolerance, 2 * own_error) ? EXIT_SUCCESS
                                                                                 : fail("FAILED");
 }
