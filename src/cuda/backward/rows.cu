@@ -10,6 +10,22 @@ constexpr int kThreads = 256;
 constexpr int kWideThreads = 1024;
 constexpr int kParameterGroup = 8;  // channels that one block sums
 
+// Offsets that go back let sequences overlap and write the same slots. Whatever mixture that left,
+// this makes each stretch a run of the batch's rows.
+__device__ void confine_stretches(const Work& work) {
+  const int chunks = work.plan.stretch_chunks;
+  const auto tokens = static_cast<int>(work.problem.tokens);
+  for (int slot = thread_index() * chunks; slot < work.plan.chunk_slots;
+       slot += kWideThreads * chunks) {
+    int row = work.plan.chunks[slot].first_row;
+    for (int index = 0; index < chunks; ++index) {
+      Chunk& chunk = work.plan.chunks[slot + index];
+      chunk.rows = chunk.first_row == row ? min(chunk.rows, tokens - row) : 0;
+      row += chunk.rows;
+    }
+  }
+}
+
 // One block.
 __global__ void index_chunks(const __grid_constant__ Work work) {
   const Problem& problem = work.problem;
@@ -19,10 +35,12 @@ __global__ void index_chunks(const __grid_constant__ Work work) {
   __syncthreads();
   // Each thread takes whole sequences if there are many, else a share of one.
   const int sharers = problem.sequences < 256 ? 32 : 1;
+  int faults = 0;
   for (int64_t index = thread_index() / sharers; index < problem.sequences;
        index += kWideThreads / sharers) {
     const Sequence sequence = resolve_sequence(problem, index);
     gpu::report_faults(problem, sequence.faults);
+    faults |= sequence.faults;
     for (int64_t done = thread_index() % sharers * kChunk; done < sequence.length;
          done += sharers * kChunk) {
       const int64_t left = sequence.length - done;
@@ -30,6 +48,9 @@ __global__ void index_chunks(const __grid_constant__ Work work) {
           0, static_cast<int>(sequence.first_row + done),
           static_cast<int>(left < kChunk ? left : kChunk)};
     }
+  }
+  if (__syncthreads_or(faults) != 0) {
+    confine_stretches(work);
   }
 }
 
