@@ -47,11 +47,6 @@ DELTARULE_SHARED void for_rows_between_sequences(const Problem& problem, const B
   body(done, problem.tokens);
 }
 
-// Value head number `index` of those that share `head` of `view`.
-DELTARULE_SHARED int32_t sibling_head(const TokenView& view, int32_t head, int32_t index) {
-  return view.head_divisor > 1 ? head * view.head_divisor + index : head + index * view.heads;
-}
-
 // Under this log decay, a gate's own gradient is smaller than the rounding of the terms that cancel
 // in it. It is then exactly zero, so that a huge gate cannot magnify noise into a_log's gradient.
 inline constexpr float kNegligibleLogDecay = -24;

@@ -45,6 +45,11 @@ struct TokenView {
   }
 };
 
+// Value head number `index` of those that share `head` of `view`.
+DELTARULE_SHARED int32_t sibling_head(const TokenView& view, int32_t head, int32_t index) {
+  return view.head_divisor > 1 ? head * view.head_divisor + index : head + index * view.heads;
+}
+
 // [slot, head, K, V] or [slot, head, V, K]: the last axis has stride 1.
 struct StateView {
   void* data = nullptr;

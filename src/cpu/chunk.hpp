@@ -25,6 +25,9 @@ struct alignas(kCacheLine) Chunk {
   Token tokens[kChunkTokens];  // the storage of the three matrices
   float decay[kRowFloats];     // over the whole chunk
   float overlaps[kChunkTokens * kChunkTokens];
+  // With scalar gates, these two and `tokens` serve every value head of one q/k head.
+  float ungated_overlaps[kChunkTokens * kChunkTokens];
+  RowFactors factors;
   TokenScalars betas;
   ScaledRows erase, query, key;
   float largest_key;  // of any channel before decay; found only under a state limit
@@ -42,7 +45,9 @@ struct alignas(kCacheLine) Chunk {
 // For `chunk.tokens` as TokenStream::read leaves them: finds the overlaps, and decays the rows.
 void fold_decays(int keys, Chunk& chunk);
 
-// The chunk that starts at position `first` of the stream.
-void prepare_chunk(const Problem& problem, const TokenStream& stream, int64_t first, Chunk& chunk);
+// The chunk that starts at position `first` of the stream. `follows_sibling` says that `chunk` was
+// last prepared for the same tokens of the same q/k head.
+void prepare_chunk(const Problem& problem, const TokenStream& stream, int64_t first,
+                   bool follows_sibling, Chunk& chunk);
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

@@ -44,11 +44,11 @@ DELTARULE_INLINE void multiply_keys(Token* tokens, int keys, Floats* products) {
 }
 
 template <bool kChannelGates>
-void find_overlaps(int keys, Chunk& chunk) {
+void find_overlaps(Token* tokens, int keys, float* overlaps) {
   Floats products[kPairs];
-  multiply_keys<kChannelGates>(chunk.tokens, keys, products);
+  multiply_keys<kChannelGates>(tokens, keys, products);
   for (int pair = 0; pair < kPairs; pair += kLanes) {
-    store(chunk.overlaps + pair, row_sums(products + pair));
+    store(overlaps + pair, row_sums(products + pair));
   }
 }
 
@@ -77,23 +77,27 @@ void decay_rows_from_start(int keys, Chunk& chunk) {
   chunk.grows = largest(weakest) > 1.0F;
 }
 
-void apply_scalar_factors(const ScalarFactors& factors, int keys, Chunk& chunk) {
+void apply_scalar_factors(const TokenScalars& decays, int keys, Chunk& chunk) {
+  const RowFactors& factors = chunk.factors;
+  const auto scale_overlap = [&](int pair, float factor) {
+    chunk.overlaps[pair] = chunk.ungated_overlaps[pair] * factor;
+  };
   float decay = 1;
   float carried[kChunkTokens];  // each earlier key's factor, decayed to the token
   bool grows = false;
   DELTARULE_UNROLL
   for (int token = 0; token < kChunkTokens; ++token) {
-    const float token_decay = factors.decay.at[token];
+    const float token_decay = decays.at[token];
     const float query = factors.query.at[token];
     const float erase = chunk.betas.at[token] * factors.key.at[token];
     DELTARULE_UNROLL
     for (int earlier = 0; earlier < token; ++earlier) {
       carried[earlier] *= token_decay;
-      chunk.overlaps[Chunk::erase_overlap(token, earlier)] *= erase * carried[earlier];
-      chunk.overlaps[Chunk::query_overlap(token, earlier)] *= query * carried[earlier];
+      scale_overlap(Chunk::erase_overlap(token, earlier), erase * carried[earlier]);
+      scale_overlap(Chunk::query_overlap(token, earlier), query * carried[earlier]);
     }
     carried[token] = factors.key.at[token];
-    chunk.overlaps[Chunk::query_overlap(token, token)] *= query * carried[token];
+    scale_overlap(Chunk::query_overlap(token, token), query * carried[token]);
     decay *= token_decay;
     grows = grows || token_decay > 1.0F;
     chunk.erase.scales[token] = erase * decay;
@@ -110,23 +114,27 @@ void apply_scalar_factors(const ScalarFactors& factors, int keys, Chunk& chunk) 
 }  // namespace
 
 void fold_decays(int keys, Chunk& chunk) {
-  find_overlaps<true>(keys, chunk);
+  find_overlaps<true>(chunk.tokens, keys, chunk.overlaps);
   decay_rows_from_start(keys, chunk);
 }
 
-void prepare_chunk(const Problem& problem, const TokenStream& stream, int64_t first, Chunk& chunk) {
+void prepare_chunk(const Problem& problem, const TokenStream& stream, int64_t first,
+                   bool follows_sibling, Chunk& chunk) {
   const int keys = round_up(problem.key_dim, kPadding);
   const bool limited = problem.state_limit > 0;
   chunk.query.rows = chunk.tokens[0].query;
   chunk.key.rows = chunk.tokens[0].key;
   stream.read_betas(first, kChunkTokens, chunk.betas);
   if (problem.variant == Variant::kScalar) {
-    ScalarFactors factors;
-    stream.read_unscaled(first, chunk.tokens, factors);
-    chunk.erase.rows = chunk.key.rows;
-    chunk.largest_key = limited ? largest_key(chunk, keys, factors.key.at) : 0;
-    find_overlaps<false>(keys, chunk);
-    apply_scalar_factors(factors, keys, chunk);
+    TokenScalars decays;
+    stream.read_scalar_decays(first, kChunkTokens, decays);
+    if (!follows_sibling) {
+      stream.read_unscaled(first, chunk.tokens, chunk.factors);
+      chunk.erase.rows = chunk.key.rows;
+      chunk.largest_key = limited ? largest_key(chunk, keys, chunk.factors.key.at) : 0;
+      find_overlaps<false>(chunk.tokens, keys, chunk.ungated_overlaps);
+    }
+    apply_scalar_factors(decays, keys, chunk);
     return;
   }
   stream.read_key_side(first, kChunkTokens, chunk.betas, chunk.tokens);

@@ -64,9 +64,9 @@ class HeadRun {
     }
   }
 
-  void run_chunk(int64_t first, Prefetcher& prefetcher) {
+  void run_chunk(int64_t first, bool follows_sibling, Prefetcher& prefetcher) {
     const int64_t end = first + kChunkTokens;
-    prepare_chunk(problem_, stream_, first, shared_.chunk);
+    prepare_chunk(problem_, stream_, first, follows_sibling, shared_.chunk);
 
     const bool whole = !shared_.chunk.grows && !snapshots_.due_by(end - 1);
     bool has_single_tokens = false;
@@ -219,7 +219,14 @@ void run_chunked(const Problem& problem, const HeadGroup& group, void* memory) {
   };
   HeadRun* runs[kMostGroupHeads];
   const TokenStream* streams[kMostGroupHeads];
-  for (int head = 0; head < group.heads; ++head, ++work.head) {
+  bool follows_sibling[kMostGroupHeads];
+  const int siblings =
+      problem.variant == Variant::kScalar ? problem.value_heads / problem.qk_heads : 1;
+  for (int head = 0; head < group.heads; ++head) {
+    const int ordinal = group.first.head + head;
+    work.head =
+        siblings > 1 ? sibling_head(problem.q, ordinal / siblings, ordinal % siblings) : ordinal;
+    follows_sibling[head] = head > 0 && ordinal % siblings > 0;
     runs[head] = new (scratch.runs[head])
         HeadRun(problem, work, scratch.shared, state_of(head), state_of((head + 1) % group.heads));
     runs[head]->load_state();
@@ -236,7 +243,7 @@ void run_chunked(const Problem& problem, const HeadGroup& group, void* memory) {
     const int64_t next = done + kChunkTokens;
     prefetcher.aim_at(next, smaller(next + kChunkTokens, length));
     for (int head = 0; head < group.heads; ++head) {
-      runs[head]->run_chunk(done, prefetcher);
+      runs[head]->run_chunk(done, follows_sibling[head], prefetcher);
     }
   }
   for (int head = 0; head < group.heads; ++head) {

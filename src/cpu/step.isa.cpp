@@ -63,7 +63,7 @@ struct Rows {
   }
 
   [[nodiscard]] DELTARULE_INLINE Lookahead lookahead(int width) const {
-    constexpr uintptr_t kDistance = 3072;  // bytes: covers DRAM's latency
+    constexpr uintptr_t kDistance = 384 * kGroupRows;  // bytes: covers the latency of DRAM
     const auto address = reinterpret_cast<uintptr_t>(first);
     return stride == width ? Lookahead{address + kDistance, kCacheLine} : Lookahead{address, 0};
   }

@@ -39,10 +39,9 @@ struct alignas(kCacheLine) TokenScalars {
 };
 
 // What is still to be applied to q and k after read_unscaled.
-struct ScalarFactors {
+struct RowFactors {
   TokenScalars query;  // scale, and the L2 norm
   TokenScalars key;    // the L2 norm
-  TokenScalars decay;
 };
 
 // A chunk's values, updates or outputs, for one register tile of columns.
@@ -60,9 +59,10 @@ class TokenStream {
 
   // The same in pieces, for whole chunks. `betas` is unused with per-channel gates.
   void read_betas(int64_t first, int count, TokenScalars& betas) const;
+  void read_scalar_decays(int64_t first, int count, TokenScalars& decays) const;
   void read_key_side(int64_t first, int count, const TokenScalars& betas, Token* tokens) const;
   // For Variant::kScalar, in place of read_key_side: only q and k, as they came.
-  void read_unscaled(int64_t first, Token* tokens, ScalarFactors& factors) const;
+  void read_unscaled(int64_t first, Token* tokens, RowFactors& factors) const;
   void read_values(int64_t first, int column, const TokenScalars& betas, ValueTile& values) const;
   void write_outputs(int64_t first, int column, const ValueTile& outputs) const;
 
@@ -76,7 +76,6 @@ class TokenStream {
   [[nodiscard]] const float* gate_bias() const { return gate_bias_; }
 
  private:
-  void read_scalar_decays(int64_t first, int count, TokenScalars& decays) const;
   void read_query_and_key(int64_t position, Token& token) const;
   void read_channel_decay(int64_t position, Token& token) const;
   void read_channel_erase(int64_t position, Token& token) const;

@@ -81,6 +81,9 @@ DELTARULE_INLINE void read_tile(const TokenRows& rows, int64_t first, int column
     const int64_t stride = rows.stride_bytes / static_cast<int64_t>(sizeof *row);
     row += column;
     for (int token = 0; token < kChunkTokens; ++token, row += stride) {
+      if (kTileColumns < width) {
+        __builtin_prefetch(row + kTileColumns);  // the next tile, from L2
+      }
       DELTARULE_UNROLL
       for (int offset = 0; offset < kTileColumns; offset += kLanes) {
         if (offset + kLanes <= width) [[likely]] {
@@ -137,8 +140,7 @@ TokenStream::TokenStream(const Problem& problem, const Work& work)
   }
 }
 
-DELTARULE_INLINE void TokenStream::read_scalar_decays(int64_t first, int count,
-                                                      TokenScalars& decays) const {
+void TokenStream::read_scalar_decays(int64_t first, int count, TokenScalars& decays) const {
   read_scalars(g_, first, count, decays, [this](Floats raw) {
     return decay_of(problem_, raw, gate_rate_, broadcast(gate_bias_[0]));
   });
@@ -244,8 +246,7 @@ void TokenStream::write_outputs(int64_t first, int column, const ValueTile& outp
   });
 }
 
-void TokenStream::read_unscaled(int64_t first, Token* tokens, ScalarFactors& factors) const {
-  read_scalar_decays(first, kChunkTokens, factors.decay);
+void TokenStream::read_unscaled(int64_t first, Token* tokens, RowFactors& factors) const {
   constexpr int kNorms = 2 * kChunkTokens;
   Floats squares[kNorms];
   for (int token = 0; token < kChunkTokens; ++token) {

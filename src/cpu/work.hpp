@@ -35,7 +35,8 @@ struct Work {
 // head alone would need a new page translation for every row.
 inline constexpr int kMostGroupHeads = 4;
 
-// The same columns of `heads` consecutive heads.
+// The same columns of `heads` consecutive heads. With scalar gates they are counted, `first.head`
+// too, in the order that puts the value heads of one q/k head side by side.
 struct HeadGroup {
   Work first;
   int32_t heads = 1;
