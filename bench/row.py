@@ -141,8 +141,11 @@ class Row:
         options: Inputs = {"output_final_state": True}
         if self.in_place:
             options = {"final_state": inputs["initial_state"]}
-        if self.threads:  # on a CPU, fresh memory would add its page faults to the time
-            options |= {"out": torch.empty_like(inputs["v"]), "threads": self.threads}
+        if self.threads:
+            options["threads"] = self.threads
+        # On a CPU, fresh memory would add its page faults to the time.
+        if self.threads and not inputs["v"].requires_grad:
+            options["out"] = torch.empty_like(inputs["v"])
         keywords = inputs | options
         return lambda: deltarule.gated_delta_rule(**keywords)
 

@@ -82,6 +82,7 @@ def test_every_kind_of_input_passes_its_check(options, variant, device):
 
 @pytest.mark.parametrize("variant", ["gdn", "gdn2"])
 def test_backward_rows_pass_their_check(variant, device):
-    row = BackwardRow("test", variant, (2, 4), (70, 70), device=device, timing="eager")
+    options = {"device": device, "timing": "eager", "threads": 1 if device == "cpu" else None}
+    row = BackwardRow("test", variant, (2, 4), (70, 70), **options)
     ours = measure(row, [])().measurements[OURS]
     assert ours.microseconds and ours.error <= row.bound
