@@ -1,5 +1,5 @@
-// A first sweep keeps the state before each stretch. The second goes through the stretches from
-// last to first, replays each one's chunks to get their states, and goes back over them.
+// A first sweep keeps U, and the state before each stretch. The second goes through the stretches
+// from last to first, replays each one's chunks to get their states, and goes back over them.
 #include "cpu/backward/stretch_sums.hpp"
 #include "cpu/simd/convert.hpp"
 
@@ -17,6 +17,10 @@ struct Scratch {
 
 int64_t stretch_count(int64_t length) { return (length + kStretch - 1) / kStretch; }
 
+int64_t kept_floats(const StateShape& shape) {
+  return shape.transposed_floats() + int64_t{kStretch} * shape.values;
+}
+
 class GroupSweep {
  public:
   GroupSweep(const Problem& problem, const Gradients& gradients, const Group& group, void* scratch)
@@ -33,7 +37,7 @@ class GroupSweep {
       const Work work = work_of(sibling);
       read_state(gradients_.final_state, work, adjoint(sibling));
       if (gradients_.needs_states() && stretches_ > 0) {
-        keep_starts(work, sibling);
+        keep_stretches(work, sibling);
       }
     }
     for (int64_t stretch = stretches_ - 1; stretch >= 0; --stretch) {
@@ -50,15 +54,20 @@ class GroupSweep {
   }
 
  private:
-  // One for each chunk of a stretch, and then the adjoint's.
+  // The adjoint's, and then one for each later chunk of a stretch.
   [[nodiscard]] float* transposed(int index) const {
     return reinterpret_cast<float*>(&scratch_ + 1) + index * shape_.transposed_floats();
   }
   [[nodiscard]] float* adjoint(int sibling) const {
-    return transposed(kStretchChunks + 1) + sibling * shape_.floats();
+    return transposed(kStretchChunks) + sibling * shape_.floats();
   }
-  [[nodiscard]] float* start(int64_t stretch, int sibling) const {
-    return adjoint(sibling) + (stretch + 1) * siblings_ * shape_.floats();
+  [[nodiscard]] float* running_state() const { return adjoint(siblings_); }
+  // The transposed state before a stretch, which its U follows.
+  [[nodiscard]] float* kept(int64_t stretch, int sibling) const {
+    return adjoint(siblings_ + 1) + (stretch * siblings_ + sibling) * kept_floats(shape_);
+  }
+  [[nodiscard]] float* kept_update(int64_t stretch, int sibling, int row) const {
+    return kept(stretch, sibling) + shape_.transposed_floats() + int64_t{row} * shape_.values;
   }
 
   [[nodiscard]] Work work_of(int sibling) const {
@@ -103,16 +112,24 @@ class GroupSweep {
     fold_decays(shape_.keys, replay.chunk);
   }
 
-  void keep_starts(const Work& work, int sibling) {
+  void copy_values(const float* row, float* copy) const {
+    for (int column = 0; column < shape_.values; column += kLanes) {
+      store(copy + column, load(row + column));
+    }
+  }
+
+  void keep_stretches(const Work& work, int sibling) {
     const TokenStream stream(problem_, work);
-    read_state(problem_.initial_state, work, start(0, sibling));
-    for (int64_t stretch = 1; stretch < stretches_; ++stretch) {
-      float* state = start(stretch, sibling);
-      __builtin_memcpy(state, start(stretch - 1, sibling), shape_.floats() * sizeof(float));
-      for (int64_t first = (stretch - 1) * kStretch; first < stretch * kStretch;
-           first += kChunkTokens) {
-        read_chunk(stream, first, scratch_.replays[0]);
-        advance_state(shape_, scratch_.replays[0], state);
+    Replay& replay = scratch_.replays[0];
+    read_state(problem_.initial_state, work, running_state());
+    for (int64_t stretch = 0; stretch < stretches_; ++stretch) {
+      shape_.transpose(running_state(), kept(stretch, sibling));
+      for (int row = 0; row < tokens_from(stretch * kStretch, kStretch); row += kChunkTokens) {
+        read_chunk(stream, stretch * kStretch + row, replay);
+        advance_state(shape_, replay, running_state());
+        for (int index = 0; index < kChunkTokens; ++index) {
+          copy_values(replay.update[index], kept_update(stretch, sibling, row + index));
+        }
       }
     }
   }
@@ -136,11 +153,18 @@ class GroupSweep {
     const int rows = tokens_from(place.first, kStretch);
     const int chunks = (rows + kChunkTokens - 1) / kChunkTokens;
     const bool needs_states = gradients_.needs_states();
+    const auto state_before = [&](int chunk) {
+      return chunk == 0 ? kept(stretch, sibling) : transposed(chunk);
+    };
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      read_chunk(stream, place.first + int64_t{chunk} * kChunkTokens, scratch_.replays[chunk]);
-      if (needs_states) {
-        shape_.transpose(start(stretch, sibling), transposed(chunk));
-        advance_state(shape_, scratch_.replays[chunk], start(stretch, sibling));
+      Replay& replay = scratch_.replays[chunk];
+      read_chunk(stream, place.first + int64_t{chunk} * kChunkTokens, replay);
+      for (int index = 0; needs_states && index < kChunkTokens; ++index) {
+        copy_values(kept_update(stretch, sibling, chunk * kChunkTokens + index),
+                    replay.update[index]);
+      }
+      if (needs_states && chunk + 1 < chunks) {
+        replay_transposed(shape_, replay, state_before(chunk), transposed(chunk + 1));
       }
     }
     for (int chunk = chunks - 1; chunk >= 0; --chunk) {
@@ -148,12 +172,11 @@ class GroupSweep {
       const int first_row = chunk * kChunkTokens;
       read_d_out(work, place.first + first_row);
       if (needs_states) {
-        shape_.transpose(adjoint(sibling), transposed(kStretchChunks));
+        shape_.transpose(adjoint(sibling), transposed(0));
       }
       retreat_adjoint(shape_, replay.chunk, scratch_.gradients, adjoint(sibling));
       if (needs_states) {
-        find_key_gradients(shape_, replay, transposed(chunk), transposed(kStretchChunks),
-                           scratch_.gradients);
+        find_key_gradients(shape_, replay, state_before(chunk), transposed(0), scratch_.gradients);
         for (int index = 0; index < smaller(kChunkTokens, rows - first_row); ++index) {
           scratch_.sums.add(place, first_row + index, replay.tokens[index], scratch_.gradients,
                             index);
@@ -178,9 +201,10 @@ class GroupSweep {
 
 size_t group_scratch_bytes(const Problem& problem, int64_t longest) {
   const StateShape shape(problem);
-  const int64_t states = (stretch_count(longest) + 1) * (problem.value_heads / problem.qk_heads);
-  return sizeof(Scratch) + sizeof(float) * ((kStretchChunks + 1) * shape.transposed_floats() +
-                                            states * shape.floats());
+  const int64_t siblings = problem.value_heads / problem.qk_heads;
+  return sizeof(Scratch) + sizeof(float) * (kStretchChunks * shape.transposed_floats() +
+                                            (siblings + 1) * shape.floats() +
+                                            stretch_count(longest) * siblings * kept_floats(shape));
 }
 
 void run_group(const Problem& problem, const Gradients& gradients, const Group& group,

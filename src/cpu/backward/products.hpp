@@ -56,6 +56,10 @@ struct alignas(kCacheLine) ChunkGradients {
 // Finds U, and moves `state` past the chunk.
 void advance_state(const StateShape& shape, Replay& replay, float* state);
 
+// From the transposed state before a chunk whose U is known, to the one after it.
+void replay_transposed(const StateShape& shape, const Replay& replay, const float* before,
+                       float* after);
+
 // Finds dR, and moves `adjoint` back to before the chunk.
 void retreat_adjoint(const StateShape& shape, const Chunk& chunk, ChunkGradients& gradients,
                      float* adjoint);

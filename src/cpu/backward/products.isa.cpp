@@ -137,6 +137,26 @@ void advance_state(const StateShape& shape, Replay& replay, float* state) {
   }
 }
 
+void replay_transposed(const StateShape& shape, const Replay& replay, const float* before,
+                       float* after) {
+  const int64_t pitch = shape.transposed_pitch();
+  for (int value = 0; value < shape.values; value += kTileRows) {
+    for (int strip = 0; strip < shape.keys; strip += kTileColumns) {
+      const int64_t corner = value * pitch + strip;
+      Tile<> tile;
+      tile.for_each([&](int64_t row, int64_t column, Floats& sum) DELTARULE_INLINE_LAMBDA {
+        sum = load(before + corner + row * pitch + column) *
+              load(replay.chunk.decay + strip + column);
+      });
+      tile.add_product(replay.update[0] + value, 1, kRowFloats, replay.chunk.tokens[0].key + strip,
+                       kTokenFloats, kChunkTokens);
+      tile.for_each([&](int64_t row, int64_t column, Floats& sum) DELTARULE_INLINE_LAMBDA {
+        store(after + corner + row * pitch + column, sum);
+      });
+    }
+  }
+}
+
 void retreat_adjoint(const StateShape& shape, const Chunk& chunk, ChunkGradients& gradients,
                      float* adjoint) {
   for (int strip = 0; strip < shape.values; strip += kTileColumns) {
