@@ -1,6 +1,7 @@
 #include "plan/step.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "core/drafts.hpp"
 
@@ -50,11 +51,11 @@ bool is_vectorised(const Problem& problem) {
   const GatedNorm& norm = problem.serving.norm;
   return ((problem.key_dim | problem.value_dim | problem.token_state_stride) & 3) == 0 &&
          problem.key_dim <= kMostVectorisedKeys &&
-         std::ranges::all_of(std::initializer_list{&problem.q, &problem.k, &problem.v, &problem.g,
-                                                   &problem.beta, &problem.w, &norm.gate},
+         std::ranges::all_of(std::array{&problem.q, &problem.k, &problem.v, &problem.g,
+                                        &problem.beta, &problem.w, &norm.gate},
                              [](const TokenView* view) { return is_aligned(*view); }) &&
-         std::ranges::all_of(std::initializer_list{&problem.initial_state, &problem.final_state,
-                                                   &problem.token_states, &problem.checkpoints},
+         std::ranges::all_of(std::array{&problem.initial_state, &problem.final_state,
+                                        &problem.token_states, &problem.checkpoints},
                              is_aligned_pool) &&
          (bias.channel_stride == 0 ||
           (bias.channel_stride == 1 && is_aligned(bias.data, bias.dtype, bias.head_stride))) &&
