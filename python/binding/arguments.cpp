@@ -162,6 +162,7 @@ int32_t read_isa(nb::handle value, const char* name) {
 deltarule_args read_arguments(Call& call, const nb::tuple& inputs, const nb::dict& options) {
   deltarule_args args{};
   args.struct_size = sizeof(args);
+  args.flags = DELTARULE_KNOWN_POINTERS;  // DLPack names each tensor's device, and `call` checks it
   if (inputs.size() != std::size(kInputs)) {
     raise_value("inputs", "(q, k, v, g, beta, w)", std::to_string(inputs.size()) + " items");
   }

@@ -9,7 +9,8 @@ namespace {
 
 constexpr uint32_t kKnownFlags = DELTARULE_L2_NORM_QK | DELTARULE_HAS_SCALE |
                                  DELTARULE_HAS_PADDING_SLOT | DELTARULE_HAS_GATE_CAP |
-                                 DELTARULE_HAS_STATE_LIMIT | DELTARULE_INVARIANT;
+                                 DELTARULE_HAS_STATE_LIMIT | DELTARULE_INVARIANT |
+                                 DELTARULE_KNOWN_POINTERS;
 
 bool has(const deltarule_args& args, deltarule_flag flag) { return (args.flags & flag) != 0; }
 
@@ -198,6 +199,7 @@ Status check_tokens(const deltarule_args& args, Problem& problem, Regions& regio
   DELTARULE_TRY(check_gate_parameters(args, problem));
   DELTARULE_TRY(check_numbers(args, problem));
   DELTARULE_TRY(check_packing(args, problem));
+  regions.known_places = has(args, DELTARULE_KNOWN_POINTERS);
   regions.add("q", args.q, Access::kRead);
   regions.add("k", args.k, Access::kRead);
   regions.add("v", args.v, Access::kRead);

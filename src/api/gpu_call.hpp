@@ -30,7 +30,7 @@ Status run_on_gpu(const deltarule_context& context, const Chip& chip, size_t ali
   if constexpr (gpu::kHasCuda) {
     gpu::DeviceScope scope;
     DELTARULE_TRY(scope.enter(context.device_index));
-    for (const Region& region : regions.all()) {
+    for (const Region& region : regions.known_places ? std::span<const Region>() : regions.all()) {
       DELTARULE_TRY(gpu::check_pointer(region.name, region.tensor->data, context.device_index,
                                        context.stream));
     }

@@ -32,6 +32,8 @@ class Regions {
 
   [[nodiscard]] std::span<const Region> all() const { return {regions_.data(), count_}; }
 
+  bool known_places = false;  // the caller vouches that each tensor lies on the call's device
+
  private:
   static constexpr size_t kCapacity = 64;  // more than any entry point has tensors
 

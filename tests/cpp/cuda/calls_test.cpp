@@ -127,6 +127,13 @@ TEST_P(GpuCalls, TheFirstCudaCallOfAThreadMayBeOurs) {
   expect_right(call, ragged_);
 }
 
+TEST_P(GpuCalls, KnownPointersChangeNoResult) {
+  PackedCall call(DELTARULE_CUDA, GetParam(), ragged_);
+  call.args.flags |= DELTARULE_KNOWN_POINTERS;
+  forward(call.args, call.context);
+  expect_right(call, ragged_);
+}
+
 TEST_P(GpuCalls, BadMemoryIsRefusedBeforeAnythingIsWritten) {
   const PackedCall call(DELTARULE_CUDA, GetParam(), ragged_);
   const Floats untouched = call.final_state.read();
