@@ -208,10 +208,13 @@ __device__ __forceinline__ void write_run(const Tile& slab, int channel,
   }
 }
 
-template <int kWidth>
-__device__ __forceinline__ void store_slab(const Tile& slab, const Rows& rows, int offset,
+template <typename Element>
+__device__ __forceinline__ void store_slab(const Tile& slab, const TokenView& view, int64_t first,
                                            int length) {
-  store_rows<kChunk, kWidth / kCopyBytes>(slab, {rows.data + offset, rows.stride, kWidth}, length);
+  constexpr int kWidth = kSlabWidth<Element>;
+  auto* data = reinterpret_cast<std::byte*>(static_cast<Element*>(view.data) + first);
+  store_rows<kChunk, kWidth / kCopyBytes>(
+      slab, {data, view.token_stride * int64_t{sizeof(Element)}, kWidth}, length);
 }
 
 __device__ __forceinline__ void gather_sums(const ChannelSums& sums, Gram& gram) {
@@ -238,6 +241,11 @@ __device__ __forceinline__ void gather_sums(const ChannelSums& sums, Gram& gram)
 #pragma unroll
   for (int parity = 0; parity < 2; ++parity) {
     const int other_run = 2 * quad_lane() + parity;
+    const bool of_queries = other_run < quad_index();
+    float* corner = of_queries ? &gram.query_key[first_token][kRun * other_run]
+                               : &gram.key_key[kRun * other_run][first_token];
+    const int token_step = of_queries ? Gram::kPitch : 1;
+    const int column_step = of_queries ? 1 : Gram::kPitch;
     const int apart = other_run ^ quad_index();  // its highest bit is the round that joined them
 #pragma unroll
     for (int index = 0; index < kRun * kRun; ++index) {
@@ -248,10 +256,8 @@ __device__ __forceinline__ void gather_sums(const ChannelSums& sums, Gram& gram)
       };
       const float within_half = apart >= 2 ? in_round(1) : in_round(0);
       const float sum = apart >= 4 ? in_round(2) : within_half;
-      if (other_run < quad_index()) {
-        gram.query_key[first_token + token][kRun * other_run + column] = sum;
-      } else if (other_run > quad_index()) {
-        gram.key_key[kRun * other_run + column][first_token + token] = sum;
+      if (other_run != quad_index()) {
+        corner[token * token_step + column * column_step] = sum;
       }
     }
   }
@@ -272,8 +278,9 @@ struct Slabs {
         betas{problem.beta, decays.data + slab_bytes(kSlabWidth<float>)} {}
 
   static int bytes(const Problem& problem) {
-    return 2 * slab_bytes(kSlabWidth<Element>) +
-           (problem.beta.per_channel ? 2 : 1) * slab_bytes(kSlabWidth<float>);
+    const int betas = problem.beta.dtype == DELTARULE_F32 ? kSlabWidth<float> : kSlabWidth<Element>;
+    return 2 * slab_bytes(kSlabWidth<Element>) + slab_bytes(kSlabWidth<float>) +
+           (problem.beta.per_channel ? slab_bytes(betas) : 0);
   }
 
   // Narrower rows than the decays' own overwrite only channels that have been read.
@@ -347,40 +354,65 @@ __device__ __forceinline__ void take_channels(const Problem& problem, const Slab
   }
 }
 
+// In shared memory, before the slabs: the sums leave no registers for it.
+struct alignas(16) ChunkPlaces {
+  Rows keys, queries, decays, betas;
+  int64_t first_decayed;  // an element of each of the three decayed tensors
+  float* chunk_decays;
+};
+
 // Also writes the decayed rows and `chunk_decays`. Returns the largest log decay that this lane
-// saw.
+// saw. A `second_slabs` that is not zero is the offset of room into which the next slabs load
+// meanwhile.
 template <typename Element>
 __device__ __forceinline__ float form_channel_gram(const Problem& problem,
                                                    const Workspace& workspace,
                                                    const ChunkHead& chunk, std::byte* scratch,
-                                                   float* chunk_decays) {
+                                                   int second_slabs, float* chunk_decays) {
   constexpr int kWidth = kSlabWidth<Element>;
   const int length = chunk.rows.length;
-  const Slabs<Element> slabs(problem, scratch);
-  const Rows keys = chunk.of(problem.k, problem.key_dim);
-  const Rows queries = chunk.of(problem.q, problem.key_dim);
-  const Rows decays = chunk.of(problem.g, problem.g.per_channel ? problem.key_dim : 0);
-  const Rows betas = chunk.of(problem.beta, problem.beta.per_channel ? problem.key_dim : 0);
-  const Rows erasing_out = chunk.of(workspace.erasing_keys, 0);
-  const Rows queries_out = chunk.of(workspace.queries, 0);
-  const Rows writing_out = chunk.of(workspace.writing_keys, 0);
-  prefetch_rows(keys, length);
-  prefetch_rows(queries, length);
-  prefetch_rows(decays, length);
-  prefetch_rows(betas, length);
+  auto& rows = *reinterpret_cast<ChunkPlaces*>(scratch);
+  if (lane_index() == 0) {
+    rows = {chunk.of(problem.k, problem.key_dim),
+            chunk.of(problem.q, problem.key_dim),
+            chunk.of(problem.g, problem.g.per_channel ? problem.key_dim : 0),
+            chunk.of(problem.beta, problem.beta.per_channel ? problem.key_dim : 0),
+            workspace.queries.offset(chunk.rows.batch, chunk.rows.first_row, chunk.head),
+            chunk_decays};
+  }
+  __syncwarp();
+  const auto slabs_of = [&](int first_key) {
+    return Slabs<Element>(
+        problem, scratch + sizeof(ChunkPlaces) + (first_key & kSlabKeys ? second_slabs : 0));
+  };
+  if (second_slabs == 0) {
+    prefetch_rows(rows.decays, length);
+    prefetch_rows(rows.betas, length);
+  }
+  prefetch_rows(rows.keys, length);
+  prefetch_rows(rows.queries, length);
 
   ChannelSums sums = {};
   float largest = 0;
+  const int lead = second_slabs == 0 ? 0 : kSlabKeys;
 #pragma unroll 1
-  for (int first_key = 0; first_key < problem.key_dim; first_key += kSlabKeys) {
-    const int offset = first_key * static_cast<int>(sizeof(Element));
-    load_slab<kWidth>(slabs.keys.data, keys, offset, length);
-    load_slab<kWidth>(slabs.queries.data, queries, offset, length);
-    slabs.decays.load(decays, first_key, length);
-    if (problem.beta.per_channel) {
-      slabs.betas.load(betas, first_key, length);
+  for (int first_key = -lead; first_key < problem.key_dim; first_key += kSlabKeys) {
+    if (const int next_key = first_key + lead; next_key < problem.key_dim) {
+      const Slabs<Element> next = slabs_of(next_key);
+      load_slab<kWidth>(next.keys.data, rows.keys, next_key * sizeof(Element), length);
+      load_slab<kWidth>(next.queries.data, rows.queries, next_key * sizeof(Element), length);
+      next.decays.load(rows.decays, next_key, length);
+      if (problem.beta.per_channel) {
+        next.betas.load(rows.betas, next_key, length);
+      }
     }
-    wait_for_slabs();
+    ptx::commit_copies();
+    if (first_key < 0) {
+      continue;
+    }
+    lead == 0 ? ptx::wait_copies<0>() : ptx::wait_copies<1>();
+    __syncwarp();
+    const Slabs<Element> slabs = slabs_of(first_key);
 #pragma unroll 1
     for (int channel = kRun * quad_lane(); channel < kSlabKeys; channel += 4 * kRun) {
       RunValues log2_decays;
@@ -388,12 +420,14 @@ __device__ __forceinline__ float form_channel_gram(const Problem& problem,
       if (problem.g.present()) {
         largest = fmaxf(largest, activate_decays(problem, chunk, first_key + channel, log2_decays));
       }
-      take_channels<Element>(problem, slabs, channel, log2_decays, sums, chunk_decays + first_key);
+      take_channels<Element>(problem, slabs, channel, log2_decays, sums,
+                             rows.chunk_decays + first_key);
     }
     __syncwarp();
-    store_slab<kWidth>(slabs.erasing_keys(), erasing_out, offset, length);
-    store_slab<kWidth>(slabs.queries, queries_out, offset, length);
-    store_slab<kWidth>(slabs.keys, writing_out, offset, length);
+    store_slab<Element>(slabs.erasing_keys(), workspace.erasing_keys,
+                        rows.first_decayed + first_key, length);
+    store_slab<Element>(slabs.queries, workspace.queries, rows.first_decayed + first_key, length);
+    store_slab<Element>(slabs.keys, workspace.writing_keys, rows.first_decayed + first_key, length);
     __syncwarp();
   }
   gather_sums(sums, *reinterpret_cast<Gram*>(scratch));

@@ -93,7 +93,7 @@ __global__ __launch_bounds__(
     (kPerChannel ? 8 : 16) /
         kPrepareWarps) void prepare_chunks(const __grid_constant__ Problem problem,
                                            const __grid_constant__ Workspace workspace,
-                                           int scratch_bytes) {
+                                           int scratch_bytes, int second_slabs) {
   ptx::wait_for_prior_grid();
   const int siblings = kPerChannel ? 1 : workspace.siblings;
   const int families = problem.value_heads / siblings;
@@ -119,7 +119,8 @@ __global__ __launch_bounds__(
     float largest_gate = 0;
     int written_decays = 0;
     if constexpr (kPerChannel) {
-      largest_gate = form_channel_gram<Element>(problem, workspace, chunk, scratch, chunk_decays);
+      largest_gate = form_channel_gram<Element>(problem, workspace, chunk, scratch, second_slabs,
+                                                chunk_decays);
       written_decays = ceil_div(problem.key_dim, kSlabKeys) * kSlabKeys;
     } else if (sibling == 0) {
       form_scalar_gram<Element>(problem, chunk, scratch);
@@ -146,8 +147,12 @@ __global__ __launch_bounds__(
 template <typename Element>
 Status launch_prepare(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
   const bool per_channel = problem.variant != Variant::kScalar;
+  const int slabs = per_channel ? Slabs<Element>::bytes(problem) : kScalarSlabsBytes;
+  // Registers let a multiprocessor hold two blocks, and a second set of slabs must not cost one.
+  const int second_slabs =
+      per_channel && 2 * kPrepareWarps * 2 * slabs < queue.chip.shared_bytes ? slabs : 0;
   const int scratch_bytes = std::max<int>(
-      sizeof(RecordScratch), per_channel ? Slabs<Element>::bytes(problem) : kScalarSlabsBytes);
+      sizeof(RecordScratch), slabs + second_slabs + (per_channel ? sizeof(ChunkPlaces) : 0));
   const auto tasks =
       static_cast<unsigned>(workspace.chunks * (problem.value_heads / workspace.siblings));
   const gpu::Grid grid = {.blocks = ceil_div<unsigned>(tasks, kPrepareWarps),
@@ -155,7 +160,7 @@ Status launch_prepare(const Problem& problem, const Workspace& workspace, const 
                           .shared_bytes = static_cast<size_t>(kPrepareWarps * scratch_bytes),
                           .overlaps_prior = true};
   return gpu::launch(per_channel ? prepare_chunks<Element, true> : prepare_chunks<Element, false>,
-                     grid, queue, problem, workspace, scratch_bytes);
+                     grid, queue, problem, workspace, scratch_bytes, second_slabs);
 }
 
 }  // namespace deltarule::detail::sm80

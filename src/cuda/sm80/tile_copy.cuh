@@ -72,8 +72,9 @@ __device__ __forceinline__ void load_rows(const Tile& tile, const Rows& source, 
   }
   constexpr int kRowStep = 32 / kRowLanes;
   constexpr int kByteStep = kRowLanes * kCopyBytes;
-  const int lane_row = lane_index() / kRowLanes;
-  const int lane_byte = lane_index() % kRowLanes * kCopyBytes;
+  const int lane = ptx::lane_index();  // anew, or its addresses stay in registers between calls
+  const int lane_row = lane / kRowLanes;
+  const int lane_byte = lane % kRowLanes * kCopyBytes;
 #pragma unroll kUnroll
   for (int byte = 0; byte < tile.width; byte += kByteStep) {
     const int present_rows = byte + lane_byte < source.width ? count - lane_row : 0;
@@ -97,9 +98,10 @@ __device__ __forceinline__ void store_rows(const Tile& tile, const Rows& destina
     return;
   }
   constexpr int kRowStep = 32 / kRowLanes;
-  const int lane_row = lane_index() / kRowLanes;
+  const int lane = ptx::lane_index();
+  const int lane_row = lane / kRowLanes;
 #pragma unroll 1
-  for (int byte = lane_index() % kRowLanes * kCopyBytes; byte < destination.width;
+  for (int byte = lane % kRowLanes * kCopyBytes; byte < destination.width;
        byte += kRowLanes * kCopyBytes) {
     std::byte* to = destination.row(lane_row) + byte;
 #pragma unroll

@@ -20,8 +20,8 @@ __device__ __forceinline__ bool is_in_range(const uint32_t (&operands)[kSteps][4
   }
   const uint32_t bits =
       gpu::pair_bits(__hadd2(__hadd2(sums[0], sums[1]), __hadd2(sums[2], sums[3])));
-  return __reduce_max_sync(kFullWarp, max(bits & 0xffffU, bits >> 16U)) - kLeastSum <
-         kInfinity - kLeastSum;
+  const uint32_t sum = max(bits & 0xffffU, bits >> 16U);
+  return (__any_sync(kFullWarp, sum >= kLeastSum) & __all_sync(kFullWarp, sum < kInfinity)) != 0;
 }
 
 // Makes left operands of accumulators. fp16 ones that would leave its range are scaled by a power

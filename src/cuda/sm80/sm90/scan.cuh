@@ -19,6 +19,9 @@ __global__ __launch_bounds__(32 * kMostWarps<Element, kPanels>,
                                                      const __grid_constant__ Workspace workspace) {
   const ScanShape& shape = workspace.scan;
   ptx::wait_for_prior_grid();
+  if (problem.stepped_length >= 0) {
+    ptx::allow_next_grid();
+  }
   const ScanTask task = begin_task(problem, shape);
   if (task.sequence.skipped) {
     return;
@@ -33,8 +36,7 @@ __global__ __launch_bounds__(32 * kMostWarps<Element, kPanels>,
   }
   __syncthreads();
   const int32_t chunk = task.first_chunk(workspace);
-  // The shuffle tells the compiler that a warp agrees, so descriptors stay in uniform registers.
-  const int warp = __shfl_sync(kFullWarp, warp_index(), 0);
+  const int warp = in_step(warp_index());
   if (warp < shape.strips) {
     carry_state<Element, kPanels>(problem, shape, task.sequence.read_slot, chunk != kUnprepared,
                                   warp);

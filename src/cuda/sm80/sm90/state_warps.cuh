@@ -23,6 +23,10 @@ __device__ __forceinline__ void zero_rows_from(const RingStage& stage, int row, 
   ptx::sync_threads(kZeroedBarrier, 32 * strips);
 }
 
+// These tell the compiler that a warp agrees, so descriptors stay in uniform registers.
+__device__ __forceinline__ bool in_step(bool value) { return __any_sync(kFullWarp, value) != 0; }
+__device__ __forceinline__ int in_step(int value) { return __shfl_sync(kFullWarp, value, 0); }
+
 template <typename Element, int kPanels>
 __device__ __forceinline__ void carry_state(const Problem& problem, const ScanShape& shape,
                                             int64_t read_slot, bool prepared, int strip) {
@@ -38,41 +42,46 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
     initial.load<float>(state);
   }
 
-  int next_tokens = 0;
-  bool next_steps = false;
-  const auto receive = [&](const RingStage& next) {
+  // A full chunk that needs nothing but its products.
+  const auto arrives_plain = [prepared](const RingStage& next) {
     next.head().loaded.wait(next.lap());
-    next_tokens = next.head().note.tokens;
-    next_steps = next.record().grows != 0 || !prepared;
+    return prepared & (next.head().note.tokens == kChunk) & (next.record().grows == 0);
   };
-  receive(stage);
+  arrives_plain(stage);
 #pragma unroll 1
   for (;; stage = stage.next()) {
-    const int tokens = next_tokens;
-    int64_t slot = -1;
-    const auto look_ahead = [&] {
-      slot = stage.head().note.slot;
-      receive(stage.next());
-    };
-    bool steps = next_steps;
-    if (tokens > 0 && !steps) [[likely]] {
-      if (tokens < kChunk) [[unlikely]] {
+    const int tokens = in_step(stage.head().note.tokens);
+    bool steps = tokens == 0 || in_step(!prepared || stage.record().grows != 0);
+    if (!steps) {
+      if (tokens < kChunk) {
         zero_rows_from(stage, tokens, shape.strips);
       }
-      if constexpr (kIsFloat<Element>) {
-        steps = !multiply_split_chunk(problem, stage, first_column, state, look_ahead);
-      } else {
-        multiply_narrow_chunk<Element>(problem, stage, first_column, state, look_ahead);
+      // A lone warp pays for every branch, so the hot loop has few.
+#pragma unroll 1
+      for (;; stage = stage.next()) {
+        bool goes_on = false;
+        const auto look_ahead = [&] {
+          goes_on = in_step(
+              static_cast<bool>(arrives_plain(stage.next()) & (stage.head().note.slot < 0)));
+        };
+        if constexpr (kIsFloat<Element>) {
+          steps = !multiply_split_chunk(problem, stage, first_column, state, look_ahead);
+        } else {
+          multiply_narrow_chunk<Element>(problem, stage, first_column, state, look_ahead);
+        }
+        if (!goes_on) {
+          break;
+        }
+        stage.head().computed.arrive();
       }
     }
-    if (tokens == 0) [[unlikely]] {
-      slot = stage.head().note.slot;
-    } else if (steps) [[unlikely]] {
+    if (steps && tokens > 0) {
       step_tokens<Element>(problem, stage, own_column(), state);
-      look_ahead();
+      arrives_plain(stage.next());
     }
+    const int64_t slot = stage.head().note.slot;
     stage.head().computed.arrive();
-    if (slot >= 0) [[unlikely]] {
+    if (in_step(slot >= 0)) {
       const StateView& view = tokens > 0 ? problem.checkpoints : problem.final_state;
       const StoredTiles tiles(problem, view, stage.head().slice, own_column(), slot);
       if (view.dtype == DELTARULE_BF16) {
