@@ -216,7 +216,7 @@ __device__ __forceinline__ Head head_of_block(const Problem& problem, const Head
   const int block = static_cast<int>(blockIdx.x);
   if (plan.cluster_heads > 1 && problem.q.head_divisor == 1) {
     const int key_head = block / plan.cluster_heads;
-    return {block % plan.cluster_heads * problem.qk_heads + key_head, key_head};
+    return {sibling_head(problem.q, key_head, block % plan.cluster_heads), key_head};
   }
   return {block, problem.q.head_of(block)};
 }
