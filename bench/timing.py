@@ -34,7 +34,10 @@ def time_row(row: Row, runs: Sequence[Run]) -> float:
             torch.cuda.empty_cache()  # each graph has a memory pool of its own
     if row.timing == "host":
         return _host_time(runs[0])
-    return statistics.median(_wall_times(runs, row.device))
+    # A model enters autograd's device thread once for all of its layers. Once a call, waking that
+    # thread and back can take longer than the kernels do.
+    with torch.autograd.set_multithreading_enabled(False):
+        return statistics.median(_wall_times(runs, row.device))
 
 
 def _graph_time(runs: Sequence[Run]) -> float:
