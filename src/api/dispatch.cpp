@@ -52,13 +52,12 @@ Status launch_on_gpu(const Problem& problem, const CudaPlan& plan, const gpu::Qu
   if (plan.kernel == CudaKernel::kStep) {
     return gpu::launch_step(problem, queue);
   }
-  if (plan.stepped_length >= 0) {
-    DELTARULE_TRY(gpu::launch_step(problem, queue, plan.stepped_length));
-  }
   Problem prompts = problem;
   prompts.stepped_length = plan.stepped_length;
-  return plan.kernel == CudaKernel::kSm90Chunked ? gpu::launch_sm90(prompts, plan.sm90, queue)
-                                                 : gpu::launch_sm80(prompts, plan.sm80, queue);
+  DELTARULE_TRY(plan.kernel == CudaKernel::kSm90Chunked
+                    ? gpu::launch_sm90(prompts, plan.sm90, queue)
+                    : gpu::launch_sm80(prompts, plan.sm80, queue));
+  return plan.stepped_length < 0 ? Status{} : gpu::launch_step(problem, queue, plan.stepped_length);
 }
 #endif
 

@@ -15,7 +15,8 @@ struct Queue {
   Chip chip;
 };
 
-// Leaves alone the sequences of more than `longest` tokens.
+// Leaves alone the sequences of more than `longest` tokens. With such a limit it must follow
+// the prefill of the others, and runs beside it.
 Status launch_step(const Problem& problem, const Queue& queue, int64_t longest = INT64_MAX);
 Status launch_sm80(const Problem& problem, const Sm80Plan& plan, const Queue& queue);
 Status launch_sm90(const Problem& problem, const Sm90Plan& plan, const Queue& queue);

@@ -38,7 +38,8 @@ bool has_no_tokens(const Problem& problem) {
 
 bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, CudaPlan& plan) {
   const bool hopper = isa != DELTARULE_ISA_SM80 && chip.capability == 90;
-  if (hopper && sm90_accepts(problem, chip)) {
+  if (hopper && sm90_accepts(problem, chip) &&
+      !(sm90_pads_too_much(problem, chip) && sm80_accepts(problem, chip))) {
     plan.kernel = CudaKernel::kSm90Chunked;
     plan.sm90 = plan_sm90(problem, chip);
     plan.workspace_bytes = plan.sm90.workspace_bytes;

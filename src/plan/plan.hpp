@@ -25,7 +25,7 @@ inline constexpr size_t kWorkspaceAlignment = 256;
 struct CudaPlan {
   CudaKernel kernel = CudaKernel::kStep;
   size_t workspace_bytes = 0;   // from a pointer aligned to kWorkspaceAlignment
-  int64_t stepped_length = -1;  // as Problem's: the step kernel runs first, and takes those
+  int64_t stepped_length = -1;  // as Problem's: the step kernel takes those, beside the prefill
   Sm80Plan sm80;
   Sm90Plan sm90;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "plan/plan.hpp"
 #include "plan/tiles.hpp"
@@ -22,6 +23,16 @@ bool moves_as_fragments(const StateView& view) {
   return view.slots < kIndexLimit && (view.value_stride == 1 || moves_in_pairs(view));
 }
 
+// The copy engine pads rows with zeros, but per-channel gates do not come through it.
+bool accepts_sizes(const Problem& problem) {
+  constexpr int32_t kUnit = 16;
+  if (problem.variant != Variant::kScalar) {
+    return problem.key_dim == kHeadDim && problem.value_dim == kHeadDim;
+  }
+  return problem.key_dim <= kHeadDim && problem.key_dim % kUnit == 0 &&
+         problem.value_dim % kUnit == 0;
+}
+
 // Per-channel decay is folded into q and k, which only bf16 has the range for.
 bool accepts_gates(const Problem& problem) {
   if (problem.variant == Variant::kScalar) {
@@ -36,7 +47,7 @@ bool accepts_gates(const Problem& problem) {
 }
 
 int32_t most_state_groups(const Problem& problem) {
-  return problem.variant == Variant::kScalar ? 2 : 1;
+  return problem.variant == Variant::kScalar && !has_few_keys(problem) ? 2 : 1;
 }
 
 // The times are those of an H100 SXM; only their ratios matter.
@@ -44,13 +55,20 @@ CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_g
   const int32_t heads = problem.value_heads;
   CostModel model;
   model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
-  if (problem.variant == Variant::kScalar) {
-    model.outputs[0] = {heads * 2, 1.5F, 4.0F};
-    model.outputs[1] = {heads, 2.85F, 6.0F};
+  const auto outputs = [&](int32_t groups, float chunk_us, float item_us) {
+    const int32_t items = heads * column_parts(problem, groups);
+    return sm90::PassCost{items, chunk_us, item_us, std::gcd(items, model.blocks)};
+  };
+  if (has_few_keys(problem)) {
+    model.outputs[0] = outputs(1, 1.2F, 4.0F);
+    model.summaries = {heads * 4, 0.9F, 4.0F};
+  } else if (problem.variant == Variant::kScalar) {
+    model.outputs[0] = outputs(1, 1.5F, 4.0F);
+    model.outputs[1] = outputs(2, 2.85F, 6.0F);
     model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 1.08F : 2.3F, 4.0F};
   } else {
-    model.outputs[0] = {heads * 2, 3.8F, 4.0F};
-    model.summaries = {heads * 4, 3.0F, 4.0F};
+    model.outputs[0] = outputs(1, 3.8F, 4.0F);
+    model.summaries = {heads * 4, 2.7F, 4.0F};
   }
   // Past two waves of segments, more of them cannot fill the chip any better.
   const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);
@@ -81,14 +99,18 @@ Lengths one_long_sequence(const Problem& problem) {
   return {chunks_in(problem.tokens), 1, 1, static_cast<int32_t>(others)};
 }
 
+sm90::Cut cut_into(const Lengths& lengths, int32_t pieces) {
+  sm90::Cut cut{.limit = ceil_div(lengths.longest, pieces)};
+  cut.add(lengths.longest, lengths.count);
+  cut.add(lengths.other, lengths.other_count);
+  return cut;
+}
+
 float fastest_us(const CostModel& model, int32_t groups, const Lengths& lengths, bool split) {
   const int32_t most_pieces = split ? std::min(sm90::kMostPieces, model.boundary_capacity) : 1;
   float fastest = std::numeric_limits<float>::infinity();
   for (int32_t pieces = 1; pieces <= std::max(1, most_pieces); ++pieces) {
-    sm90::Cut cut{.limit = ceil_div(lengths.longest, pieces)};
-    cut.add(lengths.longest, lengths.count);
-    cut.add(lengths.other, lengths.other_count);
-    fastest = std::min(fastest, sm90::predicted_us(model, groups, cut));
+    fastest = std::min(fastest, sm90::predicted_us(model, groups, cut_into(lengths, pieces)));
   }
   return fastest;
 }
@@ -119,13 +141,12 @@ float lead_share(const CostModel& half_heads) {
   return outputs / (2 * outputs - half_heads.summaries.chunk_us);
 }
 
-// Checkpoints cut the leading block's chunks alone, which would show in the bits.
 float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths) {
   constexpr float kCopyUs = 2;
   const CostModel model = cost_model(problem, chip, 1);
   const sm90::PassCost& pass = model.outputs[0];
   if (2 * problem.sequences * pass.items_per_segment > model.blocks ||
-      (problem.invariant && problem.checkpoints.present())) {
+      !may_cut_between_chunks(problem)) {
     return std::numeric_limits<float>::infinity();
   }
   const float chunks = std::ceil(static_cast<float>(lengths.longest) * lead_share(model));
@@ -139,7 +160,8 @@ Sm90Plan shared_plan(const Problem& problem, const Chip& chip) {
   plan.model.outputs[1] = {};
   plan.lead_share = lead_share(plan.model);
   if (problem.initial_state.present()) {
-    plan.workspace_bytes = problem.sequences * problem.value_heads * kStateBytes;
+    plan.workspace_bytes = problem.sequences * problem.value_heads * problem.key_dim *
+                           problem.value_dim * sizeof(float);
   }
   return plan;
 }
@@ -155,6 +177,9 @@ void lay_out_workspace(const Problem& problem, Sm90Plan& plan) {
   plan.segments_at = reserve((problem.sequences + capacity) * sizeof(Sm90Segment));
   plan.summaries_at = reserve(capacity * sizeof(Sm90Segment));
   plan.splits_at = reserve(capacity * sizeof(Sm90Split));
+  const auto blocks = static_cast<size_t>(plan.model.blocks);
+  plan.marks_at = reserve((blocks + 1) * sizeof(Sm90Mark));
+  plan.batons_at = reserve(blocks * kBlockBatons * sizeof(Sm90Baton));
   plan.boundaries_at = reserve(2 * capacity * problem.value_heads * kStateBytes);
   plan.workspace_bytes = used;
 }
@@ -163,13 +188,23 @@ void lay_out_workspace(const Problem& problem, Sm90Plan& plan) {
 
 // The scale joins an exponent, so it must be positive.
 bool sm90_accepts(const Problem& problem, const Chip& /*chip*/) {
-  return problem.key_dim == kHeadDim && problem.value_dim == kHeadDim &&
-         element_bytes(problem.q.dtype) == 2 && problem.state_limit == 0 && problem.scale > 0 &&
+  return accepts_sizes(problem) && element_bytes(problem.q.dtype) == 2 &&
+         problem.state_limit == 0 && problem.scale > 0 &&
          problem.batch * problem.tokens < kIndexLimit &&
-         4 * problem.sequences * problem.value_heads < kIndexLimit && loads_as_tiles(problem.q) &&
-         loads_as_tiles(problem.k) && loads_as_tiles(problem.v) && loads_as_tiles(problem.out) &&
-         accepts_gates(problem) && moves_as_fragments(problem.initial_state) &&
-         moves_as_fragments(problem.final_state) && moves_as_fragments(problem.checkpoints);
+         2 * problem.sequences * problem.value_heads * column_parts(problem, 1) < kIndexLimit &&
+         loads_as_tiles(problem.q) && loads_as_tiles(problem.k) && loads_as_tiles(problem.v) &&
+         loads_as_tiles(problem.out) && accepts_gates(problem) &&
+         moves_as_fragments(problem.initial_state) && moves_as_fragments(problem.final_state) &&
+         moves_as_fragments(problem.checkpoints);
+}
+
+// Padding costs the same in every item, and shows once short sequences keep the chip full.
+bool sm90_pads_too_much(const Problem& problem, const Chip& chip) {
+  constexpr int32_t kFewestPaddedChunks = 20;
+  return !problem.invariant && problem.value_dim % kHeadDim != 0 &&
+         problem.sequences * problem.value_heads * column_parts(problem, 1) >
+             2 * chip.multiprocessors &&
+         even_lengths(problem).longest < kFewestPaddedChunks;
 }
 
 // The host cannot see a packed batch's lengths, so it plans for even ones, and lets the device
@@ -178,8 +213,9 @@ bool sm90_accepts(const Problem& problem, const Chip& /*chip*/) {
 Sm90Plan plan_sm90(const Problem& problem, const Chip& chip) {
   constexpr float kGainWorthASplit = 2;
   constexpr float kGainWorthAShape = 1.2F;
+  constexpr float kSchedulerUs = 9;
   const bool can_order = problem.sequences <= sm90::kMostOrderedSequences;
-  const bool can_split = can_order && !problem.invariant;
+  const bool can_split = can_order && !problem.invariant && problem.value_dim <= kHeadDim;
   const bool uneven = can_order && problem.cu_seqlens.present() && problem.sequences > 1;
   const Lengths even = even_lengths(problem);
   const Lengths lopsided = uneven ? one_long_sequence(problem) : even;
@@ -205,9 +241,12 @@ Sm90Plan plan_sm90(const Problem& problem, const Chip& chip) {
   if (!both_shapes) {
     plan.model.outputs[2 - expected.groups] = {};
   }
-  const int64_t items =
-      problem.sequences * plan.model.outputs[expected.groups - 1].items_per_segment;
-  plan.scheduled = split || both_shapes || (uneven && items > plan.model.blocks);
+  const sm90::PassCost& pass = plan.model.outputs[expected.groups - 1];
+  const bool crowded = problem.sequences * pass.items_per_segment > plan.model.blocks;
+  const bool relays =
+      can_order && sm90::relay_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <
+                       sm90::waves_us(pass, even.count, even.longest, plan.model.blocks);
+  plan.scheduled = split || both_shapes || relays || (uneven && crowded);
   if (plan.scheduled) {
     lay_out_workspace(problem, plan);
   }

@@ -9,7 +9,7 @@
 namespace deltarule::detail::sm90 {
 
 inline constexpr int kChunk = 64;     // tokens
-inline constexpr int kHeadDim = 128;  // K and V
+inline constexpr int kHeadDim = 128;  // keys, and value columns of a cluster; zeros pad fewer
 inline constexpr int kGroupColumns = 64;
 
 // One thread of the scheduling block takes each sequence; larger batches run in their own order.
@@ -17,11 +17,12 @@ inline constexpr int kMostOrderedSequences = 1024;
 inline constexpr int kMostPieces = 128;
 inline constexpr int kFewestPieceChunks = 4;
 
-// An item is one block's share of a segment: one head, and all or half of its value columns.
+// An item is one block's share of a segment: one head, and 64 or 128 of its value columns.
 struct PassCost {
   int32_t items_per_segment = 0;
   float chunk_us = 0;
-  float item_us = 0;  // moving its state in and out
+  float item_us = 0;        // moving its state in and out
+  int32_t team_blocks = 0;  // that run neighbouring items in step, and so share their keys in L2
 };
 
 struct CostModel {
@@ -35,20 +36,18 @@ struct CostModel {
 // What results from cutting every sequence into equal segments of at most `limit` chunks.
 struct Cut {
   int32_t limit = 0;
-  int32_t long_segments = 0;  // over half the limit: two of them make a block late
   int32_t summaries = 0;
   int32_t boundaries = 0;
   int32_t most_pieces = 0;
-  float segments = 0;
+  int32_t segments = 0;
   float chunks = 0;
 
   DELTARULE_SHARED void add(int32_t sequence_chunks, int32_t copies = 1) {
     const int32_t pieces = sequence_chunks > limit ? ceil_div(sequence_chunks, limit) : 1;
-    long_segments += 2 * sequence_chunks > limit ? pieces * copies : 0;
     summaries += (pieces - 1) * copies;
     boundaries += pieces > 1 ? pieces * copies : 0;
     most_pieces = pieces > most_pieces ? pieces : most_pieces;
-    segments += static_cast<float>(pieces) * static_cast<float>(copies);
+    segments += pieces * copies;
     chunks += static_cast<float>(sequence_chunks) * static_cast<float>(copies);
   }
 };
@@ -57,6 +56,18 @@ DELTARULE_SHARED float waves_us(const PassCost& pass, int32_t segments, int32_t 
                                 int32_t blocks) {
   const auto waves = ceil_div<int64_t>(int64_t{segments} * pass.items_per_segment, blocks);
   return static_cast<float>(waves) * (static_cast<float>(chunks) * pass.chunk_us + pass.item_us);
+}
+
+// If every block gets an equal stint, by passing the state of one item to another block.
+DELTARULE_SHARED float relay_us(const PassCost& pass, const Cut& cut, int32_t blocks) {
+  const float all = cut.chunks * pass.chunk_us + static_cast<float>(cut.segments) * pass.item_us;
+  const float mean = all * static_cast<float>(pass.items_per_segment) / static_cast<float>(blocks);
+  const float longest = static_cast<float>(cut.limit) * pass.chunk_us;
+  return (longest > mean ? longest : mean) + pass.item_us;
+}
+
+DELTARULE_SHARED bool prefers_waves(const PassCost& pass, const Cut& cut, int32_t blocks) {
+  return waves_us(pass, cut.segments, cut.limit, blocks) <= relay_us(pass, cut, blocks);
 }
 
 // Infinite for a shape that is not launched, or a cut that the workspace cannot hold or whose
@@ -68,10 +79,9 @@ DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t groups, cons
   if (pass.items_per_segment == 0) {
     return __builtin_huge_valf();
   }
-  const float latest = waves_us(pass, cut.long_segments, cut.limit, model.blocks);
-  const float mean = (cut.chunks * pass.chunk_us + cut.segments * pass.item_us) *
-                     static_cast<float>(pass.items_per_segment) / static_cast<float>(model.blocks);
-  const float outputs = latest > mean ? latest : mean;
+  const float in_waves = waves_us(pass, cut.segments, cut.limit, model.blocks);
+  const float in_relay = relay_us(pass, cut, model.blocks);
+  const float outputs = in_waves < in_relay ? in_waves : in_relay;
   if (cut.summaries == 0) {
     return outputs;
   }

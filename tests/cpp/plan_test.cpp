@@ -115,6 +115,21 @@ TEST(HopperPlan, TakesLongInputsWithHeadsOf128) {
   EXPECT_EQ(kernel_for(packed(7, 3000), kH100), "sm90_chunked");
 }
 
+TEST(HopperPlan, PadsOtherHeadsUnlessShortSequencesFillTheChip) {
+  EXPECT_EQ(kernel_for(qwen(1, 8192, 64), kH100), "sm90_chunked");
+  EXPECT_EQ(kernel_for(qwen(1, 8192, 72), kH100), "sm90_scan");
+  EXPECT_EQ(kernel_for(qwen(1, 8192, 256), kH100), "sm90_scan");
+  Args short_ones = qwen(64, 128, 64);
+  EXPECT_EQ(kernel_for(short_ones, kH100), "sm90_scan");
+  short_ones.flags |= DELTARULE_INVARIANT;
+  EXPECT_EQ(kernel_for(short_ones, kH100), "sm90_chunked");
+}
+
+TEST(HopperPlan, RelaysOnlyIfTheLastWaveWouldBeFarFromFull) {
+  EXPECT_TRUE(hopper_plan(qwen(5, 4096)).scheduled);
+  EXPECT_FALSE(hopper_plan(qwen(4, 4096)).scheduled);
+}
+
 TEST(HopperPlan, SplitsTheValuesOnlyWhileThatFillsTheChip) {
   EXPECT_FALSE(hopper_plan(qwen(2, 512)).launches(2));
   EXPECT_FALSE(hopper_plan(qwen(4, 512)).launches(1));

@@ -109,14 +109,12 @@ __device__ __forceinline__ void activate_erasers(const Problem& problem, Channel
   }
 }
 
-// One lane's entries of one token.
+// One lane's entries of one token. Turns the exponents into the rows' decays.
 template <typename Shape>
-__device__ __forceinline__ void fold_token(const Channels& exponents, uint2 keys, uint2 queries,
-                                           int token, ChannelTiles& tiles, const Lane& lane) {
-  Channels query;
+__device__ __forceinline__ void fold_key(Channels& exponents, uint2 keys, int token,
+                                         ChannelTiles& tiles, const Lane& lane) {
   Channels key;
   Channels erase = {1.0F, 1.0F, 1.0F, 1.0F};
-  unpack_four(query, queries);
   unpack_four(key, keys);
   if constexpr (Shape::kChannelGates) {
     unpack_four(erase, own_entry(tiles.erasers, token, lane));
@@ -124,19 +122,28 @@ __device__ __forceinline__ void fold_token(const Channels& exponents, uint2 keys
 #pragma unroll
   for (int channel = 0; channel < kLaneChannels; ++channel) {
     const float decay = ptx::exp2(exponents[channel]);
-    query[channel] *= decay;
     erase[channel] *= key[channel] * decay;
     key[channel] *= ptx::exp2(-exponents[channel]);
+    exponents[channel] = decay;
   }
-  own_entry(tiles.queries, token, lane) = pack_four(query);
   own_entry(tiles.erasers, token, lane) = pack_four(erase);
   own_entry(tiles.keys, token, lane) = pack_four(key);
+}
+
+__device__ __forceinline__ uint2 fold_query(const Channels& decays, uint2 queries) {
+  Channels query;
+  unpack_four(query, queries);
+#pragma unroll
+  for (int channel = 0; channel < kLaneChannels; ++channel) {
+    query[channel] *= decays[channel];
+  }
+  return pack_four(query);
 }
 
 // Rewrites the keys as columns, and the queries and the erasing keys as rows. A loop over two
 // batches of tokens halves the code, which the instruction cache is short of room for.
 template <typename Shape>
-__device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& origin,
+__device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& origin, bool silent,
                                            ChannelTiles& tiles, const Lane& lane) {
   constexpr int kBatch = kHalfBlock / 2;
   Channels exponents[kBatch];
@@ -158,7 +165,14 @@ __device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& or
     }
 #pragma unroll
     for (int token = 0; token < kBatch; ++token) {
-      fold_token<Shape>(exponents[token], keys[token], queries[token], first + token, tiles, lane);
+      fold_key<Shape>(exponents[token], keys[token], first + token, tiles, lane);
+    }
+    if (!silent) {
+#pragma unroll
+      for (int token = 0; token < kBatch; ++token) {
+        own_entry(tiles.queries, first + token, lane) =
+            fold_query(exponents[token], queries[token]);
+      }
     }
     take(kBatch);
   }

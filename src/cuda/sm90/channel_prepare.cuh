@@ -29,7 +29,9 @@ __device__ __forceinline__ void start_scales(float raw_beta, bool decays, const 
   float2 squares = {};
   if (problem.l2_norm) {
     squares.x = own_square_in_panel(stage.tiles.keys[ptx::cluster_rank()], lane);
-    squares.y = own_square_in_panel(stage.tiles.queries[ptx::cluster_rank()], lane);
+    if (!stage.notes.chunk.has(Chunk::kSilent)) {
+      squares.y = own_square_in_panel(stage.tiles.queries[ptx::cluster_rank()], lane);
+    }
   }
   squares.x = decays ? squares.x : __builtin_nanf("");
   const bool scalar = !Shape::kChannelGates && problem.beta.present();
@@ -117,6 +119,7 @@ __device__ __forceinline__ Folded feed_and_fold(const Arguments& arguments,
   auto& walker = stage.notes.walker;
   const Chunk& chunk = walker.chunk;
   const int count = chunk.has(Chunk::kNoMore) ? -1 : chunk.count;
+  const bool silent = chunk.has(Chunk::kSilent);
   if (lane.warp == 0) {
     copy_chunk(decay.upcoming, chunk, lane);
   }
@@ -143,7 +146,7 @@ __device__ __forceinline__ Folded feed_and_fold(const Arguments& arguments,
   }
   if (lane.warp == kBlocks - 1) {
     if (lane.index == 0) {
-      expect_parts(stage);
+      expect_parts(silent, stage);
     } else if (half_of(lane) == 1) {
       publish_chunk_decay(decay.over_chunk[ptx::cluster_rank()], depths.end, lane.afresh());
     }
@@ -156,7 +159,7 @@ __device__ __forceinline__ Folded feed_and_fold(const Arguments& arguments,
   if (Shape::kChannelGates && problem.beta_activation != DELTARULE_BETA_IDENTITY) {
     activate_erasers(problem, stage.tiles, lane.afresh());
   }
-  fold_decay<Shape>(gates, depths.origin, stage.tiles, lane.afresh());
+  fold_decay<Shape>(gates, depths.origin, silent, stage.tiles, lane.afresh());
   ptx::fence_async_proxy();
   sync_group();
   return depths.mild ? Folded::kMild : Folded::kStrong;
@@ -172,15 +175,18 @@ __device__ __forceinline__ void solve_channels(Grams& grams, const Stage<Shape>&
   TokenScales& scales = stage.notes.scales;
   const RowPair beta(scales.beta, lane);
   const RowPair key_scale(scales.key_scale, lane);
-  const RowPair query_scale(scales.query_scale, lane);
   weigh_all(grams.keys, scales.key_scale, lane, [&](float entry, int row, float column) {
     return entry * (beta.rows[row] * key_scale.rows[row] * (-1.0F / kTruncationGain)) * column;
   });
   store_rows(system, grams.keys, lane);
-  weigh_all(grams.queries, scales.key_scale, lane,
-            [&](float entry, int row, float) { return entry * (query_scale.rows[row] * kGains); });
-  make_causal(grams.queries, lane);
-  store_rows(stage.solution.readout, grams.queries, lane);
+  if (!stage.notes.chunk.has(Chunk::kSilent)) {
+    const RowPair query_scale(scales.query_scale, lane);
+    weigh_all(grams.queries, scales.key_scale, lane, [&](float entry, int row, float) {
+      return entry * (query_scale.rows[row] * kGains);
+    });
+    make_causal(grams.queries, lane);
+    store_rows(stage.solution.readout, grams.queries, lane);
+  }
 
   invert_corners(system.diagonal[lane.warp], lane);
   InverseRows inverse;

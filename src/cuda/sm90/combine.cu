@@ -122,7 +122,8 @@ __global__ void __launch_bounds__(kThreads)
   prefetch_summaries(boundaries, split, head);
 
   float state[8] = {};
-  if (const int64_t slot = resolve_sequence(problem, split.sequence).read_slot; slot >= 0) {
+  if (const int64_t slot = resolve_sequence(problem, split.sequence).read_slot;
+      slot >= 0 && share.first_key < problem.key_dim && first_column < problem.value_dim) {
     const StateView& initial = problem.initial_state;
 #pragma unroll
     for (int e = 0; e < 8; ++e) {

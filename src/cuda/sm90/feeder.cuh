@@ -32,10 +32,11 @@ __device__ __forceinline__ void store_output(const Arguments& arguments, const S
     const int first_column = chunk.column + group * kGroupColumns;
     if (__builtin_expect(chunk.count < kChunk, 0)) {
       const int column = lane.index % 8 * 8;
+      const int count = first_column + column < arguments.problem.value_dim ? chunk.count : 0;
       auto* rows =
           static_cast<uint16_t*>(out.data) + chunk.offset(out, chunk.head) + first_column + column;
 #pragma unroll 1
-      for (int row = lane.index / 8; row < chunk.count; row += 4) {
+      for (int row = lane.index / 8; row < count; row += 4) {
         *reinterpret_cast<uint4*>(rows + row * out.token_stride) = panel.at<uint4>(row, column);
       }
       ptx::fence_async_proxy();
@@ -54,8 +55,10 @@ __device__ __forceinline__ void load_keys(const Arguments& arguments, const Stag
   const int4 at = chunk.box(chunk.key_head, first * kGroupColumns);
   const auto load = [&](Panel* tile, const CUtensorMap& map) {
     if constexpr (Shape::kTakesTurns) {
-      loaded.expect_bytes(2 * kPanelBytes);
-      ptx::load_box_for_pair(tile[first].address(), map, at, loaded);
+      loaded.expect_bytes(Shape::kKeyPanels * kPanelBytes);
+      if (Shape::kKeyPanels > 1 || first == 0) {
+        ptx::load_box_for_pair(tile[first].address(), map, at, loaded);
+      }
     } else {
       load_panels<kPanels>(tile + first, map, at, loaded);
     }
@@ -104,7 +107,7 @@ __device__ __forceinline__ void prefetch_state(const Problem& problem, const Chu
       chunk.start_slot < 0) {
     return;
   }
-  constexpr int kColumns = Shape::kStateGroups * kGroupColumns;
+  const int columns = min(Shape::kStateGroups * kGroupColumns, problem.value_dim - chunk.column);
   const StateView& view = problem.initial_state;
   const bool by_key = view.value_stride == 1;
   const int bytes = element_bytes(view.dtype);
@@ -113,9 +116,9 @@ __device__ __forceinline__ void prefetch_state(const Problem& problem, const Chu
       (view.offset(chunk.start_slot, chunk.head) + chunk.column * view.value_stride) * bytes;
   const int64_t row_bytes = (by_key ? view.key_stride : view.value_stride) * bytes;
 #pragma unroll 1
-  for (int row = lane.index; row < (by_key ? kHeadDim : kColumns); row += 32) {
+  for (int row = lane.index; row < (by_key ? problem.key_dim : columns); row += 32) {
 #pragma unroll 1
-    for (int at = 0; at < (by_key ? kColumns : kHeadDim) * bytes; at += 128) {
+    for (int at = 0; at < (by_key ? columns : problem.key_dim) * bytes; at += 128) {
       ptx::prefetch_l2(first + row * row_bytes + at);
     }
   }

@@ -2,6 +2,8 @@
 // docs/hopper.md says why it has this shape.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/ptx/cluster_barrier.cuh"
 #include "cuda/sm90/channel_prepare.cuh"
 #include "cuda/sm90/scalar_prepare.cuh"
@@ -27,8 +29,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
   }
   // Nothing writes the blocks above the diagonals again.
   auto* solutions = reinterpret_cast<uint4*>(pipeline.solutions);
-  for (unsigned unit = threadIdx.x; unit < sizeof(pipeline.solutions) / 16;
-       unit += Shape::kThreads) {
+  for (unsigned unit = threadIdx.x; unit < sizeof(pipeline.solutions) / 16; unit += kBlockThreads) {
     solutions[unit] = make_uint4(0, 0, 0, 0);
   }
   ptx::fence_async_proxy();
@@ -40,8 +41,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
 }
 
 template <typename Shape>
-__global__ void __launch_bounds__(Shape::kThreads, 1)
-    prefill_kernel(const __grid_constant__ Arguments arguments) {
+__device__ __forceinline__ void run_block(const Arguments& arguments) {
   auto& pipeline = *reinterpret_cast<Pipeline<Shape>*>(ptx::dynamic_shared());
   open_pipeline(arguments.maps, pipeline);
   ptx::wait_for_prior_grid();
@@ -50,8 +50,9 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   const Lane lane = Lane::here();
   if (lane.group < Shape::kStateGroups) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kStateRegisters>();
-    const int group = Shape::kStateGroups == 1 ? 0 : lane.group;  // a constant needs no register
-    run_states(arguments, pipeline, {group, lane.warp, lane.index});
+    Lane own = Lane::here();  // `lane` would be spilled across the other roles' lower limit
+    own.group = Shape::kStateGroups == 1 ? 0 : own.group;  // a constant needs no register
+    run_states(arguments, pipeline, own);
   } else if constexpr (Shape::kChannelDecay) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
     prepare_channels(arguments, pipeline, lane);
@@ -67,17 +68,44 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
   }
 }
 
-template <typename Element, Variant kVariant, int kStateGroups>
+template <Variant kVariant, int kKeyPanels>
+inline constexpr bool kHasWholeHeads = kVariant == Variant::kScalar&& kKeyPanels == 2;
+
+// Both shapes of block share a kernel, since a launch that finds nothing to do costs over 10 us.
+template <typename Element, Variant kVariant, int kKeyPanels>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    prefill_kernel(const __grid_constant__ Arguments arguments) {
+  if constexpr (kHasWholeHeads<kVariant, kKeyPanels>) {
+    int groups = arguments.state_groups;
+    if (groups == kSchedulersChoice) {
+      ptx::wait_for_prior_grid();
+      groups = arguments.schedule.counts->state_groups;
+    }
+    if (__shfl_sync(kFullWarp, groups, 0) == 2) {
+      run_block<Shape<Element, kVariant, 2, kKeyPanels>>(arguments);
+      return;
+    }
+  }
+  run_block<Shape<Element, kVariant, 1, kKeyPanels>>(arguments);
+}
+
+template <typename Element, Variant kVariant, int kKeyPanels>
 Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& queue) {
-  using Kernel = Shape<Element, kVariant, kStateGroups>;
-  static_assert(sizeof(Pipeline<Kernel>) <= size_t{227} * 1024);
+  constexpr int kMostGroups = kHasWholeHeads<kVariant, kKeyPanels> ? 2 : 1;
+  constexpr size_t kSharedBytes =
+      std::max(sizeof(Pipeline<Shape<Element, kVariant, 1, kKeyPanels>>),
+               sizeof(Pipeline<Shape<Element, kVariant, kMostGroups, kKeyPanels>>));
+  static_assert(kSharedBytes <= size_t{227} * 1024);
+  const unsigned cluster_blocks = arguments.state_groups == 2 ? 1 : 2;
   // Started beside the kernel that copies the states, this one measures up to a quarter slower.
-  return gpu::launch(prefill_kernel<Kernel>,
+  const bool overlaps = arguments.schedule.counts != nullptr ||
+                        (!arguments.starts_from_copy && first_kernel_overlaps(arguments.problem));
+  return gpu::launch(prefill_kernel<Element, kVariant, kKeyPanels>,
                      {.blocks = dim3(blocks),
-                      .threads = Kernel::kThreads,
-                      .shared_bytes = sizeof(Pipeline<Kernel>),
-                      .cluster_blocks = Kernel::kClusterBlocks,
-                      .overlaps_prior = !arguments.starts_from_copy},
+                      .threads = kBlockThreads,
+                      .shared_bytes = kSharedBytes,
+                      .cluster_blocks = cluster_blocks,
+                      .overlaps_prior = overlaps},
                      queue, arguments);
 }
 

@@ -9,38 +9,53 @@ namespace deltarule::detail::sm90 {
 namespace {
 
 Status describe_tensors(TensorMaps& maps, const Problem& problem) {
-  const auto describe = [&](CUtensorMap& map, const TokenView& view, const char* name) {
-    return gpu::describe_tiles(map, view, problem, kHeadDim, kChunk, name);
+  const auto describe = [&](CUtensorMap& map, const TokenView& view, int channels,
+                            const char* name) {
+    return gpu::describe_tiles(map, view, problem, channels, kChunk, name);
   };
-  DELTARULE_TRY(describe(maps.q, problem.q, "q"));
-  DELTARULE_TRY(describe(maps.k, problem.k, "k"));
-  DELTARULE_TRY(describe(maps.v, problem.v, "v"));
+  DELTARULE_TRY(describe(maps.q, problem.q, problem.key_dim, "q"));
+  DELTARULE_TRY(describe(maps.k, problem.k, problem.key_dim, "k"));
+  DELTARULE_TRY(describe(maps.v, problem.v, problem.value_dim, "v"));
   if (problem.variant == Variant::kChannelGates) {
-    DELTARULE_TRY(describe(maps.erase, problem.beta, "beta"));
-    DELTARULE_TRY(describe(maps.write, problem.w, "w"));
+    DELTARULE_TRY(describe(maps.erase, problem.beta, problem.key_dim, "beta"));
+    DELTARULE_TRY(describe(maps.write, problem.w, problem.value_dim, "w"));
   }
-  return describe(maps.out, problem.out, "out");
+  return describe(maps.out, problem.out, problem.value_dim, "out");
 }
 
-StateView states_in(void* memory, int64_t slots, bool by_key, const Problem& problem) {
-  constexpr int64_t kStateSize = int64_t{kHeadDim} * kHeadDim;
+StateView states_in(void* memory, int64_t slots, int32_t heads, int64_t keys, int64_t columns,
+                    bool by_key) {
   return {.data = memory,
           .slots = slots,
-          .slot_stride = problem.value_heads * kStateSize,
-          .head_stride = kStateSize,
-          .key_stride = by_key ? kHeadDim : 1,
-          .value_stride = by_key ? 1 : kHeadDim,
+          .slot_stride = heads * keys * columns,
+          .head_stride = keys * columns,
+          .key_stride = by_key ? columns : 1,
+          .value_stride = by_key ? 1 : keys,
           .dtype = DELTARULE_F32};
 }
 
 Schedule schedule_in(void* workspace, const Sm90Plan& plan, const Problem& problem) {
   auto* bytes = static_cast<std::byte*>(workspace);
-  return {.counts = static_cast<Sm90Counts*>(workspace),
-          .segments = reinterpret_cast<Sm90Segment*>(bytes + plan.segments_at),
-          .summaries = reinterpret_cast<Sm90Segment*>(bytes + plan.summaries_at),
-          .splits = reinterpret_cast<Sm90Split*>(bytes + plan.splits_at),
-          .boundaries = states_in(bytes + plan.boundaries_at,
-                                  2 * int64_t{plan.model.boundary_capacity}, true, problem)};
+  return {
+      .counts = static_cast<Sm90Counts*>(workspace),
+      .segments = reinterpret_cast<Sm90Segment*>(bytes + plan.segments_at),
+      .summaries = reinterpret_cast<Sm90Segment*>(bytes + plan.summaries_at),
+      .splits = reinterpret_cast<Sm90Split*>(bytes + plan.splits_at),
+      .marks = reinterpret_cast<Sm90Mark*>(bytes + plan.marks_at),
+      .batons = reinterpret_cast<Sm90Baton*>(bytes + plan.batons_at),
+      .boundaries = states_in(bytes + plan.boundaries_at, 2 * int64_t{plan.model.boundary_capacity},
+                              problem.value_heads, kHeadDim, kHeadDim, true)};
+}
+
+Numbering numbering_of(const Problem& problem, const CostModel& model) {
+  const auto team = [](const PassCost& pass) { return Divisor(std::max(pass.team_blocks, 1)); };
+  return {.column_parts = {Divisor(column_parts(problem, 1)), Divisor(column_parts(problem, 2))},
+          .team_blocks = {team(model.outputs[0]), team(model.outputs[1])},
+          .heads = Divisor(problem.value_heads),
+          .key_head = HeadMap(problem.k),
+          .decay_head = HeadMap(problem.g),
+          .erase_head = HeadMap(problem.beta),
+          .write_head = HeadMap(problem.w)};
 }
 
 // Pools are either the same or apart.
@@ -51,20 +66,20 @@ bool writes_initial_pool(const Problem& problem) {
 }
 
 template <typename Element>
-auto scalar_launcher(int state_groups) {
-  return state_groups == 1 ? launch_pass<Element, Variant::kScalar, 1>
-                           : launch_pass<Element, Variant::kScalar, 2>;
+auto scalar_launcher(const Problem& problem) {
+  return has_few_keys(problem) ? launch_pass<Element, Variant::kScalar, 1>
+                               : launch_pass<Element, Variant::kScalar>;
 }
 
-auto launcher(const Problem& problem, int state_groups) {
+auto launcher(const Problem& problem) {
   if (problem.variant == Variant::kChannelDecay) {
-    return launch_pass<gpu::Bf16, Variant::kChannelDecay, 1>;
+    return launch_pass<gpu::Bf16, Variant::kChannelDecay>;
   }
   if (problem.variant == Variant::kChannelGates) {
-    return launch_pass<gpu::Bf16, Variant::kChannelGates, 1>;
+    return launch_pass<gpu::Bf16, Variant::kChannelGates>;
   }
-  return problem.q.dtype == DELTARULE_BF16 ? scalar_launcher<gpu::Bf16>(state_groups)
-                                           : scalar_launcher<gpu::Half>(state_groups);
+  return problem.q.dtype == DELTARULE_BF16 ? scalar_launcher<gpu::Bf16>(problem)
+                                           : scalar_launcher<gpu::Half>(problem);
 }
 
 int blocks_for(int64_t segments, const PassCost& pass, const CostModel& model) {
@@ -79,8 +94,11 @@ namespace deltarule::detail::gpu {
 Status launch_sm90(const Problem& problem, const Sm90Plan& plan, const Queue& queue) {
   using sm90::Pass;
   const sm90::CostModel& model = plan.model;
-  sm90::Arguments arguments{
-      .maps = {}, .problem = problem, .schedule = {}, .lead_share = plan.lead_share};
+  sm90::Arguments arguments{.maps = {},
+                            .problem = problem,
+                            .schedule = {},
+                            .numbering = sm90::numbering_of(problem, model),
+                            .lead_share = plan.lead_share};
   DELTARULE_TRY(sm90::describe_tensors(arguments.maps, problem));
   if (plan.scheduled) {
     arguments.schedule = sm90::schedule_in(queue.workspace, plan, problem);
@@ -88,26 +106,26 @@ Status launch_sm90(const Problem& problem, const Sm90Plan& plan, const Queue& qu
   }
   if (plan.lead_share > 0 && sm90::writes_initial_pool(problem)) {
     arguments.starts_from_copy = true;
-    arguments.schedule.boundaries = sm90::states_in(
-        queue.workspace, problem.sequences, problem.initial_state.value_stride == 1, problem);
+    arguments.schedule.boundaries =
+        sm90::states_in(queue.workspace, problem.sequences, problem.value_heads, problem.key_dim,
+                        problem.value_dim, problem.initial_state.value_stride == 1);
     DELTARULE_TRY(sm90::launch_start_copies(arguments, queue));
   }
+  const auto launch_pass = sm90::launcher(problem);
   if (plan.may_split()) {
     arguments.pass = Pass::kSummaries;
-    DELTARULE_TRY(sm90::launcher(problem, plan.summary_state_groups)(
+    arguments.state_groups = plan.summary_state_groups;
+    DELTARULE_TRY(launch_pass(
         arguments, sm90::blocks_for(model.boundary_capacity, model.summaries, model), queue));
     DELTARULE_TRY(sm90::launch_combine(arguments, model, queue));
     arguments.pass = Pass::kOutputs;
   }
   const int64_t segments =
       (plan.lead_share > 0 ? 2 : 1) * problem.sequences + model.boundary_capacity;
-  for (const int groups : {1, 2}) {
-    if (plan.launches(groups)) {
-      DELTARULE_TRY(sm90::launcher(problem, groups)(
-          arguments, sm90::blocks_for(segments, model.outputs[groups - 1], model), queue));
-    }
-  }
-  return {};
+  const int groups = plan.launches(1) ? 1 : 2;
+  arguments.state_groups = plan.launches(1) && plan.launches(2) ? sm90::kSchedulersChoice : groups;
+  return launch_pass(arguments, sm90::blocks_for(segments, model.outputs[groups - 1], model),
+                     queue);
 }
 
 }  // namespace deltarule::detail::gpu

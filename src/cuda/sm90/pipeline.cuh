@@ -15,15 +15,18 @@
 
 namespace deltarule::detail::sm90 {
 
-template <typename Input, Variant kGates, int kGroups>
+inline constexpr int kBlockThreads = 4 * kGroupThreads;
+
+template <typename Input, Variant kGates, int kGroups, int kPanels>
 struct Shape {
   using Element = Input;
   static constexpr bool kChannelDecay = kGates != Variant::kScalar;
   static constexpr bool kChannelGates = kGates == Variant::kChannelGates;
+  static constexpr int kKeyPanels = kPanels;  // that can hold anything but padding
+  static constexpr int kSteps = kPanels * kPanelSteps;
 
   // Four warpgroups. With scalar gates two prepare each chunk, and the last one has a feeding warp
   // for each stage. With per-channel gates each preparing warpgroup owns a stage and feeds it.
-  static constexpr int kThreads = 4 * kGroupThreads;
   static constexpr int kStateGroups = kGroups;
   static constexpr int kPrepareGroups = kChannelDecay ? 3 : 2;
   static constexpr int kStages = kChannelDecay || kGroups == 2 ? 3 : 4;

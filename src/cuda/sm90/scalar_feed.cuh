@@ -106,7 +106,7 @@ __device__ __forceinline__ void publish_gates(const TokenGates& gates, float sca
   const bool in_range =
       __all_sync(kFullWarp, gates.decay.falls && gates.beta.x >= 0.0F && gates.beta.y >= 0.0F) != 0;
   if (lane.index == 0) {
-    decay.whole = in_range ? ptx::exp2(gates.decay.end) : -1.0F;
+    decay.whole = in_range && stage.notes.chunk.count > 0 ? ptx::exp2(gates.decay.end) : -1.0F;
   }
 }
 

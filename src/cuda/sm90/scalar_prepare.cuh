@@ -61,7 +61,7 @@ __device__ __forceinline__ void weighted_gram(TokenBlocks& gram, const Problem& 
   const Panel& keys = stage.tiles.keys[0];
   const Panel& rows = result == Result::kUpdate ? keys : stage.tiles.queries[0];
 
-  start_gram<Element>(gram, rows, problem.l2_norm ? rows : keys);
+  start_gram<Element, Shape::kSteps>(gram, rows, problem.l2_norm ? rows : keys);
   RowPair exponents = row_exponents(problem, result, stage.notes, lane);
   sync_group();  // frees the system from the chunk before
   ptx::wgmma_wait<0>();
@@ -69,7 +69,7 @@ __device__ __forceinline__ void weighted_gram(TokenBlocks& gram, const Problem& 
   if (__builtin_expect(problem.l2_norm, 0)) {
     normalise(exponents, result, gram, stage.notes, lane.afresh());
     if (result == Result::kReadout) {
-      start_gram<Element>(gram, rows, keys);
+      start_gram<Element, Shape::kSteps>(gram, rows, keys);
       ptx::wgmma_wait<0>();
       ptx::pin(gram);
     } else {

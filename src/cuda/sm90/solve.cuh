@@ -11,7 +11,7 @@
 namespace deltarule::detail::sm90 {
 
 // Over kSteps times 16 channels.
-template <typename Element, int kSteps = kKeySteps>
+template <typename Element, int kSteps>
 __device__ __forceinline__ void start_gram(TokenBlocks& gram, const Panel& rows,
                                            const Panel& keys) {
   ptx::wgmma_fence();

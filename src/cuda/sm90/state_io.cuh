@@ -8,9 +8,13 @@ namespace deltarule::detail::sm90 {
 
 using State = float[8 * kKeySteps];
 
+__device__ __forceinline__ int first_value_column(const Chunk& chunk, const Lane& warp) {
+  return chunk.column + warp.group * kGroupColumns + warp.warp * kBlock;
+}
+
 // The first of this thread's value columns; the other is 8 further.
 __device__ __forceinline__ int value_column(const Chunk& chunk, const Lane& lane) {
-  return chunk.column + lane.group * kGroupColumns + lane.warp * kBlock + lane.row();
+  return first_value_column(chunk, lane) + lane.row();
 }
 
 template <bool kStore, typename Stored>
@@ -38,51 +42,69 @@ __device__ __forceinline__ void move_pair(float* values, Stored* address) {
 }
 
 template <bool kStore, typename Stored>
-__device__ __forceinline__ void move_state_as(State& state, const StateView& view, int64_t offset) {
+__device__ __forceinline__ void move_state_as(State& state, const StateView& view, int64_t offset,
+                                              int keys) {
   Stored* address = static_cast<Stored*>(view.data) + offset;
   if (view.value_stride == 1) {
     const int64_t key_stride = view.key_stride;
 #pragma unroll
     for (int key = 0; key < 4 * kKeySteps; ++key) {
-      move_element<kStore>(state[key / 2 * 4 + key % 2], address);
-      move_element<kStore>(state[key / 2 * 4 + key % 2 + 2], address + 8);
+      if (key / 4 * kBlock < keys) {
+        move_element<kStore>(state[key / 2 * 4 + key % 2], address);
+        move_element<kStore>(state[key / 2 * 4 + key % 2 + 2], address + 8);
+      }
       address += key % 2 == 0 ? key_stride : 7 * key_stride;
     }
   } else {
     Stored* const columns[2] = {address, address + 8 * view.value_stride};
 #pragma unroll
     for (int pair = 0; pair < 4 * kKeySteps; ++pair) {
-      move_pair<kStore>(state + 2 * pair, columns[pair % 2] + pair / 2 * 8);
+      if (pair / 4 * kBlock < keys) {
+        move_pair<kStore>(state + 2 * pair, columns[pair % 2] + pair / 2 * 8);
+      }
     }
   }
 }
 
+// The keys of a stored state in this thread's columns. Only a split's boundaries keep the padding.
+__device__ __forceinline__ int stored_keys(const Problem& problem, bool padded, const Chunk& chunk,
+                                           const Lane& lane) {
+  if (padded) {
+    return kHeadDim;
+  }
+  return first_value_column(chunk, lane) < problem.value_dim ? problem.key_dim : 0;
+}
+
 template <bool kStore>
-__device__ __forceinline__ void move_state(State& state, const StateView& view, int slot,
+__device__ __forceinline__ void move_state(State& state, const StateView& view, int slot, int keys,
                                            const Chunk& chunk, const Lane& lane) {
   const int64_t offset = view.offset(slot, chunk.head) + lane.column() * view.key_stride +
                          value_column(chunk, lane) * view.value_stride;
   if (view.dtype == DELTARULE_F32) {
-    move_state_as<kStore, float>(state, view, offset);
+    move_state_as<kStore, float>(state, view, offset, keys);
   } else {
-    move_state_as<kStore, Bf16>(state, view, offset);
+    move_state_as<kStore, Bf16>(state, view, offset, keys);
   }
 }
 
 __device__ __forceinline__ void start_state(State& state, const Arguments& arguments,
                                             const Chunk& chunk, const Lane& lane) {
-  if (chunk.start_slot >= 0) {
-    move_state<false>(state,
-                      chunk.has(Chunk::kFromBoundary) ? arguments.schedule.boundaries
-                                                      : arguments.problem.initial_state,
-                      chunk.start_slot, chunk, lane);
-    return;
-  }
-  const bool identity = chunk.has(Chunk::kTransition);
-  const int diagonal = value_column(chunk, lane) - lane.column();
 #pragma unroll
-  for (int e = 0; e < 8 * kKeySteps; ++e) {
-    state[e] = identity && diagonal == 8 * (e / 4 - e / 2 % 2) + e % 2 ? 1.0F : 0.0F;
+  for (float& entry : state) {
+    entry = 0.0F;
+  }
+  if (chunk.start_slot >= 0) {
+    const Problem& problem = arguments.problem;
+    const bool aside = chunk.has(Chunk::kFromBoundary);
+    move_state<false>(
+        state, aside ? arguments.schedule.boundaries : problem.initial_state, chunk.start_slot,
+        stored_keys(problem, aside && !arguments.starts_from_copy, chunk, lane), chunk, lane);
+  } else if (chunk.has(Chunk::kTransition)) {
+    const int diagonal = value_column(chunk, lane) - lane.column();
+#pragma unroll
+    for (int e = 0; e < 8 * kKeySteps; ++e) {
+      state[e] = diagonal == 8 * (e / 4 - e / 2 % 2) + e % 2 ? 1.0F : 0.0F;
+    }
   }
 }
 
@@ -90,14 +112,15 @@ __device__ __forceinline__ void save_state(State& state, const Arguments& argume
                                            const Chunk& chunk, const Lane& lane) {
   const int end_slot = chunk.has(Chunk::kLast) ? chunk.end_slot : -1;
   const Problem& problem = arguments.problem;
-  const StateView& ends =
-      arguments.pass == Pass::kSummaries ? arguments.schedule.boundaries : problem.final_state;
+  const bool summarises = arguments.pass == Pass::kSummaries;
+  const int keys = stored_keys(problem, summarises, chunk, lane);
+  const StateView& ends = summarises ? arguments.schedule.boundaries : problem.final_state;
   // A loop keeps one copy of the stores.
 #pragma unroll 1
   for (int target = chunk.checkpoint_slot >= 0 ? 0 : 1; target < (end_slot >= 0 ? 2 : 1);
        ++target) {
     move_state<true>(state, target == 0 ? problem.checkpoints : ends,
-                     target == 0 ? chunk.checkpoint_slot : end_slot, chunk, lane);
+                     target == 0 ? chunk.checkpoint_slot : end_slot, keys, chunk, lane);
   }
 }
 

@@ -1,6 +1,7 @@
 // The state role: runs the block's chunks in order, and moves states in and out between items.
 #pragma once
 
+#include "cuda/sm90/relay.cuh"
 #include "cuda/sm90/state_step.cuh"
 #include "cuda/sm90/token_loop.cuh"
 
@@ -40,7 +41,7 @@ __device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeli
     if (!kOutputs && !chunk.has(Chunk::kSilent)) {
       return Stop::kOtherKind;
     }
-    if (chunk.has(Chunk::kTokenLoop) || whole_decay < 0 ||
+    if ((Shape::kChannelDecay ? chunk.has(Chunk::kTokenLoop) : whole_decay < 0) ||
         !run_chunk<kOutputs>(state, chunk, whole_decay, stage, lane)) {
       return Stop::kTokenLoop;
     }
@@ -73,7 +74,11 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
         gpu::zero_output(problem, chunk.batch, chunk.row, chunk.row + chunk.skipped_rows,
                          chunk.head, warp, kWarps);
       }
-      start_state(state, arguments, chunk, lane.afresh());
+      if (chunk.has(Chunk::kTakesOver)) {
+        take_state(state, arguments, lane.afresh());
+      } else {
+        start_state(state, arguments, chunk, lane.afresh());
+      }
     }
 
     rehouse<Shape>(state);
@@ -89,6 +94,9 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     const Chunk finished = last.notes.chunk;
     last.release();
     save_state(state, arguments, finished, lane.afresh());
+    if (finished.has(Chunk::kLast) && finished.has(Chunk::kPassesOn)) {
+      give_state<Shape::kStateGroups>(state, arguments, lane.afresh());
+    }
   }
 }
 

@@ -12,6 +12,12 @@ namespace deltarule::detail::sm90 {
 
 using TokenFragments = uint32_t[kBlocks][4];
 
+// The keys after these stay zero.
+template <typename Shape>
+__device__ __forceinline__ auto& held_keys(State& state) {
+  return reinterpret_cast<float(&)[8 * Shape::kSteps]>(state);
+}
+
 template <typename Element, int kSteps>
 __device__ __forceinline__ void start_product(TokenBlocks& result,
                                               const uint32_t (&left)[kSteps][4],
@@ -40,7 +46,7 @@ __device__ __forceinline__ void decay_to_end(State& state, float whole_decay,
   if constexpr (Shape::kChannelDecay) {
     scale_keys(state, notes.decay, &PanelDecay::whole, lane);
   } else {
-    scale_all(state, whole_decay);
+    scale_all(held_keys<Shape>(state), whole_decay);
   }
 }
 
@@ -97,15 +103,19 @@ __device__ __forceinline__ void pack_weighted(TokenFragments& packed, const Toke
   ptx::pin(packed);
 }
 
-template <typename Element>
-__device__ __forceinline__ void start_writing(State& state, const TokenFragments& update,
-                                              const Panel& keys) {
+template <typename Element, int kEntries>
+__device__ __forceinline__ void start_writing(float (&state)[kEntries],
+                                              const TokenFragments& update, const Panel& keys) {
   ptx::pin(state);
   ptx::wgmma_fence();
 #pragma unroll
   for (int block = 0; block < kBlocks; ++block) {
-    ptx::wgmma_64x128<Element>(state, update[block],
-                               keys.operand().advanced(block * kBlockRowBytes));
+    const ptx::Operand rows = keys.operand().advanced(block * kBlockRowBytes);
+    if constexpr (kEntries == 8 * kKeySteps) {
+      ptx::wgmma_64x128<Element>(state, update[block], rows);
+    } else {
+      ptx::wgmma_64x64_rows<Element>(state, update[block], rows, true);
+    }
   }
   ptx::wgmma_commit();
 }
@@ -154,10 +164,10 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   Tiles<Shape>& tiles = stage.tiles;
   const TokenScales& scales = stage.notes.scales;
 
-  uint32_t packed_state[kKeySteps][4];
+  uint32_t packed_state[Shape::kSteps][4];
   TokenBlocks stored;    // K S
   TokenBlocks recalled;  // Q S
-  pack_blocks<Element>(packed_state, state);
+  pack_blocks<Element>(packed_state, held_keys<Shape>(state));
   ptx::pin(packed_state);
   // The test always passes. Without a branch, ptxas sinks these multiplies to just before the
   // update, where they overlap nothing and cost registers.
@@ -183,13 +193,16 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
     load_values(values, kOutputs || !chunk.has(Chunk::kTransition), stage, lane);
     key_scale.load(scales.key_scale, lane);
   };
-  if constexpr (kRoomy) {
+  constexpr bool kLoadsEarly = kRoomy && !(kMayOverflow && Shape::kStateGroups == 2);
+  if constexpr (kLoadsEarly) {
     load_known();
   }
   ptx::wgmma_wait<kOverlaps ? 1 : 0>();
   ptx::pin(stored);
   if constexpr (!kRoomy) {
     ptx::pin(recalled);
+  }
+  if constexpr (!kLoadsEarly) {
     load_known();
   }
 
@@ -251,14 +264,14 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
     }
     decay_to_end(state, whole_decay, stage.notes, lane);
   }
-  start_writing<Element>(state, packed_update, tiles.keys[0]);
+  start_writing<Element>(held_keys<Shape>(state), packed_update, tiles.keys[0]);
   if constexpr (kOutputs) {
     ptx::wgmma_wait<1>();
     ptx::pin(output);
     stage_output(output, stage, lane);
   }
   ptx::wgmma_wait<0>();
-  ptx::pin(state);
+  ptx::pin(held_keys<Shape>(state));
   if constexpr (Shape::kChannelDecay) {
     scale_keys(state, stage.notes.decay, &PanelDecay::rest, lane);
   }

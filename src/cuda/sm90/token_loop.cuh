@@ -12,16 +12,18 @@ namespace deltarule::detail::sm90 {
 struct SpreadRow {
   float entries[4];
 
-  // Without the tensor every entry is `absent`; a scalar fills the row.
-  __device__ __forceinline__ static SpreadRow load(const TokenView& view, const Chunk& chunk,
-                                                   int token, float absent, const Lane& lane) {
+  // Without the tensor every entry is `absent`; a scalar fills the row. Zeros follow a row's keys.
+  __device__ __forceinline__ static SpreadRow load(const TokenView& view, int keys,
+                                                   const Chunk& chunk, int token, float absent,
+                                                   const Lane& lane) {
     SpreadRow row{{absent, absent, absent, absent}};
     if (view.present()) {
       const int64_t offset = view.offset(chunk.batch, chunk.row + token, chunk.head);
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
-        row.entries[part] = gpu::load_element(
-            view.data, view.dtype, offset + (view.per_channel ? 32 * part + lane.index : 0));
+        const int key = view.per_channel ? 32 * part + lane.index : 0;
+        row.entries[part] =
+            key < keys ? gpu::load_element(view.data, view.dtype, offset + key) : 0.0F;
       }
     }
     return row;
@@ -71,7 +73,7 @@ __device__ __forceinline__ void decay_state(State& state, const Problem& problem
                                             const Chunk& chunk, int token, const Lane& lane) {
   const int head = chunk.decay_head;
   const float rate = gpu::gate_rate(problem, head);
-  SpreadRow decay = SpreadRow::load(problem.g, chunk, token, 0.0F, lane);
+  SpreadRow decay = SpreadRow::load(problem.g, problem.key_dim, chunk, token, 0.0F, lane);
 #pragma unroll
   for (int part = 0; part < 4; ++part) {
     const float bias = gpu::load_parameter(problem.dt_bias, head, 32 * part + lane.index);
@@ -84,11 +86,11 @@ __device__ __forceinline__ void decay_state(State& state, const Problem& problem
 template <typename Shape>
 __device__ __forceinline__ void write_token(State& state, const Problem& problem,
                                             const Chunk& chunk, int token, const Lane& lane) {
-  SpreadRow key = SpreadRow::load(problem.k, chunk, token, 0.0F, lane);
+  SpreadRow key = SpreadRow::load(problem.k, problem.key_dim, chunk, token, 0.0F, lane);
   if (problem.l2_norm) {
     key.normalise();
   }
-  SpreadRow eraser = SpreadRow::load(problem.beta, chunk, token, 1.0F, lane);
+  SpreadRow eraser = SpreadRow::load(problem.beta, problem.key_dim, chunk, token, 1.0F, lane);
   float beta = 1.0F;
 #pragma unroll
   for (int part = 0; part < 4; ++part) {
@@ -104,9 +106,10 @@ __device__ __forceinline__ void write_token(State& state, const Problem& problem
                                view.offset(chunk.batch, chunk.row + token, chunk.head) +
                                    value_column(chunk, lane) + 8 * column);
     };
-    const float written = chunk.has(Chunk::kTransition)
-                              ? 0.0F
-                              : load(problem.v) * (Shape::kChannelGates ? load(problem.w) : beta);
+    const float written =
+        chunk.has(Chunk::kTransition) || value_column(chunk, lane) >= problem.value_dim
+            ? 0.0F
+            : load(problem.v) * (Shape::kChannelGates ? load(problem.w) : beta);
     update[column] = written - update[column];
   }
   key.sweep(state, lane,
@@ -125,7 +128,7 @@ __device__ __forceinline__ void run_token_loop(State& state, const Problem& prob
     }
     write_token<Shape>(state, problem, chunk, token, lane);
     if (!chunk.has(Chunk::kSilent)) {
-      SpreadRow query = SpreadRow::load(problem.q, chunk, token, 0.0F, lane);
+      SpreadRow query = SpreadRow::load(problem.q, problem.key_dim, chunk, token, 0.0F, lane);
       if (problem.l2_norm) {
         query.normalise();
       }

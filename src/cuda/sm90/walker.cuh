@@ -1,5 +1,5 @@
-// Walks through one block's chunks. Items are dealt to the blocks to and fro, which balances
-// them when they come longest first, and needs no communication.
+// Walks through one block's chunks. Its items are its team's stint if the scheduler has marked
+// one, and otherwise one from each wave.
 #pragma once
 
 #include <bit>
@@ -21,6 +21,8 @@ struct alignas(8) Chunk {
     kSilent = 32,       // only advances the state
     kSaves = 64,        // a checkpoint or the item's end follows it
     kTokenLoop = 128,   // is outside the range of the chunked form, or empty
+    kTakesOver = 256,   // its item's state comes from the team before
+    kPassesOn = 512,    // and goes to the team after
   };
 
   uint32_t flags;
@@ -62,8 +64,8 @@ class Walker {
   }
 
   __device__ __forceinline__ void advance(const Arguments& arguments, int chunks) {
-    if (!chunk.has(Chunk::kLast) && !arguments.problem.checkpoints.present()) {
-      const int32_t passed = min(chunks - 1, (end_ - position_ - 1) >> kChunkShift);
+    if (!chunk.has(Chunk::kLast)) {
+      const int32_t passed = min(chunks - 1, max(stop_ - position_ - 1, 0) >> kChunkShift);
       chunks -= passed;
       position_ += passed * kChunk;
       chunk.row += passed * kChunk;
@@ -82,42 +84,85 @@ class Walker {
 
  private:
   static constexpr int kChunkShift = std::countr_zero(unsigned{kChunk});
-  static constexpr int kColumnParts = 2 / kStateGroups;
+  static constexpr uint32_t kNoItem = INT32_MAX;
+
+  // An item's chunks [first, last). A `last` of 0 is its end.
+  struct Part {
+    uint32_t item;
+    int32_t first = 0;
+    int32_t last = 0;
+  };
+
+  // A team runs its stint backwards, so that it gives a state early and takes one late.
+  __device__ __forceinline__ Part next_part(const Arguments& arguments) {
+    const uint32_t round = round_++;
+    if (arguments.schedule.counts == nullptr || arguments.pass == Pass::kSummaries ||
+        arguments.schedule.counts->relays == 0) {
+      return {round * gridDim.x + blockIdx.x};
+    }
+    const Divisor& size = arguments.numbering.team_blocks[kStateGroups - 1];
+    const Sm90Mark* marks = arguments.schedule.marks + size.quotient(blockIdx.x);
+    const Sm90Mark from = marks[0];
+    const Sm90Mark to = marks[1];
+    const int32_t lot = to.lot - (to.chunk == 0 ? 1 : 0) - static_cast<int32_t>(round);
+    return {lot < from.lot ? kNoItem : lot * size.value() + size.remainder(blockIdx.x),
+            lot == from.lot ? from.chunk : 0, lot == to.lot ? to.chunk : 0};
+  }
 
   __device__ __forceinline__ void start_item(const Arguments& arguments) {
     const Schedule& schedule = arguments.schedule;
     const Problem& problem = arguments.problem;
     const bool summarises = arguments.pass == Pass::kSummaries;
     const bool shared = arguments.lead_share > 0;
-    const unsigned parts = summarises || shared ? 2 * kColumnParts : kColumnParts;
-    const unsigned place = round_ % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-    const unsigned item = round_++ * gridDim.x + place;
-    const unsigned heads = problem.value_heads;
-    const auto rank = static_cast<int32_t>(item / parts / heads);
-    auto segments = static_cast<int32_t>(problem.sequences);
+    const Numbering& numbering = arguments.numbering;
+    const Divisor& column_parts = numbering.column_parts[kStateGroups - 1];
+    const Part part = next_part(arguments);
+    const unsigned doubling = summarises || shared ? 1 : 0;
+    const unsigned task = column_parts.quotient(part.item);
+    const unsigned rank = numbering.heads.quotient(task >> doubling);
+    auto segments = static_cast<unsigned>(problem.sequences);
     if (schedule.counts != nullptr) {
-      segments =
-          summarises ? schedule.counts->summaries : schedule.counts->segments[kStateGroups - 1];
+      segments = summarises ? schedule.counts->summaries : schedule.counts->segments;
     }
-    chunk.checkpoint_slot = -1;
-    position_ = end_ = checkpoint_ = first_output_ = 0;
+    position_ = stop_ = end_ = checkpoint_ = first_output_ = 0;
     if (rank >= segments) {
       chunk.flags = Chunk::kNoMore;
       return;
     }
-    const bool second = item % parts >= kColumnParts;
+    const bool second = (task & doubling) != 0;
     chunk.flags = Chunk::kFirst | (summarises && second ? Chunk::kTransition : 0U);
-    chunk.head = static_cast<int32_t>(item / parts % heads);
-    chunk.key_head = problem.k.head_of(chunk.head);
-    chunk.decay_head = problem.g.head_of(chunk.head);
-    chunk.erase_head = problem.beta.head_of(chunk.head);
-    chunk.write_head = problem.w.head_of(chunk.head);
-    chunk.column = static_cast<int32_t>(item % kColumnParts) * kGroupColumns;
+    chunk.head = static_cast<int32_t>(numbering.heads.remainder(task >> doubling));
+    chunk.key_head = numbering.key_head(chunk.head);
+    chunk.decay_head = numbering.decay_head(chunk.head);
+    chunk.erase_head = numbering.erase_head(chunk.head);
+    chunk.write_head = numbering.write_head(chunk.head);
+    chunk.column =
+        static_cast<int32_t>(column_parts.remainder(part.item)) * kStateGroups * kGroupColumns;
     const Sm90Segment* table = summarises ? schedule.summaries : schedule.segments;
-    enter(problem, table != nullptr ? table[rank] : Sm90Segment{rank, 0, INT32_MAX, -1},
-          summarises);
+    enter(
+        problem,
+        table != nullptr ? table[rank] : Sm90Segment{static_cast<int32_t>(rank), 0, INT32_MAX, -1},
+        summarises);
     if (shared) {
       take_share(arguments, second);
+    }
+    narrow_to(part);
+    stop_ = position_;
+  }
+
+  // A split sequence's last segment may end before the mark, which leaves the taker no tokens.
+  __device__ __forceinline__ void narrow_to(const Part& part) {
+    if (part.last > 0) {
+      end_ = min(end_, position_ + part.last * kChunk);
+      chunk.flags |= Chunk::kPassesOn;
+      chunk.end_slot = -1;
+    }
+    if (part.first > 0) {
+      const int32_t passed = min(end_ - position_, part.first * kChunk);
+      position_ += passed;
+      chunk.row += passed;
+      chunk.flags |= Chunk::kTakesOver;
+      chunk.start_slot = -1;
     }
   }
 
@@ -170,38 +215,42 @@ class Walker {
   }
 
   __device__ __forceinline__ void cut_chunk(const Problem& problem) {
-    int32_t stop = min(position_ + kChunk, end_);
-    const bool silent = position_ < first_output_;
-    if (__builtin_expect(problem.checkpoints.present(), 0) && !silent && stop > position_) {
-      stop = stop_at_checkpoint(problem, stop);
+    if (__builtin_expect(position_ == stop_, 0)) {
+      find_stop(problem);
     }
+    const int32_t stop = min(position_ + kChunk, stop_);
     chunk.count = stop - position_;
+    chunk.checkpoint_slot = stop == stop_ ? stop_slot_ : -1;
     chunk.flags = (chunk.flags & ~(Chunk::kSilent | Chunk::kSaves)) |
-                  (silent ? Chunk::kSilent : 0U) | (stop == position_ ? Chunk::kTokenLoop : 0U) |
-                  (stop == end_ ? Chunk::kLast : 0U) |
-                  (stop == end_ || chunk.checkpoint_slot >= 0 ? Chunk::kSaves : 0U);
+                  (position_ < first_output_ ? Chunk::kSilent : 0U) |
+                  (stop == position_ ? Chunk::kTokenLoop : 0U) |
+                  (stop == end_ ? Chunk::kLast : 0U) | (stop == stop_ ? Chunk::kSaves : 0U);
     position_ = stop;
   }
 
   // A checkpoint ends its chunk, so that the state exists at that token.
-  __device__ __forceinline__ int32_t stop_at_checkpoint(const Problem& problem, int32_t stop) {
-    chunk.checkpoint_slot = -1;
+  __device__ __forceinline__ void find_stop(const Problem& problem) {
+    stop_ = end_;
+    stop_slot_ = -1;
+    const int32_t columns = position_ < end_ ? problem.checkpoint_slots.columns : 0;
 #pragma unroll 1
-    for (; checkpoint_ < problem.checkpoint_slots.columns; ++checkpoint_) {
+    for (; checkpoint_ < columns; ++checkpoint_) {
       const auto slot = static_cast<int32_t>(checkpoint_slot(problem, sequence_, checkpoint_));
       const auto at = static_cast<int32_t>(problem.checkpoint_positions.at(sequence_, checkpoint_));
-      if (slot >= 0 && at > position_) {
-        chunk.checkpoint_slot = at <= stop ? slot : -1;
-        return min(at, stop);
+      if (slot >= 0 && at > max(position_, first_output_)) {
+        stop_ = min(at, end_);
+        stop_slot_ = at <= end_ ? slot : -1;
+        return;
       }
     }
-    return stop;
   }
 
   uint32_t round_;
   int32_t sequence_;
   int32_t position_;  // where the next chunk starts, within the sequence
   int32_t first_output_;
+  int32_t stop_;  // the next checkpoint, or the end
+  int32_t stop_slot_;
   int32_t end_;
   int32_t checkpoint_;
 };

@@ -220,10 +220,17 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   const Share<Tile> share(problem, plan);
   if (share.sequence >= problem.sequences) {
     if constexpr (kPacked) {
-      ptx::wait_for_prior_grid();
-      zero_uncovered_share(problem);
+      zero_uncovered_share(problem, longest);
     }
     return;
+  }
+  if (kPacked && longest < INT64_MAX) {
+    // Prompts leave at once, before they fetch a state.
+    Sequence rows;
+    resolve_rows(problem, share.sequence, rows);
+    if (rows.length > longest) {
+      return;
+    }
   }
   share.prefetch(problem, plan);
   const auto index = static_cast<uint32_t>(share.sequence);
@@ -232,7 +239,7 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   Sequence sequence{.read_slot = problem.initial_state.present() ? share.sequence : -1,
                     .write_slot = problem.final_state.present() ? share.sequence : -1};
   if (kPacked || __builtin_expect(plan.has_indices, 0)) {
-    ptx::wait_for_prior_grid();
+    wait_unless_beside_prefill(kPacked ? longest : INT64_MAX);
     const int64_t begin = kPacked ? problem.cu_seqlens.at(index) : 0;
     const int64_t end = kPacked ? problem.cu_seqlens.at(index + 1) : 0;
     sequence = {};
@@ -252,7 +259,7 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   const TileAddress<Tile> source = share.in(problem, problem.initial_state, sequence.read_slot);
   const TileAddress<Tile> target = share.in(problem, problem.final_state, sequence.write_slot);
   OutputCursor<Tile> output(problem, place, share.column);
-  ptx::wait_for_prior_grid();
+  wait_unless_beside_prefill(kPacked ? longest : INT64_MAX);
   ptx::allow_next_grid();
 
   Tile tile;
@@ -272,9 +279,10 @@ auto kernel_for(Variant variant) {
 template <typename Tile>
 Status launch_for(const Problem& problem, const DirectPlan& plan, const Queue& queue,
                   int64_t longest) {
-  const Grid grid{.blocks = sequence_grid(problem, int64_t{problem.value_heads} * plan.strips),
-                  .threads = kDirectThreadsPerColumn * Tile::kColumns,
-                  .overlaps_prior = true};
+  const Grid grid{
+      .blocks = sequence_grid(problem, int64_t{problem.value_heads} * plan.strips, longest),
+      .threads = kDirectThreadsPerColumn * Tile::kColumns,
+      .overlaps_prior = true};
   return launch(problem.cu_seqlens.present() ? kernel_for<Tile, true>(problem.variant)
                                              : kernel_for<Tile, false>(problem.variant),
                 grid, queue, problem, plan, longest);

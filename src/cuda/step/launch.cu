@@ -36,7 +36,8 @@ __device__ __noinline__ void stage_later_token(const Problem& problem, const Rec
 // Each warp stages one token, and then all of them run those tokens in order.
 template <typename Tile>
 __device__ __forceinline__ void run_strip(const Problem& problem, const StripPlan& plan,
-                                          const DraftSequence& sequence, const Strip& strip) {
+                                          const DraftSequence& sequence, const Strip& strip,
+                                          int64_t longest) {
   auto* records = reinterpret_cast<float*>(ptx::dynamic_shared());
   const int length = static_cast<int>(sequence.length);
   const int warp = static_cast<int>(threadIdx.x / 32);
@@ -46,7 +47,7 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
   const TilePlace start = starting_place(problem, sequence, strip.head.value, column);
   const TileAddress<Tile> source(problem, start, sequence.read_slot >= 0);
   OutputCursor<Tile> output(problem, place_of(sequence, 0, strip.head), column);
-  ptx::wait_for_prior_grid();
+  wait_unless_beside_prefill(longest);
   ptx::allow_next_grid();
 
   Tile tile;
@@ -102,10 +103,10 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   prefetch_if_first(problem, plan.prefetch, index, head, in_head);
   // Without indices, every address can be worked out while the previous kernel still runs.
   if (plan.has_indices) {
-    ptx::wait_for_prior_grid();
+    wait_unless_beside_prefill(longest);
   }
   if (index >= problem.sequences) {
-    zero_uncovered_share(problem);
+    zero_uncovered_share(problem, longest);
     return;
   }
   const DraftSequence sequence = resolve_drafts(problem, index);
@@ -113,7 +114,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     return;
   }
   if (!sequence.skipped) {
-    run_strip<Tile>(problem, plan, sequence, strip);
+    run_strip<Tile>(problem, plan, sequence, strip, longest);
   } else if (in_head == 0) {
     skip_head(problem, sequence, head);
   }
@@ -128,11 +129,15 @@ Status launch_step(const Problem& problem, const Queue& queue, int64_t longest) 
   if (prefers_direct(problem, longest)) {
     return launch_direct(problem, queue, longest);
   }
-  const StripPlan plan = plan_strips(problem);
-  const Grid grid{.blocks = sequence_grid(problem, int64_t{problem.value_heads} * plan.strips),
-                  .threads = 32U * plan.warps,
-                  .shared_bytes = plan.shared_bytes,
-                  .overlaps_prior = true};
+  StripPlan plan = plan_strips(problem);
+  if (longest < INT64_MAX) {
+    plan.prefetch.first = 0;  // they may all be prompts
+  }
+  const Grid grid{
+      .blocks = sequence_grid(problem, int64_t{problem.value_heads} * plan.strips, longest),
+      .threads = 32U * plan.warps,
+      .shared_bytes = plan.shared_bytes,
+      .overlaps_prior = true};
   return with_tile(plan.tile, [&]<typename Tile>(Tile*) {
     return launch(strip_kernel<Tile>, grid, queue, problem, plan, longest);
   });

@@ -2,7 +2,6 @@
 
 namespace deltarule::detail::sm90 {
 
-template Status launch_pass<Bf16, Variant::kChannelDecay, 1>(const Arguments&, int,
-                                                             const gpu::Queue&);
+template Status launch_pass<Bf16, Variant::kChannelDecay>(const Arguments&, int, const gpu::Queue&);
 
 }  // namespace deltarule::detail::sm90

@@ -2,6 +2,6 @@
 
 namespace deltarule::detail::sm90 {
 
-template Status launch_pass<Half, Variant::kScalar, 2>(const Arguments&, int, const gpu::Queue&);
+template Status launch_pass<Bf16, Variant::kScalar>(const Arguments&, int, const gpu::Queue&);
 
 }  // namespace deltarule::detail::sm90

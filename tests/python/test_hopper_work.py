@@ -1,0 +1,150 @@
+"""How the Hopper prefill spreads its work: relays between blocks, and heads padded with zeros."""
+
+import pytest
+import torch
+
+import deltarule
+from harness import (
+    BF16,
+    BOUND,
+    F16,
+    GATED_VARIANTS,
+    Backend,
+    assert_close,
+    check,
+    make_call,
+    on,
+    poison,
+    reference,
+    run,
+    same_bits,
+    select_tokens,
+    to_device,
+)
+
+pytestmark = on([Backend("cuda", "sm90")])
+padded = pytest.mark.parametrize("dims", [(16, 16), (48, 80), (64, 64), (96, 192), (112, 272)])
+
+
+def multiprocessors():
+    return torch.cuda.get_device_properties(0).multi_processor_count
+
+
+def planned(backend, call):
+    return deltarule.plan(**to_device(call, "cuda"), **backend.options)
+
+
+def with_checkpoints(call, positions):
+    """Every sequence saves at the same positions."""
+    sequences = len(call["initial_state"])
+    return call | {
+        "checkpoints": poison(sequences * len(positions), *call["initial_state"].shape[1:]),
+        "checkpoint_positions": torch.tensor([positions] * sequences),
+        "checkpoint_slots": torch.arange(sequences * len(positions)).view(sequences, -1),
+    }
+
+
+def ragged_call(**options):
+    """Each team of blocks gets several items, and shares some with its neighbours."""
+    heads = multiprocessors() // 4
+    lengths = [700, 1, 130, 0, 450, 64, 333, 9, 600, 257]
+    return make_call(lengths=lengths, heads=(1, heads), **options)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("variant", GATED_VARIANTS)
+def test_one_head_more_than_a_wave_holds(variant, backend):
+    call = make_call(variant, tokens=900, heads=(1, multiprocessors() // 2 + 1))
+    call["final_state"] = call["initial_state"]
+    assert planned(backend, call).workspace_bytes > 0  # whole waves need none
+    check(backend, with_checkpoints(call, [1, 448, 700]))
+
+
+@pytest.mark.parametrize("dtype, layout", [(BF16, "kv"), (F16, "vk")])
+def test_a_ragged_batch_in_relay(dtype, layout, backend):
+    check(backend, ragged_call(dtype=dtype, state_layout=layout))
+
+
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+@pytest.mark.parametrize("positions", [None, [100]])
+def test_a_relay_changes_no_bit(variant, positions, backend):
+    def saving(call):
+        return with_checkpoints(call, positions) if positions else call
+
+    batch = multiprocessors() // 4 + 1
+    call = make_call(variant, batch=batch, tokens=900, invariant=True)
+    together = run(backend, saving(call))
+    for index in (slice(1, 2), slice(batch // 2, batch // 2 + 1), slice(batch - 1, batch)):
+        one = select_tokens(call, index) | {"initial_state": call["initial_state"][index]}
+        for name, alone in run(backend, saving(one)).items():
+            assert same_bits(alone, together[name][index])
+
+
+def test_relays_on_two_streams_repeat_the_same_bits(backend):
+    call = to_device(ragged_call(), "cuda") | backend.options
+    expected = deltarule.gated_delta_rule(**call)
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    differences = torch.zeros(2, dtype=torch.int64, device="cuda")
+    torch.cuda.synchronize()
+    for repeat in range(1000):
+        with torch.cuda.stream(streams[repeat % 2]):
+            for actual, first in zip(deltarule.gated_delta_rule(**call), expected, strict=True):
+                differences[repeat % 2] += (actual != first).sum()
+    torch.cuda.synchronize()
+    assert differences.tolist() == [0, 0]
+
+
+def test_decodes_beside_a_prompt_see_the_call_before(backend):
+    call = make_call(lengths=[1] * 40 + [300], heads=(4, 8))
+    call["final_state"] = call["initial_state"]
+    on_gpu = to_device(call, "cuda") | backend.options
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(3):
+            out, state = deltarule.gated_delta_rule(**on_gpu)
+    graph.replay()
+    for _ in range(3):
+        expected = reference(call)
+        call["initial_state"] = call["final_state"] = expected["final_state"]
+    decodes = {"out": out[:, :40], "final_state": state[:40]}
+    wanted = {"out": expected["out"][:, :40], "final_state": expected["final_state"][:40]}
+    assert_close(decodes, wanted, BOUND[BF16], 1e-5)
+
+
+@pytest.mark.sanitizer
+@padded
+@pytest.mark.parametrize("dtype, layout", [(BF16, "kv"), (BF16, "vk"), (F16, "kv")])
+def test_padded_heads_in_place(dims, dtype, layout, backend):
+    call = make_call(dtype=dtype, tokens=700, dims=dims, state_layout=layout, l2_norm=True)
+    call["final_state"] = call["initial_state"]
+    assert planned(backend, call).kernel == "sm90_chunked"
+    check(backend, with_checkpoints(call, [100, 690]))
+
+
+@padded
+def test_padded_heads_in_a_long_sequence_and_a_full_batch(dims, backend):
+    check(backend, make_call(tokens=5000, dims=dims, heads=(1, 1)))
+    check(backend, make_call(batch=multiprocessors() // 2, dims=dims, invariant=True))
+
+
+@pytest.mark.sanitizer
+@padded
+@pytest.mark.parametrize("layout", ["kv", "vk"])
+def test_padding_is_neither_read_nor_written(dims, layout, backend):
+    call = make_call(tokens=150, dims=dims, state_layout=layout)
+    call["g"][:, 70] = 0.01  # sends the second chunk to the token loop
+    expected = reference(call)
+    call |= {"out": poison(*call["v"].shape, dtype=BF16), "final_state": call["initial_state"] * 0}
+    buffers = {}
+    for name in ("q", "k", "v", "out", "initial_state", "final_state"):
+        rows, width = call[name].shape[2:]
+        buffers[name] = torch.nn.functional.pad(
+            call[name], (0, 128, 0, 128), value=torch.nan
+        ).cuda()
+        call[name] = buffers[name][..., :rows, :width]
+    call |= {name: call[name].cuda() for name in ("g", "beta")}
+    assert deltarule.plan(**call, **backend.options).kernel == "sm90_chunked"
+    deltarule.gated_delta_rule(**call, **backend.options)
+    assert_close({name: call[name] for name in expected}, expected, BOUND[BF16])
+    for name in expected:
+        assert buffers[name].isfinite().sum() == call[name].numel()
