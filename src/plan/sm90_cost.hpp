@@ -73,7 +73,7 @@ DELTARULE_SHARED bool prefers_waves(const PassCost& pass, const Cut& cut, int32_
 // Infinite for a shape that is not launched, or a cut that the workspace cannot hold or whose
 // segments are too short.
 DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t groups, const Cut& cut) {
-  constexpr float kExtraLaunchesUs = 9;
+  constexpr float kExtraLaunchesUs = 18;
   constexpr float kCombineStepUs = 2.5F;
   const PassCost& pass = model.outputs[groups - 1];
   if (pass.items_per_segment == 0) {

@@ -9,11 +9,10 @@ __device__ __forceinline__ void raise_flag(uint32_t* flag) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(1U) : "memory");
 }
 
-__device__ __forceinline__ void await_flag(const uint32_t* flag) {
-  uint32_t raised = 0;
-  do {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
-  } while (raised == 0);
+__device__ __forceinline__ bool is_raised(const uint32_t* flag) {
+  uint32_t raised;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(raised) : "l"(flag) : "memory");
+  return raised != 0;
 }
 
 }  // namespace deltarule::detail::ptx

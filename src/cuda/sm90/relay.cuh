@@ -33,7 +33,8 @@ __device__ __forceinline__ void give_state(const State& state, const Arguments& 
 __device__ __forceinline__ void take_state(State& state, const Arguments& arguments,
                                            const Lane& lane) {
   const Sm90Baton& baton = baton_of(arguments.schedule, blockIdx.x, lane);
-  ptx::await_flag(&baton.ready);
+  while (!ptx::is_raised(&baton.ready)) {
+  }
 #pragma unroll
   for (int e = 0; e < 8 * kKeySteps; ++e) {
     state[e] = __ldcg(&baton.entries[e][lane.index]);

@@ -161,7 +161,6 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   // Working while a product runs takes up to 32 more registers.
   constexpr bool kRoomy = !kOutputs || Shape::kStateRegisters >= 224;
   constexpr bool kOverlaps = kOutputs && kRoomy;
-  Tiles<Shape>& tiles = stage.tiles;
   const TokenScales& scales = stage.notes.scales;
 
   uint32_t packed_state[Shape::kSteps][4];
@@ -180,9 +179,9 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
     decay_here();
   }
   ptx::wgmma_fence();
-  start_product<Element>(stored, packed_state, tiles.erasing_keys());
+  start_product<Element>(stored, packed_state, stage.tiles.erasing_keys());
   if constexpr (kOutputs) {
-    start_product<Element>(recalled, packed_state, tiles.queries[0]);
+    start_product<Element>(recalled, packed_state, stage.tiles.queries[0]);
   }
   if constexpr (!kMayOverflow && !Shape::kChannelDecay) {
     decay_here();
@@ -264,7 +263,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
     }
     decay_to_end(state, whole_decay, stage.notes, lane);
   }
-  start_writing<Element>(held_keys<Shape>(state), packed_update, tiles.keys[0]);
+  start_writing<Element>(held_keys<Shape>(state), packed_update, stage.tiles.keys[0]);
   if constexpr (kOutputs) {
     ptx::wgmma_wait<1>();
     ptx::pin(output);
