@@ -234,8 +234,8 @@ void run_chunked(const Problem& problem, const HeadGroup& group, void* memory) {
   }
   const int turns =
       prefetch_turns(round_up(problem.key_dim, kPadding)) * ceil_div(work.columns, kTileColumns);
-  auto& prefetcher =
-      *new (scratch.prefetcher) Prefetcher(streams, group.heads, turns * group.heads);
+  auto& prefetcher = *new (scratch.prefetcher) Prefetcher(turns * group.heads);
+  prefetcher.add(streams, group.heads);
 
   const int64_t length = work.sequence.length;
   int64_t done = 0;

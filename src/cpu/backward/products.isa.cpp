@@ -3,49 +3,105 @@
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 namespace {
 
-// product = rows x matrix, in one strip of columns.
-template <int64_t kRowPitch = kRowFloats>
-void multiply_strip(const float* rows, const float* matrix, int64_t pitch, int depth, int strip,
-                    ChunkRows& product) {
-  for (int first = 0; first < kChunkTokens; first += kTileRows) {
-    Tile<> tile;
-    tile.add_product(rows + first * kRowPitch, kRowPitch, 1, matrix + strip, pitch, depth);
-    tile.for_each([&](int64_t row, int64_t column, Floats& sum) DELTARULE_INLINE_LAMBDA {
-      store(product[first + row] + strip + column, sum);
-    });
+using ChunkVectors = Floats[kChunkTokens];
+
+// products = rows x state, for one vector of values. The sum over keys runs along the lanes, and
+// folding them costs less than a transposed copy of the state would.
+DELTARULE_INLINE void sum_over_keys(const KeyStrips& shape, const float* rows, const float* state,
+                                    int value, ChunkVectors& products) {
+  constexpr int kHalf = kLanes / 2;
+  Floats folded[kChunkTokens][kHalf];
+  for (int lane = 0; lane < kHalf; ++lane) {
+    for (int first = 0; first < kChunkTokens; first += kTileRows) {
+      Floats low[kTileRows] = {};
+      Floats high[kTileRows] = {};
+      for (int64_t key = 0; key < shape.keys; key += kTileColumns) {
+        const float* row = state + shape.offset(key, value + lane);
+        DELTARULE_UNROLL
+        for (int64_t column = 0; column < kTileColumns; column += kLanes) {
+          const Floats low_state = load(row + column);
+          const Floats high_state = load(row + kHalf * kTileColumns + column);
+          DELTARULE_UNROLL
+          for (int token = 0; token < kTileRows; ++token) {
+            const Floats factor = load(rows + (first + token) * kTokenFloats + key + column);
+            low[token] = multiply_add(factor, low_state, low[token]);
+            high[token] = multiply_add(factor, high_state, high[token]);
+          }
+        }
+      }
+      DELTARULE_UNROLL
+      for (int token = 0; token < kTileRows; ++token) {
+        exchange<kHalf>(low[token], high[token]);
+        folded[first + token][lane] = low[token] + high[token];
+      }
+    }
+  }
+  DELTARULE_UNROLL
+  for (int token = 0; token < kChunkTokens; ++token) {
+    products[token] = row_sums<kHalf / 2>(folded[token]);
   }
 }
 
-// state = decay state + what add(tile, its first key) brings, in one strip of columns.
-template <typename Add>
-DELTARULE_INLINE void update_strip(const StateShape& shape, const float* decay, int strip,
-                                   float* state, Add add) {
-  const int64_t pitch = shape.pitch();
-  for (int key = 0; key < shape.keys; key += kTileRows) {
-    float* corner = state + key * pitch + strip;
+// product = rows x the transposed state, in the strip of `key`.
+void sum_over_values(const KeyStrips& shape, const float* rows, int64_t pitch, const float* state,
+                     int key, ChunkRows& product) {
+  for (int first = 0; first < kChunkTokens; first += kTileRows) {
     Tile<> tile;
-    tile.for_each([&](int64_t row, int64_t column, Floats& sum) DELTARULE_INLINE_LAMBDA {
-      sum = load(corner + row * pitch + column) * decay[key + row];
-    });
-    add(tile, key);
+    tile.add_product(rows + first * pitch, pitch, 1, state + shape.offset(key), kTileColumns,
+                     shape.values);
     tile.for_each([&](int64_t row, int64_t column, Floats& sum)
-                      DELTARULE_INLINE_LAMBDA { store(corner + row * pitch + column, sum); });
+                      DELTARULE_INLINE_LAMBDA { store(product[first + row] + key + column, sum); });
   }
+}
+
+DELTARULE_INLINE Tile<> load_tile(const float* corner) {
+  Tile<> tile;
+  tile.for_each([&](int64_t row, int64_t column, Floats& sum)
+                    DELTARULE_INLINE_LAMBDA { sum = load(corner + row * kTileColumns + column); });
+  return tile;
+}
+
+DELTARULE_INLINE void store_tile(Tile<>& tile, float* corner) {
+  tile.for_each([&](int64_t row, int64_t column, Floats& sum)
+                    DELTARULE_INLINE_LAMBDA { store(corner + row * kTileColumns + column, sum); });
+}
+
+DELTARULE_INLINE void decay_tile(Tile<>& tile, const float* decay) {
+  tile.for_each([&](int64_t /*row*/, int64_t column, Floats& sum)
+                    DELTARULE_INLINE_LAMBDA { sum *= load(decay + column); });
+}
+
+DELTARULE_INLINE void advance_tile(const KeyStrips& shape, const Chunk& chunk, const float* update,
+                                   int key, int value, Tile<>& tile) {
+  decay_tile(tile, chunk.decay + key);
+  tile.add_product(update + value, 1, shape.values, chunk.tokens[0].key + key, kTokenFloats,
+                   kChunkTokens);
+}
+
+DELTARULE_INLINE void retreat_tile(const Chunk& chunk, const ChunkGradients& gradients, int key,
+                                   int value, float* corner) {
+  Tile<> tile = load_tile(corner);
+  decay_tile(tile, chunk.decay + key);
+  tile.add_product(gradients.out[0] + value, 1, kRowFloats, chunk.tokens[0].query + key,
+                   kTokenFloats, kChunkTokens);
+  tile.add_product(gradients.negated_value[0] + value, 1, kRowFloats, chunk.tokens[0].erase + key,
+                   kTokenFloats, kChunkTokens);
+  store_tile(tile, corner);
 }
 
 // [late, early]: the dot product of a row of `rows` with an earlier or the same row of U.
 using Overlaps = float[kChunkTokens][kChunkTokens];
 
-void overlaps_with_update(const ChunkRows& rows, const ChunkRows& update, int values,
+void overlaps_with_update(const ChunkRows& rows, const float* update, int64_t values,
                           Overlaps& overlaps) {
   Floats products[kChunkTokens * kChunkTokens];
   DELTARULE_UNROLL
   for (int late = 0; late < kChunkTokens; ++late) {
     Floats sums[kChunkTokens] = {};
-    for (int column = 0; column < values; column += kLanes) {
+    for (int64_t column = 0; column < values; column += kLanes) {
       DELTARULE_UNROLL
       for (int early = 0; early <= late; ++early) {
-        sums[early] += load(rows[late] + column) * load(update[early] + column);
+        sums[early] += load(rows[late] + column) * load(update + early * values + column);
       }
     }
     __builtin_memcpy(products + late * kChunkTokens, sums, sizeof sums);
@@ -111,107 +167,108 @@ DELTARULE_INLINE void add_own_chunk(const Token* tokens, const Overlaps& reads,
 
 }  // namespace
 
-void advance_state(const StateShape& shape, Replay& replay, float* state) {
-  const Chunk& chunk = replay.chunk;
-  for (int strip = 0; strip < shape.values; strip += kTileColumns) {
-    multiply_strip<kTokenFloats>(chunk.tokens[0].erase, state, shape.pitch(), shape.keys, strip,
-                                 replay.update);
-    for (int column = strip; column < strip + kTileColumns; column += kLanes) {
-      Floats solved[kChunkTokens];
+int advance_turns(const KeyStrips& shape) {
+  return shape.values / kLanes * ceil_div(shape.keys, kTileColumns);
+}
+
+void advance_state(const KeyStrips& shape, const Chunk& chunk, const float* before, float* after,
+                   float* update, Lookahead& lookahead) {
+  for (int value = 0; value < shape.values; value += kLanes) {
+    ChunkVectors solved;
+    sum_over_keys(shape, chunk.tokens[0].erase, before, value, solved);
+    DELTARULE_UNROLL
+    for (int late = 0; late < kChunkTokens; ++late) {
+      solved[late] = load(chunk.tokens[late].value + value) - solved[late];
       DELTARULE_UNROLL
-      for (int late = 0; late < kChunkTokens; ++late) {
-        solved[late] =
-            load(replay.tokens[late].value + column) - load(replay.update[late] + column);
-        DELTARULE_UNROLL
-        for (int early = 0; early < late; ++early) {
-          solved[late] -= chunk.overlaps[Chunk::erase_overlap(late, early)] * solved[early];
-        }
-        store(replay.update[late] + column, solved[late]);
+      for (int early = 0; early < late; ++early) {
+        solved[late] -= chunk.overlaps[Chunk::erase_overlap(late, early)] * solved[early];
+      }
+      store(update + int64_t{late} * shape.values + value, solved[late]);
+    }
+    for (int key = 0; key < shape.keys; key += kTileColumns) {
+      lookahead.take_turn();
+      for (int row = value; row < value + kLanes; row += kTileRows) {
+        Tile<> tile = load_tile(before + shape.offset(key, row));
+        advance_tile(shape, chunk, update, key, row, tile);
+        store_tile(tile, after + shape.offset(key, row));
       }
     }
-    update_strip(shape, chunk.decay, strip, state,
-                 [&](Tile<>& tile, int key) DELTARULE_INLINE_LAMBDA {
-                   tile.add_product(chunk.tokens[0].key + key, 1, kTokenFloats,
-                                    replay.update[0] + strip, kRowFloats, kChunkTokens);
-                 });
   }
 }
 
-void replay_transposed(const StateShape& shape, const Replay& replay, const float* before,
-                       float* after) {
-  const int64_t pitch = shape.transposed_pitch();
-  for (int value = 0; value < shape.values; value += kTileRows) {
-    for (int strip = 0; strip < shape.keys; strip += kTileColumns) {
-      const int64_t corner = value * pitch + strip;
-      Tile<> tile;
-      tile.for_each([&](int64_t row, int64_t column, Floats& sum) DELTARULE_INLINE_LAMBDA {
-        sum = load(before + corner + row * pitch + column) *
-              load(replay.chunk.decay + strip + column);
-      });
-      tile.add_product(replay.update[0] + value, 1, kRowFloats, replay.chunk.tokens[0].key + strip,
-                       kTokenFloats, kChunkTokens);
-      tile.for_each([&](int64_t row, int64_t column, Floats& sum) DELTARULE_INLINE_LAMBDA {
-        store(after + corner + row * pitch + column, sum);
-      });
+void replay_states(const KeyStrips& shape, const Replay* replays, int chunks, const float* update,
+                   const float* first, float* later) {
+  for (int key = 0; key < shape.keys; key += kTileColumns) {
+    for (int value = 0; value < shape.values; value += kTileRows) {
+      const int64_t corner = shape.offset(key, value);
+      Tile<> tile = load_tile(first + corner);
+      for (int64_t index = 0; index < chunks; ++index) {
+        advance_tile(shape, replays[index].chunk, update + index * kChunkTokens * shape.values, key,
+                     value, tile);
+        store_tile(tile, later + index * shape.floats() + corner);
+      }
     }
   }
 }
 
-void retreat_adjoint(const StateShape& shape, const Chunk& chunk, ChunkGradients& gradients,
+void find_value_gradients(const KeyStrips& shape, const Chunk& chunk, const float* adjoint,
+                          ChunkGradients& gradients) {
+  for (int value = 0; value < shape.values; value += kLanes) {
+    ChunkVectors solved;
+    sum_over_keys(shape, chunk.tokens[0].key, adjoint, value, solved);
+    DELTARULE_UNROLL
+    for (int early = kChunkTokens - 1; early >= 0; --early) {
+      DELTARULE_UNROLL
+      for (int late = kChunkTokens - 1; late >= early; --late) {
+        solved[early] +=
+            chunk.overlaps[Chunk::query_overlap(late, early)] * load(gradients.out[late] + value);
+        if (late > early) {
+          solved[early] -= chunk.overlaps[Chunk::erase_overlap(late, early)] * solved[late];
+        }
+      }
+      store(gradients.value[early] + value, solved[early]);
+      store(gradients.negated_value[early] + value, -solved[early]);
+    }
+  }
+}
+
+void retreat_adjoint(const KeyStrips& shape, const Chunk& chunk, const ChunkGradients& gradients,
                      float* adjoint) {
-  for (int strip = 0; strip < shape.values; strip += kTileColumns) {
-    multiply_strip<kTokenFloats>(chunk.tokens[0].key, adjoint, shape.pitch(), shape.keys, strip,
-                                 gradients.value);
-    alignas(kCacheLine) float negated[kChunkTokens][kTileColumns];
-    for (int column = strip; column < strip + kTileColumns; column += kLanes) {
-      Floats solved[kChunkTokens];
-      DELTARULE_UNROLL
-      for (int early = kChunkTokens - 1; early >= 0; --early) {
-        solved[early] = load(gradients.value[early] + column);
-        DELTARULE_UNROLL
-        for (int late = kChunkTokens - 1; late >= early; --late) {
-          solved[early] += chunk.overlaps[Chunk::query_overlap(late, early)] *
-                           load(gradients.out[late] + column);
-          if (late > early) {
-            solved[early] -= chunk.overlaps[Chunk::erase_overlap(late, early)] * solved[late];
-          }
-        }
-        store(gradients.value[early] + column, solved[early]);
-        store(negated[early] + (column - strip), -solved[early]);
-      }
+  for (int key = 0; key < shape.keys; key += kTileColumns) {
+    for (int value = 0; value < shape.values; value += kTileRows) {
+      retreat_tile(chunk, gradients, key, value, adjoint + shape.offset(key, value));
     }
-    update_strip(shape, chunk.decay, strip, adjoint,
-                 [&](Tile<>& tile, int key) DELTARULE_INLINE_LAMBDA {
-                   tile.add_product(chunk.tokens[0].query + key, 1, kTokenFloats,
-                                    gradients.out[0] + strip, kRowFloats, kChunkTokens);
-                   tile.add_product(chunk.tokens[0].erase + key, 1, kTokenFloats, negated[0],
-                                    kTileColumns, kChunkTokens);
-                 });
   }
 }
 
-void find_key_gradients(const StateShape& shape, const Replay& replay, const float* state,
-                        const float* adjoint, ChunkGradients& gradients) {
+int retreat_turns(const KeyStrips& shape) {
+  return shape.values / kTileRows * ceil_div(shape.keys, kTileColumns);
+}
+
+void retreat_with_key_gradients(const KeyStrips& shape, const Replay& replay, const float* update,
+                                const float* state, ChunkGradients& gradients, float* adjoint,
+                                Lookahead& lookahead) {
   Overlaps reads, erases;
-  overlaps_with_update(gradients.out, replay.update, shape.values, reads);
-  overlaps_with_update(gradients.value, replay.update, shape.values, erases);
-  const int64_t pitch = shape.transposed_pitch();
-  for (int strip = 0; strip < shape.keys; strip += kTileColumns) {
-    multiply_strip(gradients.out[0], state, pitch, shape.values, strip, gradients.query);
-    multiply_strip(gradients.value[0], state, pitch, shape.values, strip, gradients.erase);
-    multiply_strip(replay.update[0], adjoint, pitch, shape.values, strip, gradients.key);
-    for (int channel = strip; channel < smaller(strip + kTileColumns, shape.keys);
-         channel += kLanes) {
-      Floats carried[4] = {};
-      for (int64_t value = 0; value < shape.values; value += 4) {
-        DELTARULE_UNROLL
-        for (int64_t index = 0; index < 4; ++index) {
-          const int64_t offset = (value + index) * pitch + channel;
-          carried[index] += load(state + offset) * load(adjoint + offset);
-        }
+  overlaps_with_update(gradients.out, update, shape.values, reads);
+  overlaps_with_update(gradients.value, update, shape.values, erases);
+  for (int key = 0; key < shape.keys; key += kTileColumns) {
+    sum_over_values(shape, gradients.out[0], kRowFloats, state, key, gradients.query);
+    sum_over_values(shape, gradients.value[0], kRowFloats, state, key, gradients.erase);
+    sum_over_values(shape, update, shape.values, adjoint, key, gradients.key);
+    Floats carried[kTileVectors] = {};
+    for (int value = 0; value < shape.values; value += kTileRows) {
+      lookahead.take_turn();
+      const int64_t corner = shape.offset(key, value);
+      DELTARULE_UNROLL
+      for (int64_t vector = 0; vector < kTileRows * kTileVectors; ++vector) {
+        const int64_t offset = corner + vector * kLanes;
+        carried[vector % kTileVectors] += load(state + offset) * load(adjoint + offset);
       }
-      add_own_chunk(replay.tokens, reads, erases, carried[0] + carried[1] + carried[2] + carried[3],
-                    channel, gradients);
+      retreat_tile(replay.chunk, gradients, key, value, adjoint + corner);
+    }
+    for (int vector = 0; vector < smaller(kTileVectors, (shape.keys - key) / kLanes); ++vector) {
+      add_own_chunk(replay.tokens, reads, erases, carried[vector], key + vector * kLanes,
+                    gradients);
     }
   }
 }
