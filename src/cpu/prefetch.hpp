@@ -1,5 +1,6 @@
 // Fetches the next chunk's rows during this chunk's arithmetic. They lie too far apart for the
 // hardware to find, and a burst of requests would stall, so a few go out at each of many turns.
+// They go into the L2 cache, because they would compete for a few sets of the L1.
 #pragma once
 
 #include "cpu/tokens.hpp"
@@ -8,8 +9,6 @@ namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 
 class Prefetcher {
  public:
-  static constexpr int kIntoL2 = 2;  // a chunk's rows would compete for a few sets of the L1 cache
-
   // `turns` is the number of take_turn calls in a chunk.
   explicit Prefetcher(int turns) : turns_(turns) {}
   Prefetcher(const Prefetcher&) = delete;

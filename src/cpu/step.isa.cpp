@@ -35,7 +35,11 @@ DELTARULE_INLINE void for_each_row(Visitor visitor) {
 }
 
 // A stream of prefetches. It runs on past the end of a head, where a pool has the next one.
+// The L1 cache allows too few requests in flight for DRAM's latency, so a second stream, further
+// ahead, fills the L2 cache.
 struct Lookahead {
+  static constexpr uintptr_t kFurtherLines = 96;
+
   uintptr_t address = 0;
   uintptr_t pace = 0;  // 0 where rows have gaps, which may belong to another thread
 
@@ -44,6 +48,8 @@ struct Lookahead {
     DELTARULE_UNROLL
     for (uintptr_t line = 0; line < kLines; ++line) {
       __builtin_prefetch(reinterpret_cast<void*>(address + line * kCacheLine));
+      __builtin_prefetch(
+          reinterpret_cast<void*>(address + pace * kFurtherLines + line * kCacheLine), 0, kIntoL2);
     }
     address += pace * kLines;
   }
@@ -63,7 +69,7 @@ struct Rows {
   }
 
   [[nodiscard]] DELTARULE_INLINE Lookahead lookahead(int width) const {
-    constexpr uintptr_t kDistance = 384 * kGroupRows;  // bytes: covers the latency of DRAM
+    constexpr uintptr_t kDistance = 384 * kGroupRows;  // bytes
     const auto address = reinterpret_cast<uintptr_t>(first);
     return stride == width ? Lookahead{address + kDistance, kCacheLine} : Lookahead{address, 0};
   }

@@ -52,7 +52,7 @@ class KeptFetcher {
   DELTARULE_INLINE void take_turn() {
     const int64_t end = smaller(done_ + floats_per_turn_, floats_);
     for (; done_ < end; done_ += kLineFloats) {
-      __builtin_prefetch(first_ + done_, 0, Prefetcher::kIntoL2);
+      __builtin_prefetch(first_ + done_, 0, kIntoL2);
     }
   }
 

@@ -31,6 +31,7 @@ inline constexpr int kRegisters = 16;
 #endif
 
 inline constexpr int kCacheLine = 64;
+inline constexpr int kIntoL2 = 2;  // the locality of a __builtin_prefetch that spares the L1 cache
 
 using Floats = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
