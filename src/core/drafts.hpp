@@ -93,6 +93,18 @@ DELTARULE_SHARED DraftSequence resolve_drafts(const Problem& problem, int64_t in
   return sequence;
 }
 
+// As resolve_drafts, for a call with a log and no tree, without the tests that those rule out.
+DELTARULE_SHARED DraftSequence resolve_logged_chain(const Problem& problem, int64_t index) {
+  DraftSequence sequence;
+  resolve_rows(problem, index, sequence);
+  resolve_slots(problem, index, sequence);
+  if (!sequence.skipped && sequence.faults == 0 && sequence.length > problem.serving.log.capacity) {
+    sequence.faults = DELTARULE_FAULT_DRAFTS;
+  }
+  sequence.skipped = sequence.skipped || sequence.faults != 0;
+  return sequence;
+}
+
 // What a call does with one head's log and state.
 struct LogStep {
   uint32_t replayed = 0;  // the entries to apply to the stored state, lowest first

@@ -13,6 +13,7 @@ constexpr int32_t kStripWarps = 4;
 constexpr int64_t kFirstKiB = 8192;
 constexpr int64_t kDirectAheadKiB = 2048;
 constexpr int64_t kStripAheadKiB = 8192;
+constexpr int64_t kSnapshotAheadKiB = 4096;
 // Up to this much state, a call is bound by latency.
 constexpr int64_t kSmallKiB = 4096;
 constexpr int64_t kLargeKiB = 32768;
@@ -102,8 +103,8 @@ StripPlan plan_strips(const Problem& problem) {
   plan.warps = std::min<int32_t>(kStripWarps, warps_per_head);
   plan.strips = ceil_div(warps_per_head, plan.warps);
   // Where every token stores a state, the stores need L2.
-  plan.prefetch =
-      plan_prefetch(problem, plan.strips, problem.token_states.present() ? 0 : kStripAheadKiB);
+  plan.prefetch = plan_prefetch(
+      problem, plan.strips, problem.token_states.present() ? kSnapshotAheadKiB : kStripAheadKiB);
   plan.record = record_layout(problem.key_dim, plan.warps * plan.tile.columns(),
                               problem.g.per_channel, problem.beta.per_channel);
   plan.shared_bytes = sizeof(float) * plan.warps * plan.record.size;

@@ -10,11 +10,29 @@
 
 namespace deltarule::detail::gpu {
 
+// A block starts with a chain of tests for options, while memory waits. The common tiles therefore
+// have a kernel for each common use, without the code for the rest.
+enum class Uses : uint8_t { kLogAlone, kNoTrees, kAnything };
+
 // One sequence's head, and the block's shared memory.
 struct HeadWork {
   const Problem& problem;
   const HeadPlan& plan;
   const HeadTask& task;
+  Uses uses;  // a constant of the kernel
+
+  [[nodiscard]] __device__ __forceinline__ bool has_log() const {
+    return uses == Uses::kLogAlone || problem.serving.log.present();
+  }
+  [[nodiscard]] __device__ __forceinline__ bool has_tree() const {
+    return uses == Uses::kAnything && problem.serving.parents.present();
+  }
+  [[nodiscard]] __device__ __forceinline__ bool has_convolution() const {
+    return uses != Uses::kLogAlone && problem.serving.convolution.present();
+  }
+  [[nodiscard]] __device__ __forceinline__ bool has_norm() const {
+    return uses != Uses::kLogAlone && problem.serving.norm.present();
+  }
 
   static __device__ __forceinline__ float* shared(int offset) {
     return reinterpret_cast<float*>(ptx::dynamic_shared()) + offset;

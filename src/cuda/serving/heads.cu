@@ -17,20 +17,36 @@
 namespace deltarule::detail::gpu {
 namespace {
 
+Uses uses_of(const Problem& problem) {
+  const Serving& serving = problem.serving;
+  if (serving.parents.present()) {
+    return Uses::kAnything;
+  }
+  return serving.log.present() && !serving.has_layer() ? Uses::kLogAlone : Uses::kNoTrees;
+}
+
+// The last warp is the least likely to have a token to stage, so it works out the block's task.
+__device__ __forceinline__ int lane_in_last_warp() {
+  return static_cast<int>(threadIdx.x + 32 - blockDim.x);
+}
+
 __device__ __forceinline__ void begin_loading_entries(const HeadWork& work, int first, int end) {
   const LogView& log = work.problem.serving.log;
-  by_warps(end - first, [&](int item) {
-    const float* source = log.entry(work.stored_header(), first + item);
+  // From the last warp down, since the first ones have tokens to stage.
+#pragma unroll 1
+  for (int entry = first + static_cast<int>((blockDim.x - 1 - threadIdx.x) / 32); entry < end;
+       entry += static_cast<int>(blockDim.x / 32)) {
+    const float* source = log.entry(work.stored_header(), entry);
 #pragma unroll 1
     for (int at = first_channel_of_lane(); at < work.plan.record.query; at += kChannelsPerWarp) {
-      ptx::copy_async_16(ptx::shared_address(work.entry(first + item) + at), source + at);
+      ptx::copy_async_16(ptx::shared_address(work.entry(entry) + at), source + at);
     }
-  });
+  }
   ptx::commit_copies();
 }
 
 __device__ __forceinline__ void begin_loading_log(const HeadWork& work) {
-  if (const int at = static_cast<int>(4 * threadIdx.x); at < kLogHeaderFloats) {
+  if (const int at = 4 * lane_in_last_warp(); at >= 0 && at < kLogHeaderFloats) {
     ptx::copy_async_16(ptx::shared_address(HeadWork::shared(at)),
                        reinterpret_cast<const float*>(work.stored_header()) + at);
   }
@@ -52,7 +68,7 @@ __device__ __forceinline__ void stage(const HeadWork& work, int token, const Mea
   const RecordLayout& layout = work.plan.record;
   float* record = work.record(token);
   TokenRows rows = rows_of_lane(problem, work.place(token), 0);
-  if (problem.serving.convolution.present()) {
+  if (work.has_convolution()) {
     const float* convolved = record + first_channel_of_lane();
     rows.query = row_in_shared(convolved + layout.query);
     rows.key = row_in_shared(convolved + RecordLayout::kKey);
@@ -84,11 +100,11 @@ __device__ __forceinline__ void for_each_shelved(const HeadWork& work, Visit vis
   }
 }
 
-template <bool kTrees, typename Tile>
+template <typename Tile>
 __device__ __forceinline__ void run_tokens(Tile& tile, const HeadWork& work, int column) {
   const Problem& problem = work.problem;
   const RecordLayout& layout = work.plan.record;
-  const bool is_tree = kTrees && problem.serving.parents.present();
+  const bool is_tree = work.has_tree();
   if (is_tree) {
     for_each_shelved<Tile>(work, [&](int run, float4& shelved) { shelved = tile.run(run); });
   }
@@ -109,23 +125,30 @@ __device__ __forceinline__ void run_tokens(Tile& tile, const HeadWork& work, int
     if (Tile::key_lane() == 0) {
       store_four(record + layout.value + column, result.update);
     }
-    if (!problem.serving.norm.present()) {
+    if (!work.has_norm()) {
       output.write(problem, result.output);
     } else if (Tile::key_lane() < 4) {
       work.outputs(token)[column + Tile::key_lane()] = result.output;
     }
-    store_token_state(tile, problem, sequence_of_block(), token, work.task.head, column);
+    if (!work.has_log()) {
+      store_token_state(tile, problem, sequence_of_block(), token, work.task.head, column);
+    }
   }
 }
 
 template <typename Tile>
 __device__ __forceinline__ void begin_loading_strip(Tile& tile, const HeadWork& work, int column) {
-  const TilePlace start = starting_place(work.problem, work.task.sequence, work.task.head, column);
-  begin_load(tile, TileAddress<Tile>(work.problem, start, work.task.sequence.read_slot >= 0));
+  const DraftSequence& sequence = work.task.sequence;
+  const StateView& pool = work.problem.initial_state;
+  const TilePlace start =
+      work.uses == Uses::kLogAlone
+          ? TilePlace{pool, pool.offset(sequence.read_slot, work.task.head), column}
+          : starting_place(work.problem, sequence, work.task.head, column);
+  begin_load(tile, TileAddress<Tile>(work.problem, start, sequence.read_slot >= 0));
 }
 
 // The first strip is on its way into `tile`. Padding is whole warps wide, so a warp leaves as one.
-template <bool kTrees, typename Tile>
+template <typename Tile>
 __device__ __forceinline__ void run_strips(Tile& tile, const HeadWork& work) {
   const Problem& problem = work.problem;
   for (int column = Tile::column_in_block();;) {
@@ -134,7 +157,7 @@ __device__ __forceinline__ void run_strips(Tile& tile, const HeadWork& work) {
     if (work.task.log.stores_before) {
       store_final_state(tile, problem, work.task.sequence, work.task.head, column);
     }
-    run_tokens<kTrees>(tile, work, column);
+    run_tokens(tile, work, column);
     if (work.task.log.stores_after) {
       store_final_state(tile, problem, work.task.sequence, work.task.head, column);
     }
@@ -163,18 +186,22 @@ __device__ __forceinline__ void append_to_log(const HeadWork& work) {
   }
 }
 
-// Starts every load at once, and returns when the records and the log are in shared memory.
+// Starts every load at once, and returns when the records, the log and `kept` are in shared memory.
 template <typename Tile>
-__device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work) {
-  const Serving& serving = work.problem.serving;
-  if (serving.log.present()) {
+__device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work, HeadTask& kept) {
+  if (work.has_log()) {
     begin_loading_log(work);
   }
-  if (serving.convolution.present()) {
+  if (lane_in_last_warp() == 0) {
+    kept = work.task;
+    kept.accepted = accepted_of(work.problem, sequence_of_block());
+  }
+  if (work.has_convolution()) {
     convolve_tokens(work);
   }
   if (const int token = static_cast<int>(blockDim.x - 1 - threadIdx.x); token < work.length()) {
-    work.lineages()[token] = lineage_of(work.problem, sequence_of_block(), token);
+    work.lineages()[token] = work.has_tree() ? lineage_of(work.problem, sequence_of_block(), token)
+                                             : low_bits(token + 1);
   }
   const int warps = static_cast<int>(blockDim.x / 32);
   by_warps(work.length() - warps, [&](int later) { stage<Tile>(work, warps + later, [] {}); });
@@ -186,24 +213,30 @@ __device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work) {
     load_strip();
   }
   ptx::wait_copies<0>();
+  __syncwarp();
+  if (lane_in_last_warp() == 0) {
+    kept.log = plan_log_step(work.problem, kept.sequence,
+                             reinterpret_cast<LogHeader*>(HeadWork::shared(0)), kept.accepted);
+  }
   __syncthreads();
 }
 
-template <bool kTrees, typename Tile>
+template <typename Tile>
 __device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
   const Problem& problem = work.problem;
-  const Serving& serving = problem.serving;
-  release_histories(work);
+  if (work.has_convolution()) {
+    release_histories(work);
+  }
   finish_loading_log(work);
-  run_strips<kTrees>(tile, work);
-  if (serving.convolution.state.present()) {
+  run_strips(tile, work);
+  if (work.has_convolution() && problem.serving.convolution.state.present()) {
     store_histories(work);
   }
   __syncthreads();
-  if (serving.log.present()) {
+  if (work.has_log()) {
     append_to_log(work);
   }
-  if (serving.norm.present()) {
+  if (work.has_norm()) {
     by_warps(work.length(), [&](int token) {
       write_gated_norm<Tile::kVectorised>(problem, work.place(token),
                                           row_in_shared(work.outputs(token)));
@@ -212,20 +245,20 @@ __device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
 }
 
 // The blocks of a cluster take the value heads of one q/k head, however those are numbered.
-__device__ __forceinline__ Head head_of_block(const Problem& problem, const HeadPlan& plan) {
+__device__ __forceinline__ Head head_of_block(const Problem& problem, int cluster_heads) {
   const int block = static_cast<int>(blockIdx.x);
-  if (plan.cluster_heads > 1 && problem.q.head_divisor == 1) {
-    const int key_head = block / plan.cluster_heads;
-    return {sibling_head(problem.q, key_head, block % plan.cluster_heads), key_head};
+  if (cluster_heads > 1 && problem.q.head_divisor == 1) {
+    const int key_head = block / cluster_heads;
+    return {sibling_head(problem.q, key_head, block % cluster_heads), key_head};
   }
   return {block, problem.q.head_of(block)};
 }
 
-template <typename Tile, bool kTrees>
+template <typename Tile, Uses kUses>
 __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     head_kernel(const __grid_constant__ Problem problem, const __grid_constant__ HeadPlan plan) {
   const int64_t index = sequence_of_block();
-  const Head head = head_of_block(problem, plan);
+  const Head head = head_of_block(problem, kUses == Uses::kLogAlone ? 1 : plan.cluster_heads);
   prefetch_if_first(problem, plan.prefetch, index, head.value, 0);
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
@@ -233,7 +266,8 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     zero_uncovered_share(problem);
     return;
   }
-  const DraftSequence sequence = resolve_drafts(problem, index);
+  const DraftSequence sequence = kUses == Uses::kLogAlone ? resolve_logged_chain(problem, index)
+                                                          : resolve_drafts(problem, index);
   if (sequence.skipped) {
     skip_head(problem, sequence, head.value);
     return;
@@ -241,24 +275,27 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   // From the barrier on, this copy frees the registers for the state. A spill would wait behind
   // the other block's loads.
   auto& kept = *reinterpret_cast<HeadTask*>(HeadWork::shared(plan.task_at));
-  if (threadIdx.x == 0) {
-    kept = {sequence, {}, head.value, head.key, accepted_of(problem, index)};
-  }
   Tile tile;
-  load_head(tile, {problem, plan, {sequence, {}, head.value, head.key, 0}});
-  if (threadIdx.x == 0) {
-    kept.log = plan_log_step(problem, kept.sequence,
-                             reinterpret_cast<LogHeader*>(HeadWork::shared(0)), kept.accepted);
-  }
+  load_head(tile, {problem, plan, {sequence, {}, head.value, head.key, 0}, kUses}, kept);
   prefetch_ahead(problem, plan.prefetch, sequence_of_block(), kept.head, 0);
-  __syncthreads();
   if (__builtin_expect(kept.log.faults != 0, 0)) {
     Sequence faulty = kept.sequence;
     faulty.faults = kept.log.faults;
     skip_head(problem, faulty, kept.head);
   } else {
-    run_head<kTrees>(tile, {problem, plan, kept});
+    run_head(tile, {problem, plan, kept, kUses});
   }
+}
+
+template <typename Tile>
+auto kernel_for(Uses uses) {
+  if constexpr (Tile::kVectorised && Tile::kKeys <= 128) {
+    if (uses != Uses::kAnything) {
+      return uses == Uses::kLogAlone ? head_kernel<Tile, Uses::kLogAlone>
+                                     : head_kernel<Tile, Uses::kNoTrees>;
+    }
+  }
+  return head_kernel<Tile, Uses::kAnything>;
 }
 
 }  // namespace
@@ -271,11 +308,7 @@ Status launch_heads(const Problem& problem, const Queue& queue) {
                   .cluster_blocks = static_cast<unsigned>(plan.cluster_heads),
                   .overlaps_prior = true};
   const auto launch_for = [&]<typename Tile>(Tile*) {
-    // The code for trees makes the common tiles spill, so they also have a kernel without it.
-    constexpr bool kCommon = Tile::kVectorised && Tile::kKeys <= 128;
-    return launch(
-        problem.serving.parents.present() ? head_kernel<Tile, true> : head_kernel<Tile, !kCommon>,
-        grid, queue, problem, plan);
+    return launch(kernel_for<Tile>(uses_of(problem)), grid, queue, problem, plan);
   };
   DELTARULE_TRY(with_tile(plan.tile, launch_for));
   return plan.stores_history ? Status{} : launch_history_update(problem, queue);

@@ -17,7 +17,8 @@ __device__ __forceinline__ void store_token_state(Tile& tile, const Problem& pro
   }
   const int64_t slot = token_slot(problem, sequence, token);
   if (slot >= 0) {
-    store_tile(
+    // At most one of these is read again, and they would push the next states out of L2.
+    store_tile<true>(
         tile, problem,
         {problem.token_states,
          problem.token_states.offset(slot, head) + token * problem.token_state_stride, column});

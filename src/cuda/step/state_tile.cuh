@@ -178,8 +178,12 @@ __device__ __forceinline__ void finish_load(Tile& tile, int dtype) {
   }
 }
 
-template <typename Tile>
+// kStreaming marks the lines as the first to leave L2.
+template <bool kStreaming = false, typename Tile>
 __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& address) {
+  const auto store = [](auto* destination, auto cells) {
+    kStreaming ? __stcs(destination, cells) : __stcg(destination, cells);
+  };
   if constexpr (!Tile::kVectorised) {
     float stored[Tile::kCells];
     tile.for_each_cell([&](const float& cell, int ordinal) { stored[ordinal] = cell; });
@@ -188,19 +192,19 @@ __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& 
     });
   } else if (__builtin_expect(address.dtype == DELTARULE_F32, 1)) {
     address.template for_each_run<float4>(
-        [&](int run, float4* destination) { __stcg(destination, tile.run(run)); });
+        [&](int run, float4* destination) { store(destination, tile.run(run)); });
   } else {
     address.template for_each_run<uint2>([&](int run, uint2* destination) {
       const float4 cells = tile.run(run);
-      __stcg(destination, make_uint2(pack<Bf16>(cells.x, cells.y), pack<Bf16>(cells.z, cells.w)));
+      store(destination, make_uint2(pack<Bf16>(cells.x, cells.y), pack<Bf16>(cells.z, cells.w)));
     });
   }
 }
 
-template <typename Tile>
+template <bool kStreaming = false, typename Tile>
 __device__ __forceinline__ void store_tile(Tile& tile, const Problem& problem,
                                            const TilePlace& place) {
-  store_tile(tile, TileAddress<Tile>(problem, place));
+  store_tile<kStreaming>(tile, TileAddress<Tile>(problem, place));
 }
 
 template <typename Tile>
