@@ -33,15 +33,13 @@ __device__ __forceinline__ int lane_in_last_warp() {
 __device__ __forceinline__ void begin_loading_entries(const HeadWork& work, int first, int end) {
   const LogView& log = work.problem.serving.log;
   // From the last warp down, since the first ones have tokens to stage.
-#pragma unroll 1
-  for (int entry = first + static_cast<int>((blockDim.x - 1 - threadIdx.x) / 32); entry < end;
-       entry += static_cast<int>(blockDim.x / 32)) {
+  by_warps_from(first + static_cast<int>((blockDim.x - 1 - threadIdx.x) / 32), end, [&](int entry) {
     const float* source = log.entry(work.stored_header(), entry);
 #pragma unroll 1
     for (int at = first_channel_of_lane(); at < work.plan.record.query; at += kChannelsPerWarp) {
       ptx::copy_async_16(ptx::shared_address(work.entry(entry) + at), source + at);
     }
-  }
+  });
   ptx::commit_copies();
 }
 
