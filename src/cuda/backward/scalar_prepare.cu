@@ -164,7 +164,8 @@ template <int kPlanes>
 __global__ void __launch_bounds__(kThreads, 4) prepare_scalar(const __grid_constant__ Work work) {
   auto& memory = *reinterpret_cast<Memory<kPlanes>*>(ptx::dynamic_shared());
   const Problem& problem = work.problem;
-  const ChunkHead place(work, problem.qk_heads);
+  // Last to first, so that what the scans start with is still in L2.
+  const ChunkHead place(work, problem.qk_heads, gridDim.x - 1 - blockIdx.x);
   const int siblings = problem.value_heads / problem.qk_heads;
   if (place.chunk.rows == 0) {
     // A stretch reads both of its chunks' gates.

@@ -57,9 +57,9 @@ struct ChunkHead {
   int head;
   Chunk chunk;
 
-  __device__ __forceinline__ ChunkHead(const Work& work, int heads)
-      : slot(static_cast<int>(blockIdx.x / heads)),
-        head(static_cast<int>(blockIdx.x % heads)),
+  __device__ __forceinline__ ChunkHead(const Work& work, int heads, unsigned block = blockIdx.x)
+      : slot(static_cast<int>(block / heads)),
+        head(static_cast<int>(block % heads)),
         chunk(find_chunk(work, slot)) {}
 };
 

@@ -98,11 +98,48 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, const DeepBox&
       : "memory");
 }
 
+// Three of the above, for data that is not needed again: its lines are the first to leave L2.
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void stream_bytes_in(void* destination, const void* source,
+                                                uint32_t bytes, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(destination)),
+      "l"(source), "r"(bytes), "r"(barrier.address()), "l"(evict_first())
+      : "memory");
+}
+
+__device__ __forceinline__ void stream_box_in(uint32_t destination, const CUtensorMap& map,
+                                              const DeepBox& box, Mbarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2,%3,%4,%5,%6}], [%7], %8;" ::"r"(destination),
+      "l"(&map), DELTARULE_BOX(box), "r"(barrier.address()), "l"(evict_first())
+      : "memory");
+}
+
+__device__ __forceinline__ void stream_box_out(const CUtensorMap& map, const DeepBox& box,
+                                               uint32_t source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1,%2,%3,%4,%5}], [%6], %7;" ::"l"(&map),
+      DELTARULE_BOX(box), "r"(source), "l"(evict_first())
+      : "memory");
+}
+
 #undef DELTARULE_BOX
 
-// Returns once this thread's stores have read their shared memory.
+// Ends a group of stores. Returns once all but this thread's last kPending groups have read their
+// shared memory.
+template <int kPending = 0>
 __device__ __forceinline__ void wait_box_stores() {
-  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read %0;" ::"n"(kPending)
+               : "memory");
 }
 
 }  // namespace deltarule::detail::ptx

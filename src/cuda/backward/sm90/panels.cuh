@@ -185,13 +185,14 @@ struct RowMap {
   }
 };
 
-// A buffer that the copy engine fills and its readers then give back, turn after turn.
+// A buffer that the copy engine or some threads fill and its readers then give back, turn after
+// turn.
 struct Handover {
   ptx::Mbarrier full;
   ptx::Mbarrier free;
 
-  __device__ __forceinline__ void init(int readers) {
-    full.init(1);
+  __device__ __forceinline__ void init(int readers, int writers = 1) {
+    full.init(writers);
     free.init(readers);
   }
 

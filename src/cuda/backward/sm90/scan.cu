@@ -8,6 +8,9 @@ namespace {
 
 constexpr int kComputeRegisters = 232;
 constexpr int kMoveRegisters = 40;
+// The states' smaller stages would fit five times, and then take bandwidth from the slower
+// adjoints.
+constexpr int kMostStages = 3;
 
 // The first index is 1 for the adjoints.
 struct ScanMaps {
@@ -31,7 +34,7 @@ class Ring {
       : groups_(plan.scan.warps / kChunkBlocks),
         erase_(plan.per_channel ? kWideBytes : 0),
         bytes_(kNotesBytes + groups_ * kPanelBytes + erase_ + (adjoint ? 2 : 1) * kWideBytes),
-        stages_(kWideSharedBytes / bytes_) {}
+        stages_(min(kWideSharedBytes / bytes_, kMostStages)) {}
 
   [[nodiscard]] __device__ __forceinline__ int groups() const { return groups_; }
   [[nodiscard]] __device__ __forceinline__ int stages() const { return stages_; }

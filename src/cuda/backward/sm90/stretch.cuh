@@ -9,11 +9,22 @@ namespace deltarule::detail::backward {
 
 inline constexpr int kStretchChunks = 2;
 inline constexpr int kStretch = kStretchChunks * kChunk;
+inline constexpr int kProductWarps = kStretchChunks * kChunkBlocks;
+inline constexpr int kDotWarps = 2;
 
-// In the order of StretchMemory's tiles.
+// In the order of StretchMemory's.
+enum StretchTile : uint8_t {
+  kQueryTile,
+  kKeyTile,
+  kDOutTile,
+  kUpdateTile,
+  kDValueTile,
+  kTileCount
+};
+
 struct StretchMaps {
-  RowMap keys[2], d_keys[2];  // q and k
-  RowMap rows[3];             // dO, U and dv
+  RowMap tiles[kTileCount];
+  RowMap gradients[2];  // of the first two
 };
 
 struct StretchTiles {
@@ -31,8 +42,7 @@ struct TokenScales {
   float log2_decay[kChunk];
 };
 
-// There is room for one of everything, so each group of buffers is given back as soon as it is
-// read.
+// There is room for one of everything, so each buffer is given back as soon as it is read.
 struct StretchMemory {
   StretchTiles query, key;  // and then their gradients
   StretchTiles d_out, update, d_value;
@@ -40,12 +50,15 @@ struct StretchMemory {
   std::byte adjoint[kWideStateBytes];
   TokenScales scales[kStretchChunks];
 
-  float running[kStretch];          // the gradient of the running log decay
-  float written[kStretch];          // dv . U
-  float leaving[2 * kChunkBlocks];  // for each warp, k . what its gradient owes to later stretches
+  float running[kStretch];       // the gradient of the running log decay
+  float written[kStretch];       // dv . U
+  float leaving[kProductWarps];  // for each warp, k . what its gradient owes to later stretches
+  float carried[kDotWarps];      // the parts of S . dS
 
-  Handover keys_turn, rows_turn, state_turn, adjoint_turn;
-  ptx::Mbarrier dots_full;
+  Handover key_turn, d_out_turn, update_turn, state_turn, adjoint_turn;
+  // These come free with the key and the update, and are needed later.
+  ptx::Mbarrier query_full, d_value_full;
+  Handover dots_turn;  // for the four arrays of floats
 };
 static_assert(sizeof(StretchMemory) <= kWideSharedBytes);
 
@@ -61,14 +74,14 @@ struct Item {
   }
 };
 
-// Calls body(item) for each of this block's.
+// Calls body(item) for each of this block's, from the last, which the scans have left in L2.
 template <typename Body>
 __device__ __forceinline__ void for_each_item(const Work& work, const Body& body) {
   const auto heads = static_cast<uint32_t>(work.problem.qk_heads);
   const auto items = static_cast<uint32_t>(work.plan.chunk_slots) / kStretchChunks * heads;
 #pragma unroll 1
   for (uint32_t index = blockIdx.x; index < items; index += gridDim.x) {
-    const auto stretch = static_cast<int>(index / heads);
+    const auto stretch = static_cast<int>((items - 1 - index) / heads);
     const Chunk first = find_chunk(work, kStretchChunks * stretch);
     if (first.rows != 0) {
       const int second_rows =

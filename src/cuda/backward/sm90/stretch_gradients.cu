@@ -10,6 +10,7 @@
 // rounded from the same value, so they cancel.
 #include <algorithm>
 
+#include "cuda/backward/sm90/stretch_gates.cuh"
 #include "cuda/backward/sm90/stretch_moves.cuh"
 
 namespace deltarule::detail::backward {
@@ -46,7 +47,7 @@ class ChunkGradients {
         memory_.key[chunk_].block(row_, block).place.store(d_key[block]);
       }
       ptx::fence_async_proxy();
-      memory_.keys_turn.free.arrive();
+      memory_.key_turn.free.arrive();
       ++item;
     });
   }
@@ -64,7 +65,6 @@ class ChunkGradients {
 
   __device__ __forceinline__ void take_unit(uint32_t item, bool last, Total& d_query,
                                             Total& d_key) {
-    memory_.rows_turn.full.wait(turn_);
     running_ = {};
     PerRow leaving;
 #pragma unroll 1
@@ -83,9 +83,12 @@ class ChunkGradients {
         Left<1> pairs[kChunkBlocks], lost[kChunkBlocks];
         form_pairs(role != kKey, term >= 2, other, pairs, lost);
         if (role == kKey && term + step == end) {
-          memory_.rows_turn.free.arrive();
+          memory_.update_turn.free.arrive();
         }
-        memory_.keys_turn.full.wait(item);
+        if (role == kKey && term + step == 2) {
+          memory_.d_out_turn.free.arrive();
+        }
+        memory_.key_turn.full.wait(item);
         const Panels rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
         pin(pairs);
         pin(lost);
@@ -99,6 +102,7 @@ class ChunkGradients {
           finish_products(sums);
         }
       }
+      memory_.query_full.wait(item);
       settle(role, last && role != kErase, sums, d_query, d_key);
     }
     share_dots(sum_lanes<1, 16>(leaving.at[0] + leaving.at[1]));
@@ -163,6 +167,7 @@ class ChunkGradients {
     const uint32_t state = ptx::shared_address(role == kKey ? memory_.adjoint : memory_.state);
     Handover& handover = role == kKey ? memory_.adjoint_turn : memory_.state_turn;
     handover.full.wait(turn_);
+    (role == kQuery ? memory_.d_out_turn.full : memory_.d_value_full).wait(turn_);
     sums.pin();
     ptx::wgmma_fence();
 #pragma unroll
@@ -170,6 +175,8 @@ class ChunkGradients {
       ptx::wgmma_64x128<Bf16>(sums.at, rows.columns(block),
                               ptx::BlockRow{state + block * kWideBlocks * kBlockBytes}, block > 0);
     }
+    ptx::wgmma_commit();
+    memory_.update_turn.full.wait(turn_);
     const float other = chunk_ == (role == kKey ? 0 : 1) ? chunk_log2_decay(chunk_ ^ 1) : 0.0F;
     const float* norms = role == kQuery ? scales().query_norm : scales().key_norm;
     PerRow factors;
@@ -180,7 +187,8 @@ class ChunkGradients {
       const float factor = norms[token_of(element)] * ptx::exp2(within + other);
       factors.of(element) = role == kErase ? -factor : factor;
     }
-    finish_products(sums);
+    ptx::wgmma_wait<0>();
+    sums.pin();
     if (role != kQuery) {
       handover.free.arrive();
     }
@@ -264,8 +272,7 @@ class ChunkGradients {
   __device__ __forceinline__ void share_dots(float leaving) {
     PerRow running = running_.summed();
     PerRow written = written_.summed();
-    // The gates' warp gives the state back only after it has used the last unit's dots.
-    memory_.state_turn.free.wait(turn_);
+    memory_.dots_turn.await_free(turn_);
     if (own_column(0) == 0) {
 #pragma unroll
       for (const int element : {0, 2}) {
@@ -274,7 +281,7 @@ class ChunkGradients {
       }
       memory_.leaving[chunk_ * kChunkBlocks + row_] = leaving;
     }
-    memory_.dots_full.arrive();
+    memory_.dots_turn.full.arrive();
   }
 
   const Work& work_;
@@ -287,25 +294,31 @@ class ChunkGradients {
 __global__ void __launch_bounds__(kBlockThreads, 1)
     stretch_gradients(const __grid_constant__ StretchMaps maps, const __grid_constant__ Work work) {
   auto& memory = *reinterpret_cast<StretchMemory*>(ptx::dynamic_shared());
-  constexpr int kReaders = 2 * kGroupThreads;
   if (thread_index() == 0) {
-    memory.keys_turn.init(kReaders);
-    memory.rows_turn.init(kReaders);
-    memory.state_turn.init(kReaders + 32);
-    memory.adjoint_turn.init(kReaders + 32);
-    memory.dots_full.init(kReaders);
+    constexpr int kProductThreads = 32 * kProductWarps;
+    constexpr int kStateReaders = kProductThreads + 32 * kDotWarps;
+    memory.key_turn.init(kProductThreads);
+    memory.d_out_turn.init(kProductThreads);
+    memory.update_turn.init(kProductThreads);
+    memory.state_turn.init(kStateReaders);
+    memory.adjoint_turn.init(kStateReaders);
+    memory.query_full.init(1);
+    memory.d_value_full.init(1);
+    memory.dots_turn.init(32, kStateReaders);
     ptx::fence_async_proxy();
   }
   __syncthreads();
   const int warp = warp_index();
-  if (const int role = warp - kReaders / 32; role < 0) {
+  if (const int role = warp - kProductWarps; role < 0) {
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
     ChunkGradients(work, memory, warp).run();
   } else {
     ptx::set_register_limit<kLaunchRegisters, kMoveRegisters>();
     if (role == 0) {
       write_gates(work, memory);
-    } else if (role == 1 && ptx::elect_one()) {
+    } else if (role >= 2) {
+      share_state_dots(work, memory, role - 2);
+    } else if (ptx::elect_one()) {
       StretchMover(maps, work, memory).run();
     }
   }
@@ -317,15 +330,15 @@ Status launch_stretch_gradients(const Work& work, const gpu::Queue& queue) {
   const Problem& problem = work.problem;
   const Plan& plan = work.plan;
   StretchMaps maps{};
-  DELTARULE_TRY(maps.keys[0].describe(problem, plan.query, problem.qk_heads));
-  DELTARULE_TRY(maps.keys[1].describe(problem, plan.key, problem.qk_heads));
-  DELTARULE_TRY(maps.rows[0].describe(problem, plan.d_out, problem.value_heads));
-  DELTARULE_TRY(maps.rows[1].describe(problem, plan.update, problem.value_heads));
-  DELTARULE_TRY(maps.rows[2].describe(problem, plan.d_residual, problem.value_heads));
-  DELTARULE_TRY(maps.d_keys[0].describe(problem, rows_in_place(work.gradients.q, problem.key_dim),
-                                        problem.qk_heads));
-  DELTARULE_TRY(maps.d_keys[1].describe(problem, rows_in_place(work.gradients.k, problem.key_dim),
-                                        problem.qk_heads));
+  DELTARULE_TRY(maps.tiles[kQueryTile].describe(problem, plan.query, problem.qk_heads));
+  DELTARULE_TRY(maps.tiles[kKeyTile].describe(problem, plan.key, problem.qk_heads));
+  DELTARULE_TRY(maps.tiles[kDOutTile].describe(problem, plan.d_out, problem.value_heads));
+  DELTARULE_TRY(maps.tiles[kUpdateTile].describe(problem, plan.update, problem.value_heads));
+  DELTARULE_TRY(maps.tiles[kDValueTile].describe(problem, plan.d_residual, problem.value_heads));
+  DELTARULE_TRY(maps.gradients[kQueryTile].describe(
+      problem, rows_in_place(work.gradients.q, problem.key_dim), problem.qk_heads));
+  DELTARULE_TRY(maps.gradients[kKeyTile].describe(
+      problem, rows_in_place(work.gradients.k, problem.key_dim), problem.qk_heads));
   const int64_t items = plan.chunk_slots / kStretchChunks * problem.qk_heads;
   const gpu::Grid grid{.blocks = dim3(std::min<int64_t>(items, queue.chip.multiprocessors)),
                        .threads = kBlockThreads,
