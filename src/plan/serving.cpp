@@ -7,7 +7,6 @@
 namespace deltarule::detail {
 namespace {
 
-constexpr int32_t kMostEagerEntries = 8;
 constexpr int32_t kLargestCluster = 8;
 constexpr int64_t kHeadAheadKiB = 8192;
 // Longer sequences gain more from the chunked kernels than from saving launches.
@@ -44,15 +43,15 @@ HeadPlan plan_heads(const Problem& problem, const Chip& chip) {
   const int32_t columns = plan.record.decay - plan.record.value;
   plan.tile = choose_tile(problem);
   plan.prefetch = plan_prefetch(problem, 1, kHeadAheadKiB);
+  // The first blocks take long to reach their own look ahead, so a large batch starts with more.
+  plan.prefetch.first = static_cast<int32_t>(
+      std::min<int64_t>(plan.prefetch.first + plan.prefetch.ahead / 2, problem.sequences));
   plan.warps = std::min(columns / plan.tile.columns(), plan.tile.most_warps());
   if (serving.convolution.state.present() && problem.qk_heads > 0) {
     const int32_t siblings = problem.value_heads / problem.qk_heads;
     plan.stores_history = siblings <= (chip.capability == 90 ? kLargestCluster : 1);
     plan.cluster_heads = plan.stores_history ? siblings : 1;
   }
-  // Decode never leaves the log full.
-  plan.eager_entries = std::min(serving.log.capacity - (serving.log.use == LogUse::kDecode ? 1 : 0),
-                                kMostEagerEntries);
   plan.task_at = kLogHeaderFloats + serving.log.capacity * plan.record.query;
   plan.tokens_at = plan.task_at + 4 * ceil_div<int32_t>(sizeof(HeadTask), 16);
   plan.outputs_at = plan.tokens_at + tokens * plan.record.size;

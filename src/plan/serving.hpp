@@ -30,8 +30,6 @@ struct HeadPlan {
   // have read it. They form a cluster, or else a second kernel writes that state.
   int32_t cluster_heads = 1;
   bool stores_history = true;
-  // Loaded with the header, before it says how many count: a second wait would cost more.
-  int32_t eager_entries = 0;
   // Offsets into shared memory, in floats. The log comes first.
   int32_t task_at = 0;
   int32_t tokens_at = 0;

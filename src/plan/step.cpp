@@ -10,7 +10,7 @@ namespace {
 
 constexpr int32_t kStripWarps = 4;
 // How much state is on its way to L2 before the blocks that read it start. More evicts itself.
-constexpr int64_t kFirstKiB = 8192;
+constexpr int64_t kFirstKiB = 4096;
 constexpr int64_t kDirectAheadKiB = 2048;
 constexpr int64_t kStripAheadKiB = 8192;
 constexpr int64_t kSnapshotAheadKiB = 4096;
@@ -100,9 +100,11 @@ StripPlan plan_strips(const Problem& problem) {
   StripPlan plan;
   plan.tile = choose_tile(problem);
   const int32_t warps_per_head = ceil_div(problem.value_dim, plan.tile.columns());
-  plan.warps = std::min<int32_t>(kStripWarps, warps_per_head);
+  // Where every token stores a state, memory is faster in the long runs of a wide block.
+  const bool wide = problem.token_states.present() && state_kib(problem) > kLargeKiB;
+  plan.warps = std::min(wide ? plan.tile.most_warps() : kStripWarps, warps_per_head);
   plan.strips = ceil_div(warps_per_head, plan.warps);
-  // Where every token stores a state, the stores need L2.
+  // Those stores also need L2.
   plan.prefetch = plan_prefetch(
       problem, plan.strips, problem.token_states.present() ? kSnapshotAheadKiB : kStripAheadKiB);
   plan.record = record_layout(problem.key_dim, plan.warps * plan.tile.columns(),

@@ -150,6 +150,41 @@ def test_deferred_decode_writes_every_few_tokens_and_keeps_the_bits(layout, vari
     assert same_bits(pool.flush(), plain["final_state"])
 
 
+@on([CPU, CUDA])
+@LAYOUTS
+@pytest.mark.parametrize("mode", ["verify", "decode"])
+def test_logs_of_every_length_in_a_batch_large_enough_to_prefetch(mode, layout, backend):
+    count, steps = 36, 6
+    call = make_call("kda", F32, batch=count, tokens=steps, heads=(16, 16), state_layout=layout)
+    expected = reference(call)
+    slots = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    pool = LoggedPool(backend, call["initial_state"][slots.argsort()], steps + 2, layout)
+    options = {"log_mode": mode, "accepted": [1] * count}
+    rows = torch.arange(count)
+    for step in range(2 * steps - 1):
+        tokens = step - rows % steps  # the sequences start at different steps
+        active = (tokens >= 0) & (tokens < steps)
+        chosen = (rows[:, None], tokens.clamp(0, steps - 1)[:, None])
+        out = pool.run(select_tokens(call, chosen), read_slots=slots.where(active, -1), **options)
+        assert relative_error(out[active], expected["out"][chosen][active]) < BOUND[F32]
+    states = pool.flush(accepted=options["accepted"])
+    assert relative_error(states[slots], expected["final_state"]) < BOUND[F32]
+    assert pool.faults.item() == 0
+
+
+@on([CUDA])
+@LAYOUTS
+@pytest.mark.parametrize("tokens, dims", [(2, (128, 128)), (9, (64, 264)), (2, (256, 68))], ids=str)
+def test_snapshots_of_a_batch_large_enough_for_wide_blocks(tokens, dims, layout, backend):
+    call = make_call(
+        dtype=F32, batch=33, tokens=tokens, heads=(8, 16), dims=dims, state_layout=layout
+    )
+    call["token_states"] = poison(33, tokens, *call["initial_state"].shape[1:])
+    expected = reference(call)
+    for name, actual in run(backend, call).items():
+        assert relative_error(actual, expected[name]) < BOUND[F32]
+
+
 @on_each_isa
 @pytest.mark.parametrize("capacity", [4, 8])
 def test_a_step_with_no_drafts_continues_from_the_accepted_state(capacity, backend):

@@ -63,18 +63,14 @@ struct HeadWork {
   }
 };
 
-// Shares the items before `end` among the block's warps, of which this one starts at `own_first`.
-template <typename Visit>
-__device__ __forceinline__ void by_warps_from(int own_first, int end, Visit visit) {
-#pragma unroll 1
-  for (int item = own_first; item < end; item += static_cast<int>(blockDim.x / 32)) {
-    visit(item);
-  }
-}
-
+// Shares `count` items among the block's warps.
 template <typename Visit>
 __device__ __forceinline__ void by_warps(int count, Visit visit) {
-  by_warps_from(static_cast<int>(threadIdx.x / 32), count, visit);
+#pragma unroll 1
+  for (int item = static_cast<int>(threadIdx.x / 32); item < count;
+       item += static_cast<int>(blockDim.x / 32)) {
+    visit(item);
+  }
 }
 
 __device__ __forceinline__ Row row_in_shared(const float* row) {

@@ -17,6 +17,8 @@
 namespace deltarule::detail::gpu {
 namespace {
 
+constexpr int kLogWarps = 4;
+
 Uses uses_of(const Problem& problem) {
   const Serving& serving = problem.serving;
   if (serving.parents.present()) {
@@ -30,34 +32,31 @@ __device__ __forceinline__ int lane_in_last_warp() {
   return static_cast<int>(threadIdx.x + 32 - blockDim.x);
 }
 
-__device__ __forceinline__ void begin_loading_entries(const HeadWork& work, int first, int end) {
+// The last warps load the log, since they wait for its count and the first have tokens to stage.
+__device__ __forceinline__ void begin_loading_log(const HeadWork& work) {
   const LogView& log = work.problem.serving.log;
-  // From the last warp down, since the first ones have tokens to stage.
-  by_warps_from(first + static_cast<int>((blockDim.x - 1 - threadIdx.x) / 32), end, [&](int entry) {
+  const int loaders = min(static_cast<int>(blockDim.x / 32), kLogWarps);
+  const auto first = static_cast<int>((blockDim.x - 1 - threadIdx.x) / 32);
+  if (first >= loaders) {
+    return;
+  }
+  // The header of a fresh or a faulty log can hold anything.
+  const uint2 counts = __ldcg(reinterpret_cast<const uint2*>(work.stored_header()));
+  const auto count =
+      static_cast<int>(min(counts.x + counts.y, static_cast<uint32_t>(log.capacity)));
+  if (const int at = 4 * lane_in_last_warp(); at >= 0 && at < kLogHeaderFloats) {
+    ptx::copy_async_16(ptx::shared_address(HeadWork::shared(at)),
+                       reinterpret_cast<const float*>(work.stored_header()) + at);
+  }
+#pragma unroll 1
+  for (int entry = first; entry < count; entry += loaders) {
     const float* source = log.entry(work.stored_header(), entry);
 #pragma unroll 1
     for (int at = first_channel_of_lane(); at < work.plan.record.query; at += kChannelsPerWarp) {
       ptx::copy_async_16(ptx::shared_address(work.entry(entry) + at), source + at);
     }
-  });
+  }
   ptx::commit_copies();
-}
-
-__device__ __forceinline__ void begin_loading_log(const HeadWork& work) {
-  if (const int at = 4 * lane_in_last_warp(); at >= 0 && at < kLogHeaderFloats) {
-    ptx::copy_async_16(ptx::shared_address(HeadWork::shared(at)),
-                       reinterpret_cast<const float*>(work.stored_header()) + at);
-  }
-  begin_loading_entries(work, 0, work.plan.eager_entries);
-}
-
-__device__ __forceinline__ void finish_loading_log(const HeadWork& work) {
-  const int needed = 32 - __clz(static_cast<int>(work.task.log.replayed));
-  if (__builtin_expect(needed > work.plan.eager_entries, 0)) {
-    begin_loading_entries(work, work.plan.eager_entries, needed);
-    ptx::wait_copies<0>();
-    __syncthreads();
-  }
 }
 
 template <typename Tile, typename Meanwhile>
@@ -225,7 +224,6 @@ __device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
   if (work.has_convolution()) {
     release_histories(work);
   }
-  finish_loading_log(work);
   run_strips(tile, work);
   if (work.has_convolution() && problem.serving.convolution.state.present()) {
     store_histories(work);
@@ -276,12 +274,16 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   Tile tile;
   load_head(tile, {problem, plan, {sequence, {}, head.value, head.key, 0}, kUses}, kept);
   prefetch_ahead(problem, plan.prefetch, sequence_of_block(), kept.head, 0);
+  const HeadWork work{problem, plan, kept, kUses};
+  if (work.has_log()) {
+    prefetch_log_header(problem, plan.prefetch, sequence_of_block(), kept.head);
+  }
   if (__builtin_expect(kept.log.faults != 0, 0)) {
     Sequence faulty = kept.sequence;
     faulty.faults = kept.log.faults;
     skip_head(problem, faulty, kept.head);
   } else {
-    run_head(tile, {problem, plan, kept, kUses});
+    run_head(tile, work);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/drafts.hpp"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/prefetch.cuh"
 #include "cuda/step/row.cuh"
 #include "plan/step.hpp"
@@ -17,13 +18,17 @@ __device__ __forceinline__ int peek(const IndexView& view, int64_t row, int colu
   return __ldcg(static_cast<const int*>(view.data) + (view.dtype == DELTARULE_I64 ? 2 : 1) * index);
 }
 
+// The slot of initial_state that a sequence will probably read, or -1.
+__device__ __forceinline__ int64_t likely_slot(const Problem& problem, int64_t index) {
+  const int64_t slot = problem.read_slots.present() ? peek(problem.read_slots, index) : index;
+  return is_padding(problem, slot) || slot >= problem.initial_state.slots ? -1 : slot;
+}
+
 // Where a sequence will probably start in starting_pool(), or -1.
 __device__ __forceinline__ int64_t likely_start(const Problem& problem, int64_t index) {
   if (!problem.serving.resumes_token_state()) {
-    const int64_t slot = problem.read_slots.present() ? peek(problem.read_slots, index) : index;
-    return is_padding(problem, slot) || slot >= problem.initial_state.slots
-               ? -1
-               : slot * problem.initial_state.slot_stride;
+    const int64_t slot = likely_slot(problem, index);
+    return slot < 0 ? -1 : slot * problem.initial_state.slot_stride;
   }
   const int token = peek(problem.serving.accepted, index) - 1;
   if (token < 0 || token >= problem.token_state_count) {
@@ -62,6 +67,21 @@ __device__ __forceinline__ void prefetch_ahead(const Problem& problem, const Pre
                                                int64_t index, int head, int part) {
   if (prefetch.ahead > 0 && index + prefetch.ahead < problem.sequences) {
     prefetch_state(problem, index + prefetch.ahead, head, part, prefetch.bytes);
+  }
+}
+
+// A block needs its log's counts before it can ask for the entries, so they come further ahead than
+// its state. The last warp but one fetches them.
+__device__ __forceinline__ void prefetch_log_header(const Problem& problem,
+                                                    const Prefetch& prefetch, int64_t index,
+                                                    int head) {
+  const int64_t later = index + prefetch.ahead + prefetch.ahead / 2;
+  if (threadIdx.x / 32 + 2 != blockDim.x / 32 || later == index || later >= problem.sequences) {
+    return;
+  }
+  if (const int64_t slot = likely_slot(problem, later); slot >= 0) {
+    const auto* header = reinterpret_cast<const char*>(problem.serving.log.header(slot, head));
+    ptx::prefetch_l2(header + threadIdx.x % 2 * 64);
   }
 }
 

@@ -100,6 +100,10 @@ struct TileAddress {
     keys = exists && columns > 0 ? problem.key_dim - key : 0;
   }
 
+  [[nodiscard]] __device__ __forceinline__ bool has_every_run() const {
+    return keys > 4 * (Tile::kQuads - 1) * Tile::kKeyLanes;
+  }
+
   // Calls visit(run, address) for each of the thread's runs that lies in the state.
   template <typename Vector, typename Visit>
   __device__ __forceinline__ void for_each_run(Visit visit) const {
@@ -143,16 +147,20 @@ __device__ __forceinline__ TilePlace starting_place(const Problem& problem,
 // Issues the loads without waiting for them. finish_load() must follow.
 template <typename Tile>
 __device__ __forceinline__ void begin_load(Tile& tile, const TileAddress<Tile>& address) {
+  const bool is_f32 = address.dtype == DELTARULE_F32;
+  const auto load_run = [&](int run, const float4* source) { tile.set_run(run, __ldcg(source)); };
   if constexpr (!Tile::kVectorised) {
     float loaded[Tile::kCells] = {};
     address.for_each_element([&](int cell, const char* source) {
       loaded[cell] = RawScalar({source, address.dtype}).value();
     });
     tile.for_each_cell([&](float& cell, int ordinal) { cell = loaded[ordinal]; });
-  } else if (__builtin_expect(address.dtype == DELTARULE_F32, 1)) {
+  } else if (Tile::kKeyRows && __builtin_expect(is_f32 && address.has_every_run(), 1)) {
+    // Without the clearing, which the compiler puts between the loads and makes wait for them.
+    address.template for_each_run<float4>(load_run);
+  } else if (__builtin_expect(is_f32, 1)) {
     tile.clear();
-    address.template for_each_run<float4>(
-        [&](int run, const float4* source) { tile.set_run(run, __ldcg(source)); });
+    address.template for_each_run<float4>(load_run);
   } else {
     tile.clear();
     address.template for_each_run<float2>([&](int run, const float2* source) {
