@@ -69,17 +69,15 @@ def _other_shapes() -> list[Row]:
 
 
 def _decode() -> list[Row]:
-    targets = {1: 3.2, 8: 12.5, 64: 94, 256: 368}
+    shapes = ((1, 1, 3.2), (8, 1, 12.5), (64, 1, 94), (256, 1, 368), (64, 4, 102))
     variants = (("gdn", QWEN, 1.0), ("kda", KIMI, 1.05), ("gdn2", KIMI, 1.05))
-    layouts = ("kv", "vk")
     return [
         *(
-            Row("decode", variant, heads, (1,) * count, targets[count] * slack, layout=layout)
-            for (variant, heads, slack), count, layout in itertools.product(
-                variants, targets, layouts
+            Row("decode", variant, heads, (tokens,) * count, target * slack, layout=layout)
+            for (variant, heads, slack), (count, tokens, target), layout in itertools.product(
+                variants, shapes, ("kv", "vk")
             )
         ),
-        *(Row("decode", "gdn", QWEN, (4,) * 64, 102, layout=layout) for layout in layouts),
         Row("host", "gdn", QWEN, (1,), 15, timing="host"),
         Row("host", "gdn", QWEN, (1,), 15, timing="host", in_place=True, note="in place"),
     ]
