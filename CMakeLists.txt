@@ -29,8 +29,8 @@ include(cmake/Settings.cmake)
 include(cmake/Cuda.cmake)
 
 # Each source is compiled once, into object libraries that both the shared and the static library use.
-file(GLOB host_sources CONFIGURE_DEPENDS src/api/*.cpp src/plan/*.cpp src/reference/*.cpp
-     adapters/common/*.cpp adapters/burn/*.cpp adapters/ik/*.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/plan/*.cpp
+     src/reference/*.cpp adapters/common/*.cpp adapters/burn/*.cpp adapters/ik/*.cpp)
 add_library(deltarule_host OBJECT ${host_sources})
 target_link_libraries(deltarule_host PRIVATE deltarule_settings)
 add_subdirectory(src/cpu)

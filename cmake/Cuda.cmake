@@ -53,17 +53,12 @@ function(deltarule_compile_cuda target)
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
 endfunction()
 
-# Appends the GPU object libraries to the list named `libraries`. Sources under a directory named
-# sm90 are Hopper's own.
+# Appends the GPU object libraries to the list named `libraries`.
 function(deltarule_add_cuda_objects libraries)
-  file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-       src/cuda/*.cu src/cuda/*.cpp)
-  set(hopper_sources ${portable_sources})
-  list(FILTER hopper_sources INCLUDE REGEX "/sm90/")
-  list(FILTER portable_sources EXCLUDE REGEX "/sm90/")
+  include(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CudaSources.cmake)
 
-  set(hopper_code -gencode=arch=compute_90a,code=sm_90a)
-  set(portable_code ${hopper_code})
+  set(sm90_code -gencode=arch=compute_90a,code=sm_90a)
+  set(portable_code ${sm90_code})
   if(NOT DELTARULE_HOPPER_ONLY)
     list(APPEND portable_code -gencode=arch=compute_80,code=sm_80
                               -gencode=arch=compute_80,code=compute_80)
@@ -72,11 +67,11 @@ function(deltarule_add_cuda_objects libraries)
   add_library(deltarule_cuda OBJECT ${portable_sources})
   deltarule_compile_cuda(deltarule_cuda ${portable_code})
 
-  add_library(deltarule_sm90 OBJECT ${hopper_sources})
-  deltarule_compile_cuda(deltarule_sm90 ${hopper_code})
+  add_library(deltarule_sm90 OBJECT ${sm90_sources})
+  deltarule_compile_cuda(deltarule_sm90 ${sm90_code})
   # This one needs a few more than a thread's 255 registers. It spills once a chunk, in no loop.
-  list(REMOVE_ITEM hopper_sources src/cuda/backward/sm90/channel_gradients.cu)
-  set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
+  list(REMOVE_ITEM sm90_sources src/cuda/backward/sm90/channel_gradients.cu)
+  set_source_files_properties(${sm90_sources} PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)
   # Another version of nvcc may spill, which should slow a user's build down and not stop it.
   if(DELTARULE_WERROR)
     set(launcher sh ${PROJECT_SOURCE_DIR}/cmake/require_tuned.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})

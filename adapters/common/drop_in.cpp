@@ -5,7 +5,7 @@
 
 #include "api/forward.hpp"
 #include "api/tensor_checks.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 #include "cuda/stream_memory.hpp"
 
 namespace deltarule::detail {

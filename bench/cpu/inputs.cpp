@@ -8,9 +8,9 @@
 #include <new>
 #include <random>
 
+#include "core/elements.hpp"
 #include "core/views.hpp"
 #include "deltarule/deltarule.hpp"
-#include "reference/elements.hpp"
 
 namespace deltarule::bench {
 namespace {

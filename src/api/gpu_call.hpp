@@ -5,7 +5,7 @@
 
 #include "api/regions.hpp"
 #include "cuda/backend.hpp"
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace deltarule::detail {
 

@@ -8,7 +8,7 @@
 
 #include "api/gpu_call.hpp"
 #include "cpu/serving/backend.hpp"
-#include "cuda/serving/backend.hpp"
+#include "cuda/decode/backend.hpp"
 #include "plan/serving.hpp"
 
 namespace deltarule::detail {

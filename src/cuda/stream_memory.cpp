@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/device.hpp"
+#include "cuda/runtime/device.hpp"
 
 namespace deltarule::detail::gpu {
 namespace {

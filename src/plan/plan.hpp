@@ -6,8 +6,8 @@
 
 #include "core/problem.hpp"
 #include "core/status.hpp"
-#include "plan/sm80.hpp"
-#include "plan/sm90.hpp"
+#include "plan/prefill_fused.hpp"
+#include "plan/prefill_two_pass.hpp"
 
 namespace deltarule::detail {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "core/elements.hpp"
 #include "core/sequence.hpp"
-#include "reference/elements.hpp"
 #include "reference/recurrence.hpp"
 
 namespace deltarule::detail::reference {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "reference/elements.hpp"
+#include "core/elements.hpp"
 
 namespace deltarule::detail::reference {
 namespace {

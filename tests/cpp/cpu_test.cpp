@@ -8,8 +8,8 @@
 #include <limits>
 #include <random>
 
+#include "core/elements.hpp"
 #include "core/views.hpp"
-#include "reference/elements.hpp"
 #include "support.hpp"
 
 namespace deltarule::test {

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <tuple>
 
+#include "core/elements.hpp"
 #include "core/views.hpp"
 #include "random/call.hpp"
-#include "reference/elements.hpp"
 #include "support.hpp"
 
 namespace deltarule::test {

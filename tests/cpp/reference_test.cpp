@@ -2,7 +2,7 @@
 // transformers' functions.
 #include <array>
 
-#include "reference/elements.hpp"
+#include "core/elements.hpp"
 #include "support.hpp"
 
 namespace deltarule::test {

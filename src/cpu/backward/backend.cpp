@@ -4,10 +4,10 @@
 #include <cstring>
 #include <vector>
 
+#include "core/elements.hpp"
 #include "cpu/backward.hpp"
 #include "cpu/backward/group.hpp"
 #include "cpu/threads.hpp"
-#include "reference/elements.hpp"
 
 namespace deltarule::detail::cpu {
 namespace {

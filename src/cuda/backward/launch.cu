@@ -1,7 +1,7 @@
 // The backward is three passes: prepare each chunk, scan each sequence both ways, and then form
 // each chunk's gradients. No sum uses atomics, so every run gives the same bits.
+#include "cuda/backward/common/work.cuh"
 #include "cuda/backward/launch.hpp"
-#include "cuda/backward/work.cuh"
 
 namespace deltarule::detail::gpu {
 namespace {

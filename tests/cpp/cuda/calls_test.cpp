@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "../support.hpp"
-#include "reference/elements.hpp"
+#include "core/elements.hpp"
 #include "stream.hpp"
 
 namespace deltarule::test {

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "../support.hpp"
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 #include "deltarule/drop_ins.h"
 #include "stream.hpp"
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/elements.hpp"
 #include "core/views.hpp"
-#include "reference/elements.hpp"
 
 namespace deltarule::test {
 namespace {

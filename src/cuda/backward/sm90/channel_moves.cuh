@@ -2,9 +2,9 @@
 // one head. These steps take whole rows or columns of the caller's tensors, in short loops.
 #pragma once
 
-#include "cuda/backward/activations.cuh"
-#include "cuda/backward/moves.cuh"
-#include "cuda/backward/sm90/strips.cuh"
+#include "cuda/backward/common/moves.cuh"
+#include "cuda/backward/sm90/channel_subchunks.cuh"
+#include "cuda/ops/gate_gradients.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace deltarule::detail::backward {

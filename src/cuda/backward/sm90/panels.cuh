@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "cuda/backward/work.cuh"
+#include "cuda/backward/common/work.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 

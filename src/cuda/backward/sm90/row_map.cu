@@ -1,5 +1,5 @@
 #include "cuda/backward/sm90/panels.cuh"
-#include "cuda/tensor_map.hpp"
+#include "cuda/runtime/tensor_map.hpp"
 
 namespace deltarule::detail::backward {
 

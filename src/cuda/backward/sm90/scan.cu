@@ -1,6 +1,6 @@
 // The scans with wgmma: a warpgroup takes 64 value channels. The triangular products stay on
 // mma.sync, which skips their empty blocks.
-#include "cuda/backward/scan_steps.cuh"
+#include "cuda/backward/common/scan_steps.cuh"
 #include "cuda/backward/sm90/panels.cuh"
 
 namespace deltarule::detail::backward {

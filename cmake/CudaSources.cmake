@@ -1,0 +1,49 @@
+# The GPU sources, by the chips that they are compiled for.
+
+# For every GPU from sm_80 on.
+set(portable_sources
+    backward/common/prepare_channels.cu
+    backward/common/prepare_scalar.cu
+    backward/common/rows.cu
+    backward/launch.cu
+    backward/sm80/channel_gradients.cu
+    backward/sm80/scalar_gradients.cu
+    backward/sm80/scan.cu
+    decode/direct.cu
+    decode/heads.cu
+    decode/launch.cu
+    decode/layer.cu
+    prefill/two_pass/launch.cu
+    prefill/two_pass/list_chunks.cu
+    prefill/two_pass/prepare/bf16.cu
+    prefill/two_pass/prepare/f16.cu
+    prefill/two_pass/prepare/f32.cu
+    prefill/two_pass/scan/sm80/bf16.cu
+    prefill/two_pass/scan/sm80/f16.cu
+    prefill/two_pass/scan/sm80/f32.cu
+    runtime/device.cpp
+    runtime/tensor_map.cpp
+    stream_memory.cpp)
+
+# For Hopper alone: these use wgmma and TMA.
+set(sm90_sources
+    backward/sm90/channel_gradients.cu
+    backward/sm90/row_map.cu
+    backward/sm90/scalar_gradients.cu
+    backward/sm90/scan.cu
+    prefill/fused_sm90/instances/gdn2_bf16.cu
+    prefill/fused_sm90/instances/gdn_bf16.cu
+    prefill/fused_sm90/instances/gdn_bf16_few_keys.cu
+    prefill/fused_sm90/instances/gdn_f16.cu
+    prefill/fused_sm90/instances/gdn_f16_few_keys.cu
+    prefill/fused_sm90/instances/kda_bf16.cu
+    prefill/fused_sm90/launch.cu
+    prefill/fused_sm90/scheduler/schedule_batch.cu
+    prefill/fused_sm90/state/chain_segments.cu
+    prefill/fused_sm90/state/copy_initial_states.cu
+    prefill/two_pass/scan/sm90/bf16.cu
+    prefill/two_pass/scan/sm90/f16.cu
+    prefill/two_pass/scan/sm90/f32.cu)
+
+list(TRANSFORM portable_sources PREPEND src/cuda/)
+list(TRANSFORM sm90_sources PREPEND src/cuda/)

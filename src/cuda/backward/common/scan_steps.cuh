@@ -1,0 +1,223 @@
+// What both scan kernels share. They make two sequential passes over a sequence's chunks, side by
+// side. With E = -b k exp(G), K = k exp(G_end - G) and Q = scale q exp(G):
+//
+//     states, first to last:    U  = T   (w v    + E S)     S  = exp(G_end) S  + K^T U
+//     adjoints, last to first:  dR = T^T (P^T dO + K dS)    dS = exp(G_end) dS + E^T dR + Q^T dO
+//
+// Value channels are independent, so a warp keeps 16 of them, transposed, in its accumulators.
+#pragma once
+
+#include "cuda/backward/common/inverse.cuh"
+
+namespace deltarule::detail::backward {
+
+// A lane's part of a caller's state. What does not exist reads as zero and is not written.
+struct StateStrip {
+  std::byte* data;
+  int64_t key_bytes, half_bytes;
+  int keys, values;  // from the lane's first on
+  bool is_f32;
+
+  // Calls body(element, its address, whether it exists).
+  template <typename Body>
+  __device__ __forceinline__ void for_elements(int block, const Body& body) const {
+#pragma unroll
+    for (int element = 0; element < 8; ++element) {
+      const int key = block * kBlock + element % 2 + element / 4 * 8;
+      const int half = element / 2 % 2;
+      body(element, data + key * key_bytes + half * half_bytes, key < keys && 8 * half < values);
+    }
+  }
+
+  // Calls body(f32 or bf16), so that no branch lies between one load and the next.
+  template <typename Body>
+  __device__ __forceinline__ void with_element(const Body& body) const {
+    is_f32 ? body(float{}) : body(Bf16{});
+  }
+
+  template <typename Element>
+  [[nodiscard]] __device__ __forceinline__ Block load(int block) const {
+    using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t, uint16_t>;
+    Block part;
+    for_elements(block, [&](int element, const std::byte* address, bool exists) {
+      const uint32_t bits = exists ? *reinterpret_cast<const Bits*>(address) : 0;
+      part[element] = __uint_as_float(bits << (32 - 8 * sizeof(Bits)));
+    });
+    return part;
+  }
+
+  template <typename Element>
+  __device__ __forceinline__ void store(int block, const Block& part) const {
+    for_elements(block, [&](int element, std::byte* address, bool exists) {
+      const auto rounded = static_cast<Element>(part[element]);
+      if (exists) {
+        *reinterpret_cast<Element*>(address) = rounded;
+      }
+    });
+  }
+};
+
+// A block's sequence, head, direction and value channels.
+struct ScanPlace {
+  const Work& work;
+  Sequence sequence;
+  int64_t slot_zero;
+  int index, head, key_head, first_value, chunks;
+  bool adjoint;
+
+  __device__ __forceinline__ explicit ScanPlace(const Work& given) : work(given) {
+    const Plan& plan = work.plan;
+    const unsigned slices = ceil_div(plan.value_blocks, plan.scan.warps);
+    const unsigned passes = plan.states != nullptr ? 2 : 1;
+    const unsigned sequence_head = blockIdx.x / slices / passes;
+    first_value = static_cast<int>(blockIdx.x % slices) * plan.scan.warps * kBlock;
+    adjoint = is_adjoint(plan);
+    head = static_cast<int>(sequence_head % work.problem.value_heads);
+    key_head = plan.per_channel ? head : work.problem.k.head_of(head);
+    index = static_cast<int>(sequence_head / work.problem.value_heads);
+    sequence = resolve_sequence(work.problem, index);
+    chunks = static_cast<int>(ceil_div<int64_t>(sequence.length, kChunk));
+    slot_zero = first_slot(work, sequence, index);
+  }
+
+  static __device__ __forceinline__ bool is_adjoint(const Plan& plan) {
+    return plan.states == nullptr ||
+           blockIdx.x / ceil_div(plan.value_blocks, plan.scan.warps) % 2 == 0;
+  }
+
+  static unsigned block_count(const Work& work) {
+    const Plan& plan = work.plan;
+    return static_cast<unsigned>(work.problem.sequences * work.problem.value_heads *
+                                 ceil_div(plan.value_blocks, plan.scan.warps) *
+                                 (plan.states != nullptr ? 2 : 1));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int position_of(int step) const {
+    return adjoint ? chunks - 1 - step : step;
+  }
+  [[nodiscard]] __device__ __forceinline__ int64_t record_at(int step) const {
+    return record_of(work, slot_zero + position_of(step), head);
+  }
+  [[nodiscard]] __device__ __forceinline__ Chunk chunk_of(int step) const {
+    const int done = position_of(step) * kChunk;
+    return {static_cast<int>(sequence.batch), static_cast<int>(sequence.first_row) + done,
+            min(kChunk, static_cast<int>(sequence.length) - done)};
+  }
+
+  // Where a warp keeps the state with which it enters this step. Null if nobody will read it.
+  [[nodiscard]] __device__ __forceinline__ std::byte* snapshot(int step, int warp) const {
+    const Plan& plan = work.plan;
+    const int position = position_of(step);
+    const int inner = position & (plan.stretch_chunks - 1);
+    const bool enters_stretch = step == 0 || inner == (adjoint ? plan.stretch_chunks - 1 : 0);
+    const int value_block = first_value / kBlock + warp;
+    if (plan.states == nullptr || !enters_stretch || value_block >= plan.value_blocks) {
+      return nullptr;
+    }
+    const int64_t stretch = (slot_zero + position) >> (plan.stretch_chunks - 1);
+    return (adjoint ? plan.adjoints : plan.states) +
+           record_of(work, stretch, head) * plan.state_bytes() +
+           value_block * plan.key_blocks * plan.planes * kBlockBytes;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ StateStrip start(int warp) const {
+    const StateView view = adjoint ? work.gradients.final_state : work.problem.initial_state;
+    return strip(view, view.present() && !sequence.skipped, warp);
+  }
+  [[nodiscard]] __device__ __forceinline__ StateStrip end(int warp) const {
+    return strip(work.gradients.initial_state, adjoint && work.gradients.initial_state.present(),
+                 warp);
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ StateStrip strip(const StateView& view, bool used,
+                                                            int warp) const {
+    const int value = first_value + warp * kBlock + own_row(0);
+    const int bytes = element_bytes(view.dtype);
+    const int64_t offset =
+        view.offset(index, head) + own_column(0) * view.key_stride + value * view.value_stride;
+    return {.data = static_cast<std::byte*>(view.data) + offset * bytes,
+            .key_bytes = view.key_stride * bytes,
+            .half_bytes = 8 * view.value_stride * bytes,
+            .keys = work.problem.key_dim - own_column(0),
+            .values = used ? work.problem.value_dim - value : 0,
+            .is_f32 = view.dtype == DELTARULE_F32};
+  }
+};
+
+// Runs sweep() between the load of a warp's state and its store. for_blocks(body) calls
+// body(block, that part of the state).
+template <typename ForBlocks, typename Sweep>
+__device__ __forceinline__ void carry_state(const ScanPlace& at, int warp,
+                                            const ForBlocks& for_blocks, const Sweep& sweep) {
+  const StateStrip start = at.start(warp);
+  start.with_element([&]<typename Element>(Element) {
+    for_blocks([&](int block, Block& part) { part = start.load<Element>(block); });
+  });
+  sweep();
+  if (const StateStrip end = at.end(warp); end.values > 0) {
+    end.with_element([&]<typename Element>(Element) {
+      for_blocks([&](int block, const Block& part) { end.store<Element>(block, part); });
+    });
+  }
+}
+
+// A chunk's records in shared memory. Every matrix here is transposed: its rows are the warp's
+// value channels, and its columns the chunk's tokens.
+template <int kPlanes, bool kAdjoint>
+struct ChunkSolver {
+  Packed<kInversePlanes> inverse;
+  Packed<kPlanes> attention;
+  ScanScales& scales;
+
+  // What the chunk itself brings: w v, or P^T dO. `direct` receives the factor of Q.
+  template <typename Values>
+  __device__ __forceinline__ void read_values(const Values& values, int warp,
+                                              Block (&brought)[kChunkBlocks],
+                                              Left<kPlanes> (&direct)[kChunkBlocks]) const {
+#pragma unroll
+    for (int token = 0; token < kChunkBlocks; ++token) {
+      const Left<kPlanes> given = values.block(token, warp).transposed();
+      const Block scaled =
+          scale_columns(widen(given), (kAdjoint ? scales.query : scales.write) + token * kBlock);
+      if constexpr (kAdjoint) {
+        direct[token] = narrow<kPlanes>(scaled);
+#pragma unroll
+        for (int early = 0; early <= token; ++early) {
+          add_product(brought[early], given, right(attention.block(token, early)));
+        }
+      } else {
+        brought[token] = scaled;
+      }
+    }
+  }
+
+  // `stored` is the state's product with the keys, before their scales.
+  __device__ __forceinline__ void solve(const Block (&brought)[kChunkBlocks],
+                                        const Block (&stored)[kChunkBlocks],
+                                        Block (&solved)[kChunkBlocks]) const {
+#pragma unroll
+    for (int from = 0; from < kChunkBlocks; ++from) {
+      const float* factors = (kAdjoint ? scales.key : scales.erase) + from * kBlock;
+      const Left<kPlanes> known =
+          narrow<kPlanes>(scale_columns(stored[from], factors) + brought[from]);
+#pragma unroll
+      for (int to = 0; to < kChunkBlocks; ++to) {
+        if (kAdjoint && to <= from) {
+          add_product(solved[to], known, right(inverse.block(from, to)));
+        } else if (!kAdjoint && to >= from) {
+          add_product(solved[to], known, right(inverse.block(to, from).transposed()));
+        }
+      }
+    }
+  }
+
+  // The factor of the keys in the state's update.
+  [[nodiscard]] __device__ __forceinline__ Left<kPlanes> update(const Block& solved,
+                                                                int token) const {
+    return narrow<kPlanes>(
+        scale_columns(solved, (kAdjoint ? scales.erase : scales.key) + token * kBlock));
+  }
+};
+
+}  // namespace deltarule::detail::backward

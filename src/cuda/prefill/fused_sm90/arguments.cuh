@@ -1,0 +1,67 @@
+// What the host hands to the Hopper kernels, and their launchers.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/divisor.hpp"
+#include "cuda/runtime/launch.cuh"
+
+namespace deltarule::detail::sm90 {
+
+// Boxes of 64 tokens by 64 channels, at (channel, token, head, batch).
+struct TensorMaps {
+  CUtensorMap q, k, v, out;
+  CUtensorMap erase, write;  // GDN-2's beta and w
+};
+
+// The work in order, as the scheduling kernel writes it. Null: one segment for each sequence.
+struct Schedule {
+  Sm90Counts* counts = nullptr;
+  Sm90Segment* segments = nullptr;
+  Sm90Segment* summaries = nullptr;
+  Sm90Split* splits = nullptr;
+  Sm90Mark* marks = nullptr;  // of each team, and then the line's end
+  Sm90Baton* batons = nullptr;
+  // A segment maps S to M S + N. Slot 2b holds N of boundary b, and later its starting state;
+  // slot 2b + 1 holds M.
+  StateView boundaries;
+};
+
+enum class Pass : uint8_t {
+  kOutputs,
+  kSummaries,  // M and N of every segment that another follows
+};
+
+// From an item's number to its place. A feeding warp works this out on the chunks' critical path.
+struct Numbering {
+  Divisor column_parts[2];  // these two for blocks of one state warpgroup, and of two
+  Divisor team_blocks[2];
+  Divisor heads;
+  HeadMap key_head, decay_head, erase_head, write_head;
+};
+
+inline constexpr int32_t kSchedulersChoice = 0;
+
+struct Arguments {
+  TensorMaps maps;
+  Problem problem;
+  Schedule schedule;
+  Numbering numbering;
+  Pass pass = Pass::kOutputs;
+  int32_t state_groups = 1;       // of each block, or kSchedulersChoice
+  float lead_share = 0;           // as in Sm90Plan
+  bool starts_from_copy = false;  // sequence s starts from boundary slot s
+};
+
+// The step kernel of a mixed batch waits for nothing, so the call's first kernel must.
+inline bool first_kernel_overlaps(const Problem& problem) { return problem.stepped_length < 0; }
+
+template <typename Element, Variant kVariant, int kKeyPanels = 2>
+Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& queue);
+
+Status launch_scheduler(const Arguments& arguments, const CostModel& model,
+                        const gpu::Queue& queue);
+Status launch_start_copies(const Arguments& arguments, const gpu::Queue& queue);
+Status launch_combine(const Arguments& arguments, const CostModel& model, const gpu::Queue& queue);
+
+}  // namespace deltarule::detail::sm90

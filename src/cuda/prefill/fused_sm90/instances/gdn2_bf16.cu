@@ -1,0 +1,7 @@
+#include "cuda/prefill/fused_sm90/kernel.cuh"
+
+namespace deltarule::detail::sm90 {
+
+template Status launch_pass<Bf16, Variant::kChannelGates>(const Arguments&, int, const gpu::Queue&);
+
+}  // namespace deltarule::detail::sm90

@@ -1,0 +1,210 @@
+// The kernel's compile-time shape, and the shared memory through which its roles pass chunks.
+//
+// A block's chunk number n uses stage n % kStages. The stage's feeder fills it (`loaded`), a
+// preparing warpgroup solves it (`prepared`), and the state warpgroups run it (`consumed`), leaving
+// the output where v was.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/prefill/fused_sm90/prepare/inverse.cuh"
+#include "cuda/prefill/fused_sm90/scheduler/tile_scheduler.cuh"
+#include "cuda/prefill/fused_sm90/triangle.cuh"
+#include "cuda/ptx/cluster_memory.cuh"
+#include "cuda/ptx/tma.cuh"
+
+namespace deltarule::detail::sm90 {
+
+inline constexpr int kBlockThreads = 4 * kGroupThreads;
+
+template <typename Input, Variant kGates, int kGroups, int kPanels>
+struct Shape {
+  using Element = Input;
+  static constexpr bool kChannelDecay = kGates != Variant::kScalar;
+  static constexpr bool kChannelGates = kGates == Variant::kChannelGates;
+  static constexpr int kKeyPanels = kPanels;  // that can hold anything but padding
+  static constexpr int kSteps = kPanels * kPanelSteps;
+
+  // Four warpgroups. With scalar gates two prepare each chunk, and the last one has a feeding warp
+  // for each stage. With per-channel gates each preparing warpgroup owns a stage and feeds it.
+  static constexpr int kStateGroups = kGroups;
+  static constexpr int kPrepareGroups = kChannelDecay ? 3 : 2;
+  static constexpr int kStages = kChannelDecay || kGroups == 2 ? 3 : 4;
+  static constexpr int kSolutions = 2;
+
+  // The two blocks of a head form a cluster, and share the preparing. Each loads one panel of the
+  // key channels. With per-channel gates it prepares that panel for both; with scalar gates both
+  // get both panels, and they prepare the chunks in turn.
+  static constexpr int kClusterBlocks = 2 / kGroups;
+  static constexpr bool kTakesTurns = kClusterBlocks > 1 && !kChannelDecay;
+  static constexpr int kOwnPanels = 2 / kClusterBlocks;
+  __device__ __forceinline__ static int own_panel() {
+    return kClusterBlocks > 1 ? ptx::cluster_rank() : 0;
+  }
+  static constexpr int kPreparers = kChannelDecay ? kBlocks : 2 * kBlocks;  // warps, of one chunk
+  // This block's state threads, and the other's state warps.
+  static constexpr int kConsumers = kGroups * kGroupThreads + 4 * (kClusterBlocks - 1);
+
+  static constexpr int kLaunchRegisters = 128;
+  static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
+  static constexpr int kPrepareRegisters = kChannelDecay ? 104 : kGroups == 2 ? 64 : 112;
+  static constexpr int kFeedRegisters = 64;
+
+  // A waiter must have seen its stage's last phase.
+  static_assert(kChannelDecay ? kStages == kPrepareGroups : kStages % kClusterBlocks == 0);
+};
+
+// The warps that prepare one chunk.
+template <typename Shape>
+__device__ __forceinline__ void sync_preparers() {
+  constexpr int kSharedBarrier = 5;  // after the warpgroups' own
+  ptx::sync_threads(Shape::kChannelDecay ? group_barrier() : kSharedBarrier,
+                    32 * Shape::kPreparers);
+}
+
+__device__ __forceinline__ ptx::RemoteBlock other_block() {
+  return ptx::RemoteBlock(ptx::cluster_rank() ^ 1);
+}
+
+// A lane's two tokens, between a feeding warp's steps.
+struct DecaySums {
+  float sums[2];  // G, in base 2
+  float end;      // G at the chunk's end
+  bool falls;     // neither gate is positive or NaN
+};
+
+struct TokenGates {
+  DecaySums decay;
+  float2 beta;
+};
+
+// G is the running log decay of a scalar gate, and r the reciprocal of a norm.
+struct TokenScales {
+  TokenVector beta;
+  TokenVector key_scale;    // exp(G) r_k
+  TokenVector query_scale;  // exp(G) r_q scale
+};
+
+struct ScalarDecay {
+  TokenVector sums;             // G
+  TokenVector column_exponent;  // log2(r_k) - G, with G in base 2
+  TokenVector end_weight;       // exp(G_end - G) r_k
+  float whole;                  // exp(G_end), or negative to ask for the token loop
+};
+
+// Per-channel decay is split into whole powers of two, which rescale bf16 exactly, and a rest.
+struct PanelDecay {
+  Vector<kGroupColumns> whole;
+  Vector<kGroupColumns> rest;
+};
+
+struct ChannelDecay {
+  PanelDecay over_chunk[2];
+  // Of this block's channels.
+  union {
+    float block_sums[kBlocks][kGroupColumns];
+    // -round(G) at the middle (2i) and the end (2i + 1) of block i, in 16 bits a channel.
+    uint32_t depth[2 * kBlocks][kGroupColumns / 2];
+  };
+  float2 other_squares[kChunk];  // of k and q, over the other block's channels
+  Chunk upcoming;                // while the walker moves on
+};
+
+template <int kValuePanels>
+struct ScalarTiles {
+  Panel keys[2];
+  Panel queries[2];
+  Panel values[kValuePanels];
+
+  [[nodiscard]] __device__ __forceinline__ const Panel& erasing_keys() const { return keys[0]; }
+};
+
+// The keys that read the state carry another decay than those that write it. GDN-2's beta arrives
+// in their place.
+struct ChannelTiles {
+  Panel keys[2];
+  Panel queries[2];
+  Panel erasers[2];
+  Panel values[1];
+
+  [[nodiscard]] __device__ __forceinline__ const Panel& erasing_keys() const { return erasers[0]; }
+};
+
+template <typename Shape>
+using Tiles =
+    std::conditional_t<Shape::kChannelDecay, ChannelTiles, ScalarTiles<Shape::kStateGroups>>;
+
+// U = T R and O += P U. With scalar gates the readout holds -P.
+struct Solution {
+  Triangle update;
+  Triangle readout;
+};
+
+template <typename Shape>
+struct alignas(16) Notes {
+  TokenScales scales;
+  std::conditional_t<Shape::kChannelDecay, ChannelDecay, ScalarDecay> decay;
+  Chunk chunk;
+  Walker<Shape::kStateGroups> walker;
+  ptx::Mbarrier loaded;  // all but the values, which must wait for the last output to leave
+  ptx::Mbarrier values_loaded;
+  // The other block's part of the Gram matrices is here; with scalar gates, the keys' norms are.
+  ptx::Mbarrier exchanged;
+  ptx::Mbarrier prepared;
+  ptx::Mbarrier consumed;
+};
+
+template <typename Shape>
+struct Stage {
+  Tiles<Shape>& tiles;
+  Solution& solution;
+  Notes<Shape>& notes;
+  uint32_t phase;
+
+  __device__ __forceinline__ void request_token_loop() const {
+    if constexpr (Shape::kChannelDecay) {
+      atomicOr(&notes.chunk.flags, uint32_t{Chunk::kTokenLoop});
+    } else {
+      atomicExch(&notes.decay.whole, -1.0F);
+    }
+  }
+  __device__ __forceinline__ void hand_over() const {
+    ptx::fence_async_proxy();
+    notes.prepared.arrive();
+  }
+  __device__ __forceinline__ void release() const {
+    notes.consumed.arrive();
+    if constexpr (Shape::kClusterBlocks > 1) {
+      __syncwarp();
+      if (ptx::elect_one()) {
+        other_block().arrive(notes.consumed);
+      }
+    }
+  }
+};
+
+template <typename Shape>
+struct Pipeline {
+  Tiles<Shape> tiles[Shape::kStages];
+  Solution solutions[Shape::kSolutions];
+  Notes<Shape> notes[Shape::kStages];
+  // Per-channel stages leave no room, and borrow the solution's.
+  std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
+  std::conditional_t<Shape::kStateGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
+
+  __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {
+    const uint32_t index = number % Shape::kStages;
+    return {tiles[index], solutions[number % Shape::kSolutions], notes[index],
+            number / Shape::kStages};
+  }
+
+  // Waits for the chunk `distance` before chunk `number`, if there is one.
+  __device__ __forceinline__ void wait_consumed(uint32_t number, uint32_t distance) {
+    if (number >= distance) {
+      const Stage<Shape> earlier = stage(number - distance);
+      earlier.notes.consumed.wait(earlier.phase);
+    }
+  }
+};
+
+}  // namespace deltarule::detail::sm90

@@ -1,0 +1,177 @@
+// X = (I - N)^-1 for a strictly lower N of 64 rows, a warp for each 16. With D the inverse of the
+// diagonal blocks and N' the other blocks, X = Y D where Y = I + Y (D N'): a warp finds its rows of
+// Y from right to left, and each result feeds its next product straight from registers.
+//
+// A product here waits behind the state's wgmma stream, so the order is the one with the fewest
+// that depend on each other. All warps run one copy of the code, and skip what lies right of their
+// diagonal.
+#pragma once
+
+#include "cuda/prefill/fused_sm90/tiles.cuh"
+
+namespace deltarule::detail::sm90 {
+
+// A 16x16 block in fp16, as four 8x8 matrices in a fragment's order.
+struct HalfBlock {
+  uint4 rows[32];
+
+  __device__ __forceinline__ void store(const float* block, const Lane& lane) {
+    uint32_t fragment[4];
+    pack_block<Half>(fragment, block);
+    ptx::store_matrices(ptx::shared_address(rows + lane.index), fragment);
+  }
+  template <bool kTransposed>
+  __device__ __forceinline__ void load(uint32_t (&fragment)[4], const Lane& lane) const {
+    ptx::load_matrices<kTransposed>(fragment, ptx::shared_address(rows + lane.index));
+  }
+  // block += left times this.
+  __device__ __forceinline__ void multiply(float* block, const uint32_t (&left)[4],
+                                           const Lane& lane) const {
+    uint32_t right[4];
+    load<true>(right, lane);
+    multiply_block<Half, true>(block, left, right);
+  }
+};
+
+// A diagonal block: first the three 8x8 corners of N's, and then D's.
+union DiagonalBlock {
+  enum Corner { kUpper, kBetween, kLower };
+  float corners[3][8][8];
+  HalfBlock inverse;
+};
+
+struct System {
+  HalfBlock below[kBlocks * (kBlocks - 1) / 2];  // N', and then D N'
+  DiagonalBlock diagonal[kBlocks];
+
+  __device__ __forceinline__ HalfBlock* row(int index) { return below + index * (index - 1) / 2; }
+
+  // Takes block `index` of the warp's rows of N. What lies on or above the diagonal is not read.
+  __device__ __forceinline__ void store(int index, const float* block, const Lane& lane) {
+    if (index < lane.warp) {
+      row(lane.warp)[index].store(block, lane);
+    } else {
+      auto* pairs = reinterpret_cast<float2*>(diagonal[index].corners) + lane.index;
+      pairs[32 * DiagonalBlock::kUpper] = make_float2(block[0], block[1]);
+      pairs[32 * DiagonalBlock::kBetween] = make_float2(block[2], block[3]);
+      pairs[32 * DiagonalBlock::kLower] = make_float2(block[6], block[7]);
+    }
+  }
+};
+
+// Substitution in fp32, a row for each lane. The quarters of the warp give the upper corner's
+// inverse, the corner between times that inverse, zeros, and the lower corner's inverse.
+__device__ __forceinline__ void invert_corners(DiagonalBlock& block, const Lane& lane) {
+  const int quarter = lane.index >> 3;
+  const int row = lane.index & 7;
+  const auto load_row = [](float(&entries)[8], const float* source) {
+    reinterpret_cast<float4*>(entries)[0] = reinterpret_cast<const float4*>(source)[0];
+    reinterpret_cast<float4*>(entries)[1] = reinterpret_cast<const float4*>(source)[1];
+  };
+  const int one = quarter == 2 ? -1 : row;
+  alignas(16) float solved[8];
+#pragma unroll
+  for (int column = 0; column < 8; ++column) {
+    solved[column] = column == one ? 1.0F : 0.0F;
+  }
+  __syncwarp();
+  if (quarter == 1) {
+    load_row(solved, block.corners[DiagonalBlock::kBetween][row]);
+  }
+  const auto& corner = block.corners[quarter < 2 ? DiagonalBlock::kUpper : DiagonalBlock::kLower];
+#pragma unroll
+  for (int pivot = 7; pivot > 0; --pivot) {
+    alignas(16) float entries[8];
+    load_row(entries, corner[pivot]);
+#pragma unroll
+    for (int column = 0; column < pivot; ++column) {
+      solved[column] += solved[pivot] * entries[column];
+    }
+  }
+  uint32_t pairs[4];
+  pack_block<Half>(pairs, solved);
+  __syncwarp();
+  block.inverse.rows[lane.index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+  __syncwarp();
+}
+
+// One warp's rows of X. A barrier of the warpgroup must come between `start` and `finish`.
+class InverseRows {
+ public:
+  __device__ __forceinline__ void start(System& system, const Lane& lane) {
+    HalfBlock& inverse = system.diagonal[lane.warp].inverse;
+    uint32_t transposed[4];
+    float between[4] = {};
+    inverse.load<false>(diagonal_, lane);
+    inverse.load<true>(transposed, lane);
+    ptx::mma_16x8x16<Half>(between, {diagonal_[3], 0, 0, 0}, transposed[1], 0);
+    diagonal_[1] = pack<Half>(between[0], between[1]);
+    __syncwarp();
+    reinterpret_cast<uint32_t*>(inverse.rows + 8)[lane.index] = diagonal_[1];
+
+    // Products for blocks past the diagonal are wasted, but cheaper than a wait for each.
+    HalfBlock* row = system.row(lane.warp);
+    if (lane.warp > 0) {
+#pragma unroll
+      for (int block = 0; block < kBlocks - 1; ++block) {
+        row[min(block, lane.warp - 1)].multiply(sums_[block], diagonal_, lane);
+      }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int block = 0; block < kBlocks - 2; ++block) {
+      if (block < lane.warp && lane.warp < kBlocks - 1) {
+        row[block].store(sums_[block], lane);
+      }
+    }
+  }
+
+  // Returns false if X grows past fp16, as it can when keys are far from unit length.
+  __device__ __forceinline__ bool finish(System& system, const Lane& lane) {
+    FiniteWatch watch;
+    watch.see(diagonal_);
+#pragma unroll
+    for (int block = kBlocks - 2; block >= 0; --block) {
+      if (block < lane.warp) {
+        uint32_t solved[4];
+        pack_block<Half>(solved, sums_[block]);
+        watch.see(solved);
+#pragma unroll
+        for (int earlier = block - 1; earlier >= 0; --earlier) {
+          system.row(block)[earlier].multiply(sums_[earlier], solved, lane);
+        }
+#pragma unroll
+        for (float& entry : sums_[block]) {
+          entry = 0.0F;
+        }
+        system.diagonal[block].inverse.multiply(sums_[block], solved, lane);
+      }
+    }
+    return !watch.tripped();
+  }
+
+  // Calls visit(index, block) for each block up to the diagonal.
+  template <typename Visit>
+  __device__ __forceinline__ void for_each_block(const Lane& lane, const Visit& visit) {
+    float diagonal[8];
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const float2 entries = unpack<Half>(diagonal_[pair]);
+      diagonal[2 * pair] = entries.x;
+      diagonal[2 * pair + 1] = entries.y;
+    }
+    visit(lane.warp, diagonal);
+#pragma unroll
+    for (int block = kBlocks - 2; block >= 0; --block) {
+      if (block < lane.warp) {
+        visit(block, sums_[block]);
+      }
+    }
+  }
+
+ private:
+  uint32_t diagonal_[4];
+  float sums_[kBlocks - 1][8] = {};
+};
+
+}  // namespace deltarule::detail::sm90

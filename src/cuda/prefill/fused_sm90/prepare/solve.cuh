@@ -1,0 +1,96 @@
+// From a chunk's Gram matrices to T = (I + L)^-1 and P, where L is the strictly lower part of
+// beta K K^T and P the causal Q K^T. `weigh(entry, its row as 0 or 1, its column's term)` applies
+// the norms and any decay that the Gram matrices lack.
+//
+// beta scales R, not T. With one key repeated, T's entries cancel in pairs, and they keep doing so
+// only if TF32 holds the ones on the diagonal and the fp16 values beside them exactly.
+#pragma once
+
+#include "cuda/prefill/fused_sm90/pipeline.cuh"
+
+namespace deltarule::detail::sm90 {
+
+// Over kSteps times 16 channels.
+template <typename Element, int kSteps>
+__device__ __forceinline__ void start_gram(TokenBlocks& gram, const Panel& rows,
+                                           const Panel& keys) {
+  ptx::wgmma_fence();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    ptx::wgmma_64x64<Element>(gram, rows.operand().advanced(column_step(step)),
+                              keys.operand().advanced(column_step(step)), step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
+// In place. The blocks past the diagonal are weighed too, since that spares the branches.
+template <typename Weigh>
+__device__ __forceinline__ void weigh_all(TokenBlocks& gram, const TokenVector& column_terms,
+                                          const Lane& lane, const Weigh& weigh) {
+#pragma unroll
+  for (int e = 0; e < 8 * kBlocks; ++e) {
+    gram[e] = weigh(gram[e], e / 2 % 2, of_element(column_terms.of_block(e / 8, lane), e));
+  }
+  ptx::pin(gram);
+}
+
+// Stores the warp's rows, up to the diagonal, into a System or a Triangle.
+template <typename Matrix>
+__device__ __forceinline__ void store_rows(Matrix& matrix, const TokenBlocks& blocks,
+                                           const Lane& lane) {
+#pragma unroll
+  for (int index = 0; index < kBlocks; ++index) {
+    if (index == 0 || index <= lane.warp) {
+      matrix.store(index, blocks + 8 * index, lane);
+    }
+  }
+}
+
+// Zeroes the diagonal block's entries above the diagonal.
+__device__ __forceinline__ void make_causal(TokenBlocks& blocks, const Lane& lane) {
+#pragma unroll
+  for (int index = 0; index < kBlocks; ++index) {
+    float* block = blocks + 8 * index;
+    const bool below = index < lane.warp && index < kBlocks - 1;
+    const bool causal[2] = {below || lane.column() <= lane.row(),
+                            below || lane.column() < lane.row()};
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
+      block[e] = causal[e] ? block[e] : 0.0F;
+      block[4 + e] = below ? block[4 + e] : 0.0F;
+      block[6 + e] = causal[e] ? block[6 + e] : 0.0F;
+    }
+  }
+}
+
+// The entries of a vector for this thread's two rows.
+struct RowPair {
+  float rows[2] = {};
+
+  RowPair() = default;
+  // From each thread's value for its own token.
+  __device__ __forceinline__ explicit RowPair(float own)
+      : rows{__shfl_sync(kFullWarp, own, 0, 4), __shfl_sync(kFullWarp, own, 1, 4)} {}
+  __device__ __forceinline__ RowPair(TokenVector& vector, const Lane& lane)
+      : rows{vector[lane.warp * kBlock + lane.row()], vector[lane.warp * kBlock + lane.row() + 8]} {
+  }
+};
+
+// Completes the inverse, whose corners are inverted already.
+template <typename Shape>
+__device__ __forceinline__ void invert(InverseRows& inverse, System& system,
+                                       const Stage<Shape>& stage, const Lane& lane) {
+  inverse.start(system, lane);
+  sync_group();
+  if (!inverse.finish(system, lane)) {
+    stage.request_token_loop();
+  }
+}
+
+__device__ __forceinline__ void store_inverse(Triangle& update, InverseRows& inverse,
+                                              const Lane& lane) {
+  inverse.for_each_block(lane,
+                         [&](int index, const float* block) { update.store(index, block, lane); });
+}
+
+}  // namespace deltarule::detail::sm90

@@ -1,0 +1,203 @@
+// One warp's traffic for a stage: the last chunk's output out, the next chunk's tiles in.
+#pragma once
+
+#include "cuda/prefill/fused_sm90/pipeline.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/tma.cuh"
+
+namespace deltarule::detail::sm90 {
+
+template <int kPanels>
+__device__ __forceinline__ void load_panels(Panel* panels, const CUtensorMap& map, int4 at,
+                                            ptx::Mbarrier& loaded) {
+  loaded.expect_bytes(kPanels * kPanelBytes);
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel, at.x += kGroupColumns) {
+    ptx::load_box(panels[panel].address(), map, at, loaded);
+  }
+}
+
+// The rows after a short chunk belong to another sequence, so the copy engine cannot store it.
+template <typename Shape>
+__device__ __forceinline__ void store_output(const Arguments& arguments, const Stage<Shape>& stage,
+                                             const Lane& lane) {
+  const Chunk& chunk = stage.notes.chunk;
+  if (stage.phase == 0 || chunk.has(Chunk::kSilent)) {
+    return;
+  }
+  const TokenView& out = arguments.problem.out;
+#pragma unroll 1
+  for (int group = 0; group < Shape::kStateGroups; ++group) {
+    Panel& panel = stage.tiles.values[group];
+    const int first_column = chunk.column + group * kGroupColumns;
+    if (__builtin_expect(chunk.count < kChunk, 0)) {
+      const int column = lane.index % 8 * 8;
+      const int count = first_column + column < arguments.problem.value_dim ? chunk.count : 0;
+      auto* rows =
+          static_cast<uint16_t*>(out.data) + chunk.offset(out, chunk.head) + first_column + column;
+#pragma unroll 1
+      for (int row = lane.index / 8; row < count; row += 4) {
+        *reinterpret_cast<uint4*>(rows + row * out.token_stride) = panel.at<uint4>(row, column);
+      }
+      ptx::fence_async_proxy();
+    } else if (ptx::elect_one()) {
+      ptx::store_box(arguments.maps.out, chunk.box(chunk.head, first_column), panel.address());
+    }
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void load_keys(const Arguments& arguments, const Stage<Shape>& stage,
+                                          const Chunk& chunk) {
+  ptx::Mbarrier& loaded = stage.notes.loaded;
+  constexpr int kPanels = Shape::kOwnPanels;
+  const int first = Shape::own_panel();
+  const int4 at = chunk.box(chunk.key_head, first * kGroupColumns);
+  const auto load = [&](Panel* tile, const CUtensorMap& map) {
+    if constexpr (Shape::kTakesTurns) {
+      loaded.expect_bytes(Shape::kKeyPanels * kPanelBytes);
+      if (Shape::kKeyPanels > 1 || first == 0) {
+        ptx::load_box_for_pair(tile[first].address(), map, at, loaded);
+      }
+    } else {
+      load_panels<kPanels>(tile + first, map, at, loaded);
+    }
+  };
+  load(stage.tiles.keys, arguments.maps.k);
+  if (!chunk.has(Chunk::kSilent)) {
+    load(stage.tiles.queries, arguments.maps.q);
+  }
+  if constexpr (Shape::kChannelGates) {
+    load_panels<kPanels>(stage.tiles.erasers + first, arguments.maps.erase,
+                         chunk.box(chunk.erase_head, at.x), loaded);
+  }
+}
+
+// The stage is busy until its chunk is consumed, so the next one can only come as far as L2.
+template <typename Shape>
+__device__ __forceinline__ void prefetch_tiles(const TensorMaps& maps, const Chunk& chunk) {
+  if (chunk.count == 0) {
+    return;
+  }
+#pragma unroll
+  for (int panel = 0; panel < Shape::kOwnPanels; ++panel) {
+    const int4 at = chunk.box(chunk.key_head, (Shape::own_panel() + panel) * kGroupColumns);
+    ptx::prefetch_box(maps.k, at);
+    if (!chunk.has(Chunk::kSilent)) {
+      ptx::prefetch_box(maps.q, at);
+    }
+    if constexpr (Shape::kChannelGates) {
+      ptx::prefetch_box(maps.erase, chunk.box(chunk.erase_head, at.x));
+    }
+  }
+#pragma unroll
+  for (int group = 0; group < Shape::kStateGroups; ++group) {
+    ptx::prefetch_box(maps.v, chunk.box(chunk.head, chunk.column + group * kGroupColumns));
+  }
+  if constexpr (Shape::kChannelGates) {
+    ptx::prefetch_box(maps.write, chunk.box(chunk.write_head, chunk.column));
+  }
+}
+
+// Starts the state on its way while the chunks before it still run.
+template <typename Shape>
+__device__ __forceinline__ void prefetch_state(const Problem& problem, const Chunk& chunk,
+                                               const Lane& lane) {
+  if (__builtin_expect(!chunk.has(Chunk::kFirst), 1) || chunk.has(Chunk::kFromBoundary) ||
+      chunk.start_slot < 0) {
+    return;
+  }
+  const int columns = min(Shape::kStateGroups * kGroupColumns, problem.value_dim - chunk.column);
+  const StateView& view = problem.initial_state;
+  const bool by_key = view.value_stride == 1;
+  const int bytes = element_bytes(view.dtype);
+  const auto* first =
+      static_cast<const char*>(view.data) +
+      (view.offset(chunk.start_slot, chunk.head) + chunk.column * view.value_stride) * bytes;
+  const int64_t row_bytes = (by_key ? view.key_stride : view.value_stride) * bytes;
+#pragma unroll 1
+  for (int row = lane.index; row < (by_key ? problem.key_dim : columns); row += 32) {
+#pragma unroll 1
+    for (int at = 0; at < (by_key ? columns : problem.key_dim) * bytes; at += 128) {
+      ptx::prefetch_l2(first + row * row_bytes + at);
+    }
+  }
+}
+
+__device__ __forceinline__ void copy_chunk(Chunk& copy, const Chunk& chunk, const Lane& lane) {
+  if (lane.index < static_cast<int>(sizeof(Chunk) / sizeof(int32_t))) {
+    reinterpret_cast<int32_t*>(&copy)[lane.index] =
+        reinterpret_cast<const int32_t*>(&chunk)[lane.index];
+  }
+  __syncwarp();
+}
+
+// Replaces the stage's consumed chunk by `next`. `publish` writes whatever
+// else the warp has for the preparing warpgroup.
+template <typename Shape, typename Publish>
+__device__ __forceinline__ void refill(const Arguments& arguments, const Stage<Shape>& stage,
+                                       const Chunk& next, const Lane& lane,
+                                       const Publish& publish) {
+  Notes<Shape>& notes = stage.notes;
+  ptx::fence_async_proxy();  // for the state warpgroups' output too, which spares them the wait
+  if (next.count > 0 && ptx::elect_one()) {
+    load_keys(arguments, stage, next);
+  }
+  store_output(arguments, stage, lane);
+  __syncwarp();
+  copy_chunk(notes.chunk, next, lane);
+  publish();
+  notes.loaded.arrive();
+  if (ptx::elect_one()) {
+    ptx::wait_box_stores();
+    if (next.count > 0 && !next.has(Chunk::kTransition)) {
+      load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
+                                       next.box(next.head, next.column), notes.values_loaded);
+    }
+    notes.values_loaded.arrive();
+  }
+  prefetch_state<Shape>(arguments.problem, next, lane);
+}
+
+// 0 * NaN is NaN, so rows past the chunk's end must hold zeros, not merely get no weight.
+__device__ __forceinline__ void zero_rows(Panel* panels, int panel_count, int first_row, int thread,
+                                          int threads) {
+#pragma unroll 1
+  for (int row = first_row + thread / 8; row < kChunk; row += threads / 8) {
+    for (int panel = 0; panel < panel_count; ++panel) {
+      panels[panel].at<uint4>(row, thread % 8 * 8) = make_uint4(0, 0, 0, 0);
+    }
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& stage,
+                                              const Lane& lane) {
+  if (__builtin_expect(count == kChunk, 1)) {
+    return;
+  }
+  const auto zero = [&](Panel* panels) {
+    zero_rows(panels + (Shape::kChannelDecay ? Shape::own_panel() : 0),
+              Shape::kChannelDecay ? 1 : 2, count, ptx::thread_index() % (32 * Shape::kPreparers),
+              32 * Shape::kPreparers);
+  };
+  zero(stage.tiles.keys);
+  zero(stage.tiles.queries);
+  if constexpr (Shape::kChannelGates) {
+    zero(stage.tiles.erasers);
+  }
+  ptx::fence_async_proxy();
+  sync_preparers<Shape>();
+}
+
+// By one warp.
+template <typename Shape>
+__device__ __forceinline__ void await_values(const Stage<Shape>& stage, const Lane& lane) {
+  const int count = stage.notes.chunk.count;
+  stage.notes.values_loaded.wait(stage.phase);
+  if (__builtin_expect(count < kChunk, 0)) {
+    zero_rows(stage.tiles.values, Shape::kStateGroups, count, lane.index, 32);
+  }
+}
+
+}  // namespace deltarule::detail::sm90

@@ -1,0 +1,251 @@
+// Plans a batch on the device, so that a CUDA graph can be replayed with other lengths: chooses
+// the shape of block and where to split the sequences, lays the segments end to end, longest first,
+// and, unless whole waves do as well, cuts that line into a stint for each team of blocks. It runs
+// once, from a cold instruction cache, so its loops stay rolled.
+#include "core/sequence.hpp"
+#include "cuda/prefill/fused_sm90/arguments.cuh"
+#include "cuda/ptx/grid.cuh"
+
+namespace deltarule::detail::sm90 {
+namespace {
+
+constexpr int32_t kFewestPartChunks = 2;
+
+// A sequence in the line. Lengths are in chunks' times, and count the moving of states too.
+struct Entry {
+  int64_t start;  // for one lot of each segment
+  int32_t first_segment;
+  int32_t chunks;  // of each of its segments
+};
+
+// The sequences that need anything, in any order but for `line`.
+struct Batch {
+  Entry line[kMostOrderedSequences + 1];
+  int32_t sequences[kMostOrderedSequences];
+  int32_t chunks[kMostOrderedSequences];
+  int32_t pieces[kMostOrderedSequences];
+  int32_t count;
+  int32_t longest;
+  uint32_t best;        // the predicted time's high bits, then the number of the option
+  int32_t first_lined;  // the entries before it are so long that each lot gets a team to itself
+};
+
+struct Choice {
+  int32_t limit;  // the most chunks in one segment
+  int32_t groups;
+  bool in_waves;  // the segments are so even that equal numbers of them beat a relay
+};
+
+// Thread p prices cutting the longest sequence into p + 1 pieces, for each shape of block.
+__device__ Choice choose(Batch& batch, const CostModel& model) {
+  constexpr uint32_t kOptions = 4 * kMostPieces;
+  const int pieces = static_cast<int>(threadIdx.x) + 1;
+  if (pieces <= max(1, min(kMostPieces, model.boundary_capacity))) {
+    Cut cut{.limit = ceil_div(batch.longest, pieces)};
+#pragma unroll 1
+    for (int index = 0; index < batch.count; ++index) {
+      cut.add(batch.chunks[index]);
+    }
+#pragma unroll
+    for (int groups = 1; groups <= 2; ++groups) {
+      const uint32_t time = __float_as_uint(predicted_us(model, groups, cut)) / kOptions * kOptions;
+      const bool in_waves = prefers_waves(model.outputs[groups - 1], cut, model.blocks);
+      atomicMin(&batch.best, time + 4 * threadIdx.x + 2 * (groups - 1) + (in_waves ? 1 : 0));
+    }
+  }
+  __syncthreads();
+  const auto option = static_cast<int>(batch.best % kOptions);
+  return {ceil_div(batch.longest, option / 4 + 1), option / 2 % 2 + 1, option % 2 == 1};
+}
+
+// What the sequences before one in the line add up to.
+struct Totals {
+  int64_t length = 0;
+  int32_t sequences = 0;
+  int32_t segments = 0;
+  int32_t summaries = 0;
+  int32_t splits = 0;
+
+  __device__ void add(int32_t chunks, int32_t pieces, int32_t overhead) {
+    length += int64_t{pieces} * (chunks + overhead);
+    ++sequences;
+    segments += pieces;
+    summaries += pieces - 1;
+    splits += pieces > 1 ? 1 : 0;
+  }
+};
+
+// `batch.chunks` are now those of one segment.
+__device__ void list_segments(Batch& batch, const Choice& choice, int32_t overhead,
+                              const Schedule& schedule) {
+  const int own = batch.sequences[threadIdx.x];
+  const int chunks = batch.chunks[threadIdx.x];
+  const int pieces = batch.pieces[threadIdx.x];
+  Totals before;
+#pragma unroll 1
+  for (int other = 0; other < batch.count; ++other) {
+    const int longer = batch.chunks[other] - chunks;
+    if (longer > 0 || (longer == 0 && batch.sequences[other] < own)) {
+      before.add(batch.chunks[other], batch.pieces[other], overhead);
+    }
+  }
+  batch.line[before.sequences] = {before.length, before.segments, chunks};
+
+  const int first_boundary = before.summaries + before.splits;
+#pragma unroll 1
+  for (int piece = 0; piece < pieces; ++piece) {
+    const Sm90Segment segment{own, piece * chunks * kChunk, (piece + 1) * chunks * kChunk,
+                              pieces > 1 ? first_boundary + piece : -1};
+    schedule.segments[before.segments + piece] = segment;
+    if (piece + 1 < pieces) {
+      schedule.summaries[before.summaries + piece] = segment;
+    }
+  }
+  if (pieces > 1) {
+    schedule.splits[before.splits] = {own, first_boundary, pieces};
+  }
+  if (before.sequences == batch.count - 1) {
+    Totals all = before;
+    all.add(chunks, pieces, overhead);
+    batch.line[batch.count] = {all.length, all.segments, 0};
+    *schedule.counts = {choice.groups, choice.in_waves ? 0 : 1, all.segments, all.summaries,
+                        all.splits};
+  }
+}
+
+// The line as the teams see it. A lot is the items of one segment that a team runs side by side.
+struct Line {
+  const Entry* entries;
+  int32_t count;
+  int32_t lots;  // of each segment
+  int32_t teams;
+  int32_t overhead;
+  bool may_cut_items;
+
+  [[nodiscard]] __device__ int32_t lots_before(int entry) const {
+    return entries[entry].first_segment * lots;
+  }
+  [[nodiscard]] __device__ int64_t length_from(int entry) const {
+    return (entries[count].start - entries[entry].start) * lots;
+  }
+  // Whether the stints from this entry on are as long as its lots, so that none is cut twice.
+  [[nodiscard]] __device__ bool can_start_at(int entry) const {
+    const int32_t free_teams = teams - lots_before(entry);
+    return free_teams > 0 &&
+           int64_t{entries[entry].chunks + overhead} * free_teams <= length_from(entry);
+  }
+
+  [[nodiscard]] __device__ Sm90Mark start_of(int32_t team, int first_lined) const {
+    const int32_t single_lots = lots_before(first_lined);
+    if (team == teams || team <= single_lots || first_lined == count) {
+      return {team == teams ? lots_before(count) : min(team, single_lots), 0};
+    }
+    const int64_t place = entries[first_lined].start * lots +
+                          length_from(first_lined) * (team - single_lots) / (teams - single_lots);
+    int entry = first_lined;
+#pragma unroll 1
+    for (int step = kMostOrderedSequences / 2; step > 0; step /= 2) {
+      entry += entry + step < count && entries[entry + step].start * lots <= place ? step : 0;
+    }
+    const int32_t chunks = entries[entry].chunks;
+    const int64_t within = place - entries[entry].start * lots;
+    const auto lot = static_cast<int32_t>(lots_before(entry) + within / (chunks + overhead));
+    const auto chunk = static_cast<int32_t>(within % (chunks + overhead)) - overhead / 2;
+    if (may_cut_items && chunk >= kFewestPartChunks && chunks - chunk >= kFewestPartChunks) {
+      return {lot, chunk};
+    }
+    return {2 * chunk < chunks ? lot : lot + 1, 0};
+  }
+};
+
+__device__ void mark_stints(Batch& batch, const Line& line, const Schedule& schedule) {
+  const auto thread = static_cast<int>(threadIdx.x);
+  if (thread < line.count && line.can_start_at(thread)) {
+    atomicMin(&batch.first_lined, thread);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int team = thread; team <= line.teams; team += static_cast<int>(blockDim.x)) {
+    schedule.marks[team] = line.start_of(team, batch.first_lined);
+  }
+}
+
+__device__ void gather_sequences(Batch& batch, const Problem& problem) {
+  if (threadIdx.x >= problem.sequences) {
+    return;
+  }
+  const Sequence sequence = resolve_sequence(problem, threadIdx.x);
+  if (!sequence.skipped || sequence.length > 0 || sequence.faults != 0) {
+    const int index = atomicAdd(&batch.count, 1);
+    batch.sequences[index] = static_cast<int32_t>(threadIdx.x);
+    batch.chunks[index] =
+        sequence.skipped ? 0 : ceil_div(static_cast<int32_t>(sequence.length), kChunk);
+    atomicMax(&batch.longest, batch.chunks[index]);
+  }
+}
+
+__global__ void __launch_bounds__(kMostOrderedSequences, 1)
+    schedule_kernel(const __grid_constant__ Problem problem, const Schedule schedule,
+                    const __grid_constant__ CostModel model) {
+  __shared__ Batch batch;
+  if (threadIdx.x == 0) {
+    batch.count = 0;
+    batch.longest = 1;
+    batch.best = UINT32_MAX;
+  }
+  __syncthreads();
+  ptx::wait_for_prior_grid();
+  ptx::allow_next_grid();
+
+  gather_sequences(batch, problem);
+  __syncthreads();
+  const Choice choice = choose(batch, model);
+  const bool has_sequence = static_cast<int>(threadIdx.x) < batch.count;
+  if (has_sequence) {
+    const int32_t chunks = batch.chunks[threadIdx.x];
+    const int32_t pieces = max(1, ceil_div(chunks, choice.limit));
+    batch.pieces[threadIdx.x] = pieces;
+    batch.chunks[threadIdx.x] = ceil_div(chunks, pieces);
+  }
+  if (threadIdx.x == 0) {
+    batch.first_lined = batch.count;
+    *schedule.counts = {choice.groups, 0, 0, 0, 0};  // stands if no sequence needs anything
+  }
+  __syncthreads();
+  const PassCost& pass = model.outputs[choice.groups - 1];
+  const int32_t overhead = __float2int_rn(pass.item_us / pass.chunk_us);
+  if (has_sequence) {
+    list_segments(batch, choice, overhead, schedule);
+  }
+  if (choice.in_waves || batch.count == 0) {
+    return;
+  }
+#pragma unroll 1
+  for (unsigned baton = threadIdx.x; baton < kBlockBatons * model.blocks; baton += blockDim.x) {
+    schedule.batons[baton].ready = 0;
+  }
+  __syncthreads();
+  mark_stints(batch,
+              {.entries = batch.line,
+               .count = batch.count,
+               .lots = pass.items_per_segment / pass.team_blocks,
+               .teams = model.blocks / pass.team_blocks,
+               .overhead = overhead,
+               .may_cut_items = may_cut_between_chunks(problem)},
+              schedule);
+}
+
+}  // namespace
+
+Status launch_scheduler(const Arguments& arguments, const CostModel& model,
+                        const gpu::Queue& queue) {
+  const auto threads = static_cast<unsigned>(
+      ceil_div<int64_t>(arguments.problem.sequences, kMostPieces) * kMostPieces);
+  return gpu::launch(schedule_kernel,
+                     {.blocks = dim3(1),
+                      .threads = threads,
+                      .overlaps_prior = first_kernel_overlaps(arguments.problem)},
+                     queue, arguments.problem, arguments.schedule, model);
+}
+
+}  // namespace deltarule::detail::sm90

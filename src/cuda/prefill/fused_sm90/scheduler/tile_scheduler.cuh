@@ -1,0 +1,258 @@
+// Walks through one block's chunks. Its items are its team's stint if the scheduler has marked
+// one, and otherwise one from each wave.
+#pragma once
+
+#include <bit>
+
+#include "core/sequence.hpp"
+#include "cuda/prefill/fused_sm90/arguments.cuh"
+#include "cuda/tile/skipped_rows.cuh"
+
+namespace deltarule::detail::sm90 {
+
+// Up to 64 tokens of one item. An empty or skipped sequence is one chunk of no tokens.
+struct alignas(8) Chunk {
+  enum Flag : uint32_t {
+    kNoMore = 1,
+    kFirst = 2,
+    kLast = 4,
+    kFromBoundary = 8,  // start_slot is among the boundary states
+    kTransition = 16,   // computes M: starts from the identity, and v is zero
+    kSilent = 32,       // only advances the state
+    kSaves = 64,        // a checkpoint or the item's end follows it
+    kTokenLoop = 128,   // is outside the range of the chunked form, or empty
+    kTakesOver = 256,   // its item's state comes from the team before
+    kPassesOn = 512,    // and goes to the team after
+  };
+
+  uint32_t flags;
+  int32_t count;
+  int32_t batch;
+  int32_t row;
+  int32_t head;
+  int32_t key_head;  // these four spare every chunk the divisions
+  int32_t decay_head;
+  int32_t erase_head;
+  int32_t write_head;
+  int32_t column;      // the item's first value column
+  int32_t start_slot;  // slots are -1 where there is none
+  int32_t checkpoint_slot;
+  int32_t end_slot;
+  int32_t skipped_rows;  // of output to zero
+
+  [[nodiscard]] __device__ __forceinline__ bool has(Flag flag) const { return (flags & flag) != 0; }
+
+  // Of its first token, in the view's own head `view_head`.
+  [[nodiscard]] __device__ __forceinline__ int64_t offset(const TokenView& view,
+                                                          int view_head) const {
+    return batch * view.batch_stride + row * view.token_stride + view_head * view.head_stride;
+  }
+  [[nodiscard]] __device__ __forceinline__ int4 box(int view_head, int channel = 0) const {
+    return make_int4(channel, row, view_head, batch);
+  }
+};
+
+// Lives in shared memory; one thread advances it.
+template <int kStateGroups>
+class Walker {
+ public:
+  Chunk chunk;
+
+  __device__ __forceinline__ void reset() {
+    chunk.flags = Chunk::kLast;
+    round_ = 0;
+  }
+
+  __device__ __forceinline__ void advance(const Arguments& arguments, int chunks) {
+    if (!chunk.has(Chunk::kLast)) {
+      const int32_t passed = min(chunks - 1, max(stop_ - position_ - 1, 0) >> kChunkShift);
+      chunks -= passed;
+      position_ += passed * kChunk;
+      chunk.row += passed * kChunk;
+    }
+#pragma unroll 1
+    for (; chunks > 0 && !chunk.has(Chunk::kNoMore); --chunks) {
+      if (chunk.has(Chunk::kLast)) {
+        start_item(arguments);
+      } else {
+        chunk.flags &= ~Chunk::kFirst;
+        chunk.row += chunk.count;
+      }
+      cut_chunk(arguments.problem);
+    }
+  }
+
+ private:
+  static constexpr int kChunkShift = std::countr_zero(unsigned{kChunk});
+  static constexpr uint32_t kNoItem = INT32_MAX;
+
+  // An item's chunks [first, last). A `last` of 0 is its end.
+  struct Part {
+    uint32_t item;
+    int32_t first = 0;
+    int32_t last = 0;
+  };
+
+  // A team runs its stint backwards, so that it gives a state early and takes one late.
+  __device__ __forceinline__ Part next_part(const Arguments& arguments) {
+    const uint32_t round = round_++;
+    if (arguments.schedule.counts == nullptr || arguments.pass == Pass::kSummaries ||
+        arguments.schedule.counts->relays == 0) {
+      return {round * gridDim.x + blockIdx.x};
+    }
+    const Divisor& size = arguments.numbering.team_blocks[kStateGroups - 1];
+    const Sm90Mark* marks = arguments.schedule.marks + size.quotient(blockIdx.x);
+    const Sm90Mark from = marks[0];
+    const Sm90Mark to = marks[1];
+    const int32_t lot = to.lot - (to.chunk == 0 ? 1 : 0) - static_cast<int32_t>(round);
+    return {lot < from.lot ? kNoItem : lot * size.value() + size.remainder(blockIdx.x),
+            lot == from.lot ? from.chunk : 0, lot == to.lot ? to.chunk : 0};
+  }
+
+  __device__ __forceinline__ void start_item(const Arguments& arguments) {
+    const Schedule& schedule = arguments.schedule;
+    const Problem& problem = arguments.problem;
+    const bool summarises = arguments.pass == Pass::kSummaries;
+    const bool shared = arguments.lead_share > 0;
+    const Numbering& numbering = arguments.numbering;
+    const Divisor& column_parts = numbering.column_parts[kStateGroups - 1];
+    const Part part = next_part(arguments);
+    const unsigned doubling = summarises || shared ? 1 : 0;
+    const unsigned task = column_parts.quotient(part.item);
+    const unsigned rank = numbering.heads.quotient(task >> doubling);
+    auto segments = static_cast<unsigned>(problem.sequences);
+    if (schedule.counts != nullptr) {
+      segments = summarises ? schedule.counts->summaries : schedule.counts->segments;
+    }
+    position_ = stop_ = end_ = checkpoint_ = first_output_ = 0;
+    if (rank >= segments) {
+      chunk.flags = Chunk::kNoMore;
+      return;
+    }
+    const bool second = (task & doubling) != 0;
+    chunk.flags = Chunk::kFirst | (summarises && second ? Chunk::kTransition : 0U);
+    chunk.head = static_cast<int32_t>(numbering.heads.remainder(task >> doubling));
+    chunk.key_head = numbering.key_head(chunk.head);
+    chunk.decay_head = numbering.decay_head(chunk.head);
+    chunk.erase_head = numbering.erase_head(chunk.head);
+    chunk.write_head = numbering.write_head(chunk.head);
+    chunk.column =
+        static_cast<int32_t>(column_parts.remainder(part.item)) * kStateGroups * kGroupColumns;
+    const Sm90Segment* table = summarises ? schedule.summaries : schedule.segments;
+    enter(
+        problem,
+        table != nullptr ? table[rank] : Sm90Segment{static_cast<int32_t>(rank), 0, INT32_MAX, -1},
+        summarises);
+    if (shared) {
+      take_share(arguments, second);
+    }
+    narrow_to(part);
+    stop_ = position_;
+  }
+
+  // A split sequence's last segment may end before the mark, which leaves the taker no tokens.
+  __device__ __forceinline__ void narrow_to(const Part& part) {
+    if (part.last > 0) {
+      end_ = min(end_, position_ + part.last * kChunk);
+      chunk.flags |= Chunk::kPassesOn;
+      chunk.end_slot = -1;
+    }
+    if (part.first > 0) {
+      const int32_t passed = min(end_ - position_, part.first * kChunk);
+      position_ += passed;
+      chunk.row += passed;
+      chunk.flags |= Chunk::kTakesOver;
+      chunk.start_slot = -1;
+    }
+  }
+
+  // The leading block gives the first outputs. The other runs through those tokens silently,
+  // which is faster, and then gives the rest.
+  __device__ __forceinline__ void take_share(const Arguments& arguments, bool follows) {
+    const auto chunks = static_cast<float>(ceil_div(end_, kChunk));
+    const int32_t handover = __float2int_rn(chunks * arguments.lead_share) * kChunk;
+    if (arguments.starts_from_copy && chunk.start_slot >= 0) {
+      chunk.flags |= Chunk::kFromBoundary;
+      chunk.start_slot = sequence_;
+    }
+    if (handover >= end_) {
+      if (follows) {
+        chunk.flags = Chunk::kNoMore;
+        end_ = 0;
+      }
+    } else if (follows) {
+      first_output_ = handover;
+    } else {
+      end_ = handover;
+      chunk.end_slot = -1;
+    }
+  }
+
+  __device__ __forceinline__ void enter(const Problem& problem, const Sm90Segment& segment,
+                                        bool summarises) {
+    const Sequence sequence = resolve_sequence(problem, segment.sequence);
+    const auto length = static_cast<int32_t>(sequence.length);
+    sequence_ = segment.sequence;
+    chunk.batch = static_cast<int32_t>(sequence.batch);
+    chunk.row = static_cast<int32_t>(sequence.first_row) + segment.begin;
+    chunk.skipped_rows = sequence.skipped ? length : 0;
+    chunk.start_slot = chunk.end_slot = -1;
+    if (sequence.skipped) {
+      gpu::report_faults(problem, sequence.faults);
+      return;
+    }
+    position_ = segment.begin;
+    end_ = min(segment.end, length);
+    if (summarises) {
+      first_output_ = end_;
+      chunk.end_slot = 2 * segment.boundary + (chunk.has(Chunk::kTransition) ? 1 : 0);
+    } else {
+      const bool split = segment.boundary >= 0;
+      chunk.flags |= split ? Chunk::kFromBoundary : 0U;
+      chunk.start_slot = split ? 2 * segment.boundary : static_cast<int32_t>(sequence.read_slot);
+      chunk.end_slot = end_ == length ? static_cast<int32_t>(sequence.write_slot) : -1;
+    }
+  }
+
+  __device__ __forceinline__ void cut_chunk(const Problem& problem) {
+    if (__builtin_expect(position_ == stop_, 0)) {
+      find_stop(problem);
+    }
+    const int32_t stop = min(position_ + kChunk, stop_);
+    chunk.count = stop - position_;
+    chunk.checkpoint_slot = stop == stop_ ? stop_slot_ : -1;
+    chunk.flags = (chunk.flags & ~(Chunk::kSilent | Chunk::kSaves)) |
+                  (position_ < first_output_ ? Chunk::kSilent : 0U) |
+                  (stop == position_ ? Chunk::kTokenLoop : 0U) |
+                  (stop == end_ ? Chunk::kLast : 0U) | (stop == stop_ ? Chunk::kSaves : 0U);
+    position_ = stop;
+  }
+
+  // A checkpoint ends its chunk, so that the state exists at that token.
+  __device__ __forceinline__ void find_stop(const Problem& problem) {
+    stop_ = end_;
+    stop_slot_ = -1;
+    const int32_t columns = position_ < end_ ? problem.checkpoint_slots.columns : 0;
+#pragma unroll 1
+    for (; checkpoint_ < columns; ++checkpoint_) {
+      const auto slot = static_cast<int32_t>(checkpoint_slot(problem, sequence_, checkpoint_));
+      const auto at = static_cast<int32_t>(problem.checkpoint_positions.at(sequence_, checkpoint_));
+      if (slot >= 0 && at > max(position_, first_output_)) {
+        stop_ = min(at, end_);
+        stop_slot_ = at <= end_ ? slot : -1;
+        return;
+      }
+    }
+  }
+
+  uint32_t round_;
+  int32_t sequence_;
+  int32_t position_;  // where the next chunk starts, within the sequence
+  int32_t first_output_;
+  int32_t stop_;  // the next checkpoint, or the end
+  int32_t stop_slot_;
+  int32_t end_;
+  int32_t checkpoint_;
+};
+
+}  // namespace deltarule::detail::sm90

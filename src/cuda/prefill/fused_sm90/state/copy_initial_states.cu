@@ -1,0 +1,61 @@
+// Copies the initial states aside. Of two blocks that share a sequence, one could otherwise
+// overwrite a slot before the other has read it.
+#include "core/sequence.hpp"
+#include "cuda/prefill/fused_sm90/arguments.cuh"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/tile/element.cuh"
+
+namespace deltarule::detail::sm90 {
+namespace {
+
+constexpr int kRows = 16;
+constexpr int kThreads = 128;
+
+// `copies` has the layout of the initial states, so a row is whichever axis is contiguous.
+__host__ __device__ int2 rows_and_width(const Problem& problem) {
+  return problem.initial_state.value_stride == 1 ? make_int2(problem.key_dim, problem.value_dim)
+                                                 : make_int2(problem.value_dim, problem.key_dim);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    copy_kernel(const __grid_constant__ Problem problem, const StateView copies) {
+  ptx::wait_for_prior_grid();
+  ptx::allow_next_grid();
+  const Sequence sequence = resolve_sequence(problem, blockIdx.z);
+  if (sequence.skipped || sequence.read_slot < 0) {
+    return;
+  }
+  const StateView& initial = problem.initial_state;
+  const auto head = static_cast<int>(blockIdx.y);
+  const int width = rows_and_width(problem).y;
+  const int64_t row_stride = initial.value_stride == 1 ? initial.key_stride : initial.value_stride;
+  const int64_t first_row = int64_t{blockIdx.x} * kRows;
+  const int64_t source = initial.offset(sequence.read_slot, head) + first_row * row_stride;
+  float* copy =
+      static_cast<float*>(copies.data) + copies.offset(blockIdx.z, head) + first_row * width;
+  for (int column = static_cast<int>(threadIdx.x); column < width; column += kThreads) {
+    float values[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      values[row] =
+          gpu::load_element(initial.data, initial.dtype, source + row * row_stride + column);
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      copy[row * width + column] = values[row];
+    }
+  }
+}
+
+}  // namespace
+
+Status launch_start_copies(const Arguments& arguments, const gpu::Queue& queue) {
+  const Problem& problem = arguments.problem;
+  const dim3 blocks(rows_and_width(problem).x / kRows, problem.value_heads, problem.sequences);
+  return gpu::launch(
+      copy_kernel,
+      {.blocks = blocks, .threads = kThreads, .overlaps_prior = first_kernel_overlaps(problem)},
+      queue, problem, arguments.schedule.boundaries);
+}
+
+}  // namespace deltarule::detail::sm90

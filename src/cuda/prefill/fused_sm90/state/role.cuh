@@ -1,0 +1,103 @@
+// The state role: runs the block's chunks in order, and moves states in and out between items.
+#pragma once
+
+#include "cuda/prefill/fused_sm90/state/step.cuh"
+#include "cuda/prefill/fused_sm90/state/stream_k.cuh"
+#include "cuda/prefill/fused_sm90/state/token_loop.cuh"
+
+namespace deltarule::detail::sm90 {
+
+enum class Stop : uint8_t {
+  kSaves,      // the chunk is done, and its state is wanted
+  kTokenLoop,  // the chunk needs the token loop
+  kOtherKind,  // the chunk is the first with outputs after silent ones
+};
+
+// Real arithmetic frees ptxas to hold the state in other registers on either side. Without it,
+// half of the state moves to and fro in every chunk. Per-channel decay ends a chunk in such a step.
+template <typename Shape>
+__device__ __forceinline__ void rehouse(State& state) {
+  if constexpr (!Shape::kChannelDecay) {
+#pragma unroll
+    for (float& entry : state) {
+      entry += 0.0F;
+    }
+    ptx::pin(state);
+  }
+}
+
+// The hot loop. It does not release the chunk on which it stops.
+template <bool kOutputs, typename Shape>
+__device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeline,
+                                           uint32_t& number, const Lane& lane) {
+  for (;; ++number) {
+    const Stage<Shape> stage = pipeline.stage(number);
+    stage.notes.prepared.wait(stage.phase);
+    const Chunk chunk = stage.notes.chunk;
+    float whole_decay = 0;
+    if constexpr (!Shape::kChannelDecay) {
+      whole_decay = stage.notes.decay.whole;
+    }
+    if (!kOutputs && !chunk.has(Chunk::kSilent)) {
+      return Stop::kOtherKind;
+    }
+    if ((Shape::kChannelDecay ? chunk.has(Chunk::kTokenLoop) : whole_decay < 0) ||
+        !run_chunk<kOutputs>(state, chunk, whole_decay, stage, lane)) {
+      return Stop::kTokenLoop;
+    }
+    if (chunk.has(Chunk::kSaves)) {
+      return Stop::kSaves;
+    }
+    stage.release();
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<Shape>& pipeline,
+                                           const Lane& lane) {
+  constexpr int kWarps = 4 * Shape::kStateGroups;
+  const Problem& problem = arguments.problem;
+  const int warp = 4 * lane.group + lane.warp;
+  if (arguments.pass == Pass::kOutputs) {
+    gpu::zero_uncovered_output(problem, blockIdx.x * kWarps + warp, gridDim.x * kWarps);
+  }
+  State state;
+  for (uint32_t number = 0;; ++number) {
+    const Stage<Shape> first = pipeline.stage(number);
+    const Chunk& chunk = first.notes.chunk;
+    first.notes.loaded.wait(first.phase);
+    if (chunk.has(Chunk::kNoMore)) {
+      return;
+    }
+    if (chunk.has(Chunk::kFirst)) {
+      if (chunk.skipped_rows > 0 && chunk.column == 0) {
+        gpu::zero_output(problem, chunk.batch, chunk.row, chunk.row + chunk.skipped_rows,
+                         chunk.head, warp, kWarps);
+      }
+      if (chunk.has(Chunk::kTakesOver)) {
+        take_state(state, arguments, lane.afresh());
+      } else {
+        start_state(state, arguments, chunk, lane.afresh());
+      }
+    }
+
+    rehouse<Shape>(state);
+    Stop stop = run_chunks<false>(state, pipeline, number, lane.afresh());
+    if (stop == Stop::kOtherKind) {
+      stop = run_chunks<true>(state, pipeline, number, lane.afresh());
+    }
+    rehouse<Shape>(state);
+    const Stage<Shape> last = pipeline.stage(number);
+    if (stop == Stop::kTokenLoop) {
+      run_token_loop(state, problem, last, lane.afresh());
+    }
+    const Chunk finished = last.notes.chunk;
+    last.release();
+    save_state(state, arguments, finished, lane.afresh());
+    if (finished.has(Chunk::kLast) && finished.has(Chunk::kPassesOn)) {
+      give_state<Shape::kStateGroups>(state, arguments, lane.afresh());
+    }
+  }
+}
+
+}  // namespace deltarule::detail::sm90

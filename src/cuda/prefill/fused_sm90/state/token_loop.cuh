@@ -1,0 +1,147 @@
+// The plain recurrence in fp32, for a chunk that the tensor-core form cannot hold: a gate out of
+// range, keys that make the system grow, or a state past fp16. It is slow, and gives what is
+// written.
+#pragma once
+
+#include "cuda/ops/gates.cuh"
+#include "cuda/prefill/fused_sm90/state/io.cuh"
+
+namespace deltarule::detail::sm90 {
+
+// A token's 128 channels across a warp: lane l has channels l, l + 32, l + 64 and l + 96.
+struct SpreadRow {
+  float entries[4];
+
+  // Without the tensor every entry is `absent`; a scalar fills the row. Zeros follow a row's keys.
+  __device__ __forceinline__ static SpreadRow load(const TokenView& view, int keys,
+                                                   const Chunk& chunk, int token, float absent,
+                                                   const Lane& lane) {
+    SpreadRow row{{absent, absent, absent, absent}};
+    if (view.present()) {
+      const int64_t offset = view.offset(chunk.batch, chunk.row + token, chunk.head);
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        const int key = view.per_channel ? 32 * part + lane.index : 0;
+        row.entries[part] =
+            key < keys ? gpu::load_element(view.data, view.dtype, offset + key) : 0.0F;
+      }
+    }
+    return row;
+  }
+
+  __device__ __forceinline__ void normalise() {
+    float squares = 0.0F;
+#pragma unroll
+    for (const float entry : entries) {
+      squares += entry * entry;
+    }
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      squares += __shfl_xor_sync(kFullWarp, squares, distance);
+    }
+#pragma unroll
+    for (float& entry : entries) {
+      entry *= ptx::rsqrt(squares + static_cast<float>(kL2NormEpsilon));
+    }
+  }
+
+  // Calls visit(state entry, its column as 0 or 1, this row's entry for its key).
+  template <typename Visit>
+  __device__ __forceinline__ void sweep(State& state, const Lane& lane, const Visit& visit) const {
+#pragma unroll
+    for (int key = 0; key < 4 * kKeySteps; ++key) {
+      const float entry =
+          __shfl_sync(kFullWarp, entries[key / 8], key % 8 / 2 * 8 + key % 2 + lane.column());
+      visit(state[key / 2 * 4 + key % 2], 0, entry);
+      visit(state[key / 2 * 4 + key % 2 + 2], 1, entry);
+    }
+  }
+
+  // S^T times this row, for the thread's two columns.
+  __device__ __forceinline__ void read(float (&sums)[2], State& state, const Lane& lane) const {
+    sums[0] = sums[1] = 0.0F;
+    sweep(state, lane, [&](float& held, int column, float entry) { sums[column] += held * entry; });
+#pragma unroll
+    for (float& sum : sums) {
+      sum += __shfl_xor_sync(kFullWarp, sum, 1);
+      sum += __shfl_xor_sync(kFullWarp, sum, 2);
+    }
+  }
+};
+
+__device__ __forceinline__ void decay_state(State& state, const Problem& problem,
+                                            const Chunk& chunk, int token, const Lane& lane) {
+  const int head = chunk.decay_head;
+  const float rate = gpu::gate_rate(problem, head);
+  SpreadRow decay = SpreadRow::load(problem.g, problem.key_dim, chunk, token, 0.0F, lane);
+#pragma unroll
+  for (int part = 0; part < 4; ++part) {
+    const float bias = gpu::load_parameter(problem.dt_bias, head, 32 * part + lane.index);
+    decay.entries[part] =
+        ptx::exp2(gpu::kLog2E * gpu::log_decay(problem, decay.entries[part], rate, bias));
+  }
+  decay.sweep(state, lane, [](float& held, int, float factor) { held *= factor; });
+}
+
+template <typename Shape>
+__device__ __forceinline__ void write_token(State& state, const Problem& problem,
+                                            const Chunk& chunk, int token, const Lane& lane) {
+  SpreadRow key = SpreadRow::load(problem.k, problem.key_dim, chunk, token, 0.0F, lane);
+  if (problem.l2_norm) {
+    key.normalise();
+  }
+  SpreadRow eraser = SpreadRow::load(problem.beta, problem.key_dim, chunk, token, 1.0F, lane);
+  float beta = 1.0F;
+#pragma unroll
+  for (int part = 0; part < 4; ++part) {
+    beta = problem.beta.present() ? gpu::erase_gate(problem, eraser.entries[part]) : 1.0F;
+    eraser.entries[part] = beta * key.entries[part];
+  }
+  float update[2];
+  eraser.read(update, state, lane);
+#pragma unroll
+  for (int column = 0; column < 2; ++column) {
+    const auto load = [&](const TokenView& view) {
+      return gpu::load_element(view.data, view.dtype,
+                               view.offset(chunk.batch, chunk.row + token, chunk.head) +
+                                   value_column(chunk, lane) + 8 * column);
+    };
+    const float written =
+        chunk.has(Chunk::kTransition) || value_column(chunk, lane) >= problem.value_dim
+            ? 0.0F
+            : load(problem.v) * (Shape::kChannelGates ? load(problem.w) : beta);
+    update[column] = written - update[column];
+  }
+  key.sweep(state, lane,
+            [&](float& held, int column, float entry) { held += entry * update[column]; });
+}
+
+template <typename Shape>
+__device__ __forceinline__ void run_token_loop(State& state, const Problem& problem,
+                                               const Stage<Shape>& stage, const Lane& lane) {
+  using Element = typename Shape::Element;
+  const Chunk& chunk = stage.notes.chunk;
+#pragma unroll 1
+  for (int token = 0; token < chunk.count; ++token) {
+    if (problem.g.present()) {
+      decay_state(state, problem, chunk, token, lane);
+    }
+    write_token<Shape>(state, problem, chunk, token, lane);
+    if (!chunk.has(Chunk::kSilent)) {
+      SpreadRow query = SpreadRow::load(problem.q, problem.key_dim, chunk, token, 0.0F, lane);
+      if (problem.l2_norm) {
+        query.normalise();
+      }
+      float outputs[2];
+      query.read(outputs, state, lane);
+#pragma unroll
+      for (int column = 0; column < 2 && lane.column() == 0; ++column) {
+        stage.tiles.values[lane.group].template at<Element>(
+            token, lane.warp * kBlock + lane.row() + 8 * column) =
+            static_cast<Element>(outputs[column] * static_cast<float>(problem.scale));
+      }
+    }
+  }
+}
+
+}  // namespace deltarule::detail::sm90

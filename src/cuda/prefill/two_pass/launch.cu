@@ -1,0 +1,65 @@
+// The mma.sync prefill: list the chunks, prepare them all in parallel, then scan each sequence.
+#include "cuda/backend.hpp"
+#include "cuda/prefill/two_pass/workspace.hpp"
+#include "cuda/tile/element.cuh"
+
+namespace deltarule::detail::gpu {
+namespace {
+
+// Decayed rows belong to value heads, and split ones to q/k heads.
+TokenView operand_rows(const Problem& problem, const Sm80Plan& plan, std::byte* memory,
+                       size_t index) {
+  const bool split = plan.scan.splits_rows;
+  return {.data = memory + plan.operands + index * plan.operand_bytes,
+          .batch_stride = problem.tokens * plan.operand_keys,
+          .token_stride = plan.operand_keys,
+          .head_stride = problem.batch * problem.tokens * plan.operand_keys,
+          .heads = split ? problem.k.heads : problem.value_heads,
+          .head_divisor = split ? problem.k.head_divisor : 1,
+          .dtype = split ? DELTARULE_F16 : problem.q.dtype,
+          .per_channel = true};
+}
+
+sm80::Workspace lay_out(const Problem& problem, const Sm80Plan& plan, std::byte* memory) {
+  sm80::Workspace workspace;
+  workspace.scan = plan.scan;
+  workspace.chunks = static_cast<int32_t>(plan.chunks);
+  workspace.siblings = plan.siblings;
+  workspace.records = memory;
+  if (plan.indexed) {
+    workspace.chunk_table = reinterpret_cast<sm80::ChunkRows*>(memory + plan.chunk_table);
+    workspace.first_chunks = reinterpret_cast<int32_t*>(memory + plan.first_chunks);
+  }
+  const bool prepared = plan.operand_keys > 0;
+  workspace.erasing_keys = prepared ? operand_rows(problem, plan, memory, 0) : problem.k;
+  workspace.queries = prepared ? operand_rows(problem, plan, memory, 1) : problem.q;
+  if (problem.variant != Variant::kScalar) {
+    workspace.writing_keys = operand_rows(problem, plan, memory, 2);
+  }
+  return workspace;
+}
+
+template <typename Element>
+Status prepare_and_scan(const Problem& problem, const sm80::Workspace& workspace,
+                        const Queue& queue) {
+  DELTARULE_TRY(sm80::launch_prepare<Element>(problem, workspace, queue));
+  return workspace.scan.wgmma ? sm80::launch_wgmma_scan<Element>(problem, workspace, queue)
+                              : sm80::launch_scan<Element>(problem, workspace, queue);
+}
+
+}  // namespace
+
+Status launch_sm80(const Problem& problem, const Sm80Plan& plan, const Queue& queue) {
+  const sm80::Workspace workspace =
+      lay_out(problem, plan, static_cast<std::byte*>(queue.workspace));
+  if (plan.indexed) {
+    DELTARULE_TRY(sm80::launch_index(problem, workspace, queue));
+  }
+  if (problem.q.dtype == DELTARULE_F32) {
+    return prepare_and_scan<float>(problem, workspace, queue);
+  }
+  return problem.q.dtype == DELTARULE_BF16 ? prepare_and_scan<Bf16>(problem, workspace, queue)
+                                           : prepare_and_scan<Half>(problem, workspace, queue);
+}
+
+}  // namespace deltarule::detail::gpu

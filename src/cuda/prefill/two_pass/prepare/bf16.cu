@@ -1,0 +1,7 @@
+#include "cuda/prefill/two_pass/prepare/kernel.cuh"
+
+namespace deltarule::detail::sm80 {
+
+template Status launch_prepare<Bf16>(const Problem&, const Workspace&, const gpu::Queue&);
+
+}  // namespace deltarule::detail::sm80

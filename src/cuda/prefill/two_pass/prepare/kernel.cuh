@@ -1,0 +1,166 @@
+// The part of the work that needs no state: a warp turns one chunk of one head into its record.
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/prefill/two_pass/prepare/channel_gram.cuh"
+#include "cuda/prefill/two_pass/prepare/record.cuh"
+#include "cuda/prefill/two_pass/workspace.hpp"
+#include "cuda/ptx/grid.cuh"
+#include "cuda/runtime/launch.cuh"
+
+namespace deltarule::detail::sm80 {
+
+// The scalar gates of a lane's token. A token past the chunk's end neither decays nor writes.
+template <bool kPerChannel>
+class TokenGates {
+ public:
+  __device__ __forceinline__ TokenGates(const Problem& problem, const ChunkHead& chunk)
+      : present_(lane_index() < chunk.rows.length),
+        has_decay_(!kPerChannel && present_ && problem.g.present()),
+        has_beta_(present_ && problem.beta.present() && !problem.beta.per_channel) {
+    const auto load = [&chunk](const TokenView& view) {
+      return gpu::load_element(chunk.of(view, 1).row(lane_index()), view.dtype, 0);
+    };
+    decay_ = has_decay_ ? load(problem.g) : 0.0F;
+    beta_ = has_beta_ ? load(problem.beta) : 0.0F;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float log2_decay(const Problem& problem,
+                                                            int head) const {
+    if (!has_decay_) {
+      return 0.0F;
+    }
+    const int gate_head = problem.g.head_of(head);
+    return gpu::kLog2E * gpu::log_decay(problem, decay_, gpu::gate_rate(problem, gate_head),
+                                        gpu::load_parameter(problem.dt_bias, gate_head, 0));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float beta(const Problem& problem) const {
+    return has_beta_ ? gpu::erase_gate(problem, beta_) : static_cast<float>(present_);
+  }
+
+ private:
+  bool present_;
+  bool has_decay_;
+  bool has_beta_;
+  float decay_;
+  float beta_;
+};
+
+__device__ __forceinline__ ChunkRows find_chunk(const Problem& problem, const Workspace& workspace,
+                                                int32_t chunk) {
+  if (workspace.chunk_table != nullptr) {
+    return workspace.chunk_table[chunk];
+  }
+  const auto tokens = static_cast<int32_t>(problem.tokens);
+  const int32_t per_sequence = ceil_div(tokens, kChunk);
+  const int32_t first_row = chunk % per_sequence * kChunk;
+  return {chunk / per_sequence, first_row, min(kChunk, tokens - first_row)};
+}
+
+// A warp takes `siblings` value heads of one q/k head, `step` apart.
+struct SiblingHeads {
+  int first;
+  int step;
+
+  __device__ __forceinline__ SiblingHeads(const TokenView& keys, int siblings, int family)
+      : step(keys.head_divisor > 1 ? 1 : keys.heads) {
+    first = family / step * siblings * step + family % step;
+  }
+};
+
+// The first value head of each q/k head does this for all of them.
+__device__ __forceinline__ void write_planes(const Problem& problem, const Workspace& workspace,
+                                             const ChunkHead& chunk, const Gram& gram) {
+  if (chunk.head != problem.k.head_of(chunk.head) * problem.k.head_divisor) {
+    return;
+  }
+  __syncwarp();
+#pragma unroll 1
+  for (int operand = 0; operand < 2; ++operand) {
+    const bool keys = operand == 0;
+    split_rows(chunk.of(keys ? problem.k : problem.q, problem.key_dim),
+               chunk.of(keys ? workspace.erasing_keys : workspace.queries, 0),
+               workspace.scan.keys(), chunk.rows.length,
+               keys ? gram.key_squares : gram.query_squares);
+  }
+}
+
+template <typename Element, bool kPerChannel>
+__global__ __launch_bounds__(
+    32 * kPrepareWarps,
+    (kPerChannel ? 8 : 16) /
+        kPrepareWarps) void prepare_chunks(const __grid_constant__ Problem problem,
+                                           const __grid_constant__ Workspace workspace,
+                                           int scratch_bytes, int second_slabs) {
+  ptx::wait_for_prior_grid();
+  const int siblings = kPerChannel ? 1 : workspace.siblings;
+  const int families = problem.value_heads / siblings;
+  const auto task = static_cast<int32_t>(blockIdx.x * kPrepareWarps + warp_index());
+  const int32_t index = task / families;
+  if (index >= workspace.chunks) {
+    return;
+  }
+  const SiblingHeads heads(problem.k, siblings, task % families);
+  ChunkHead chunk = {find_chunk(problem, workspace, index), heads.first};
+  if (chunk.rows.length == 0) {
+    return;
+  }
+  std::byte* scratch = ptx::dynamic_shared() + warp_index() * scratch_bytes;
+
+#pragma unroll 1
+  for (int sibling = 0; sibling < siblings; ++sibling, chunk.head += heads.step) {
+    auto& record = *reinterpret_cast<ChunkRecord*>(
+        workspace.records +
+        int64_t{index * problem.value_heads + chunk.head} * workspace.scan.record_bytes());
+    auto* chunk_decays = reinterpret_cast<float*>(&record + 1);
+    const TokenGates<kPerChannel> gates(problem, chunk);
+    float largest_gate = 0;
+    int written_decays = 0;
+    if constexpr (kPerChannel) {
+      largest_gate = form_channel_gram<Element>(problem, workspace, chunk, scratch, second_slabs,
+                                                chunk_decays);
+      written_decays = ceil_div(problem.key_dim, kSlabKeys) * kSlabKeys;
+    } else if (sibling == 0) {
+      form_scalar_gram<Element>(problem, chunk, scratch);
+      if (kIsFloat<Element> && workspace.scan.splits_rows) {
+        write_planes(problem, workspace, chunk, *reinterpret_cast<Gram*>(scratch));
+      }
+    }
+    const float log2_decay = gates.log2_decay(problem, chunk.head);
+    const int grows = __any_sync(kFullWarp, largest_gate > 0 || log2_decay > 0);
+    if (lane_index() == 0) {
+      reinterpret_cast<int4&>(record.grows) = {grows, 0, 0, 0};  // the padding is copied too
+    }
+    __syncwarp();
+    const float chunk_decay =
+        write_record<Element>(problem, workspace.scan, log2_decay, gates.beta(problem),
+                              *reinterpret_cast<RecordScratch*>(scratch), record);
+#pragma unroll 1
+    for (int key = written_decays + lane_index(); key < workspace.scan.keys(); key += 32) {
+      chunk_decays[key] = chunk_decay;
+    }
+  }
+}
+
+template <typename Element>
+Status launch_prepare(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
+  const bool per_channel = problem.variant != Variant::kScalar;
+  const int slabs = per_channel ? Slabs<Element>::bytes(problem) : kScalarSlabsBytes;
+  // Registers let a multiprocessor hold two blocks, and a second set of slabs must not cost one.
+  const int second_slabs =
+      per_channel && 2 * kPrepareWarps * 2 * slabs < queue.chip.shared_bytes ? slabs : 0;
+  const int scratch_bytes = std::max<int>(
+      sizeof(RecordScratch), slabs + second_slabs + (per_channel ? sizeof(ChunkPlaces) : 0));
+  const auto tasks =
+      static_cast<unsigned>(workspace.chunks * (problem.value_heads / workspace.siblings));
+  const gpu::Grid grid = {.blocks = ceil_div<unsigned>(tasks, kPrepareWarps),
+                          .threads = 32 * kPrepareWarps,
+                          .shared_bytes = static_cast<size_t>(kPrepareWarps * scratch_bytes),
+                          .overlaps_prior = true};
+  return gpu::launch(per_channel ? prepare_chunks<Element, true> : prepare_chunks<Element, false>,
+                     grid, queue, problem, workspace, scratch_bytes, second_slabs);
+}
+
+}  // namespace deltarule::detail::sm80

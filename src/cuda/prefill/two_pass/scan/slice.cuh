@@ -1,0 +1,77 @@
+// The part of the problem that one scan block owns: some value columns of one head of one sequence.
+#pragma once
+
+#include "core/sequence.hpp"
+#include "cuda/prefill/two_pass/warp.cuh"
+#include "cuda/prefill/two_pass/workspace.hpp"
+#include "cuda/ptx/opaque.cuh"
+#include "cuda/runtime/launch.cuh"
+#include "cuda/tile/skipped_rows.cuh"
+
+namespace deltarule::detail::sm80 {
+
+struct Slice {
+  int64_t batch;
+  int64_t first_row;
+  int head;
+  int first_column;
+  int columns;  // that exist
+
+  [[nodiscard]] __device__ __forceinline__ Rows key_rows(const TokenView& view, int position,
+                                                         int key_dim) const {
+    return token_rows(view, batch, first_row + position, head, key_dim);
+  }
+  [[nodiscard]] __device__ __forceinline__ Rows value_rows(const TokenView& view,
+                                                           int position) const {
+    return token_rows(view, batch, first_row + position, head, columns, first_column);
+  }
+};
+
+struct ScanTask {
+  Sequence sequence;
+  int32_t index;  // of the sequence
+  int32_t head;
+  int32_t part;  // of the head's columns
+
+  [[nodiscard]] __device__ __forceinline__ int32_t length() const {
+    return static_cast<int32_t>(sequence.length);
+  }
+  [[nodiscard]] __device__ __forceinline__ int32_t first_chunk(const Workspace& workspace) const {
+    return workspace.first_chunks != nullptr ? workspace.first_chunks[index]
+                                             : index * ceil_div(length(), kChunk);
+  }
+  [[nodiscard]] __device__ __forceinline__ Slice slice(const Problem& problem,
+                                                       const ScanShape& shape) const {
+    const int first_column = ptx::opaque(part) * shape.columns();
+    return {sequence.batch, sequence.first_row, ptx::opaque(head), first_column,
+            min(shape.columns(), problem.value_dim - first_column)};
+  }
+};
+
+inline gpu::Grid scan_grid(const Problem& problem, const ScanShape& shape) {
+  return {.blocks = static_cast<unsigned>(problem.sequences * problem.value_heads * shape.slices),
+          .threads = static_cast<unsigned>(32 * shape.warps()),
+          .shared_bytes = static_cast<size_t>(shape.shared_bytes),
+          .overlaps_prior = true};
+}
+
+// Also does the block's share for the rows that are not computed. A skipped sequence is then done.
+__device__ __forceinline__ ScanTask begin_task(const Problem& problem, const ScanShape& shape) {
+  const int warps = warp_count();
+  gpu::zero_uncovered_output(problem, int64_t{blockIdx.x} * warps + warp_index(),
+                             int64_t{gridDim.x} * warps);
+  const auto block = static_cast<int32_t>(blockIdx.x);
+  const int32_t index = block / shape.slices / problem.value_heads;
+  const ScanTask task = {resolve_sequence(problem, index), index,
+                         block / shape.slices % problem.value_heads, block % shape.slices};
+  const Sequence& sequence = task.sequence;
+  if (sequence.skipped) {
+    gpu::report_faults(problem, thread_index() == 0 ? sequence.faults : 0);
+    gpu::zero_output(problem, sequence.batch, sequence.first_row,
+                     sequence.first_row + sequence.length, task.head,
+                     task.part * warps + warp_index(), shape.slices * warps);
+  }
+  return task;
+}
+
+}  // namespace deltarule::detail::sm80

@@ -1,0 +1,85 @@
+// The sequential part of the work: a block takes some value columns of one head through a sequence.
+#pragma once
+
+#include "cuda/prefill/two_pass/scan/sm80/shared_strips.cuh"
+#include "cuda/prefill/two_pass/scan/sm80/whole_strips.cuh"
+#include "cuda/prefill/two_pass/scan/token_loop.cuh"
+#include "cuda/prefill/two_pass/segments.cuh"
+#include "cuda/runtime/launch.cuh"
+
+namespace deltarule::detail::sm80 {
+
+template <typename Element, int kKeys, bool kSharedStrips = false>
+__global__ __launch_bounds__(
+    32 * (kSharedStrips ? kSharingWarps : most_strips(kKeys, kIsFloat<Element>) + kMoverWarps),
+    kKeys == 64 && !kIsFloat<Element>
+        ? 2
+        : 1) void scan_chunks(const __grid_constant__ Problem problem,
+                              const __grid_constant__ Workspace workspace) {
+  const ScanShape& shape = workspace.scan;
+  ptx::wait_for_prior_grid();
+  const ScanTask task = begin_task(problem, shape);
+  const Sequence& sequence = task.sequence;
+  if (sequence.skipped) {
+    return;
+  }
+  const auto own_slice = [&] { return task.slice(problem, shape); };
+  int32_t chunk = task.first_chunk(workspace);
+  const bool prepared = chunk != kUnprepared;
+
+  RestingState(problem, shape).load(problem, own_slice(), sequence.read_slot);
+  for (Segment segment; advance(problem, task.index, task.length(), segment);) {
+    for (int position = segment.begin; position < segment.end; position += kChunk, ++chunk) {
+      if (prepared) {
+        const int64_t record = int64_t{chunk} * problem.value_heads + task.head;
+        const ChunkRun run = {position, segment.end,
+                              workspace.records + record * shape.record_bytes()};
+        int done = 0;
+        if constexpr (kSharedStrips) {
+          done = run_shared_strips<Element>(problem, workspace, own_slice(), run);
+        } else {
+          done = run_whole_strips<Element, kKeys>(problem, workspace, own_slice(), run);
+        }
+        __syncthreads();
+        chunk += done;
+        position += done * kChunk;
+      }
+      if (position >= segment.end) {
+        break;
+      }
+      run_tokens(problem, shape, own_slice(), position, min(position + kChunk, segment.end));
+    }
+    if (segment.checkpoint_slot >= 0) {
+      RestingState(problem, shape)
+          .store(problem, problem.checkpoints, own_slice(), segment.checkpoint_slot);
+      __syncthreads();
+    }
+  }
+  RestingState(problem, shape)
+      .store(problem, problem.final_state, own_slice(), sequence.write_slot);
+}
+
+template <typename Element>
+auto* scan_kernel(const ScanShape& shape) {
+  if (shape.key_groups > 1) {
+    return scan_chunks<Element, kGroupKeys, true>;
+  }
+  if constexpr (!kIsFloat<Element>) {
+    if (shape.warp_keys == 96) {
+      return scan_chunks<Element, 96>;
+    }
+    if (shape.warp_keys == 256) {
+      return scan_chunks<Element, 256>;
+    }
+  }
+  return shape.warp_keys == 64 ? scan_chunks<Element, 64> : scan_chunks<Element, 128>;
+}
+
+template <typename Element>
+Status launch_scan(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
+  const ScanShape& shape = workspace.scan;
+  return gpu::launch(scan_kernel<Element>(shape), scan_grid(problem, shape), queue, problem,
+                     workspace);
+}
+
+}  // namespace deltarule::detail::sm80

@@ -1,0 +1,153 @@
+// Moves a scan block's chunks into stages of shared memory, and their outputs back out.
+#pragma once
+
+#include "cuda/prefill/two_pass/planes.cuh"
+#include "cuda/prefill/two_pass/rows.cuh"
+#include "cuda/prefill/two_pass/scan/sm80/resting_state.cuh"
+
+namespace deltarule::detail::sm80 {
+
+static_assert(kMoverWarps * kBandRows == kChunk);
+
+// Tokens [begin, end) of a block's sequence, and the record of the first chunk among them.
+struct ChunkRun {
+  int begin;
+  int end;
+  const std::byte* records;
+
+  [[nodiscard]] __device__ __forceinline__ int chunks() const {
+    return ceil_div(end - begin, kChunk);
+  }
+};
+
+// One chunk in shared memory. The outputs take the values' place.
+template <typename Element>
+struct Stage {
+  std::byte* data;
+  const StageLayout& layout;
+  int keys;
+
+  __device__ __forceinline__ Stage(const ScanShape& shape, int index, int key_count)
+      : data(ptx::dynamic_shared() + index * shape.stage.bytes),
+        layout(shape.stage),
+        keys(key_count) {}
+
+  [[nodiscard]] __device__ __forceinline__ ChunkRecord& record() const {
+    return *reinterpret_cast<ChunkRecord*>(data);
+  }
+  [[nodiscard]] __device__ __forceinline__ const float* decays() const {
+    return reinterpret_cast<const float*>(data + sizeof(ChunkRecord));
+  }
+  [[nodiscard]] __device__ __forceinline__ int record_bytes() const {
+    return static_cast<int>(sizeof(ChunkRecord) + keys * sizeof(float));
+  }
+  [[nodiscard]] __device__ __forceinline__ Tile key_tile(int offset) const {
+    return {data + offset, keys * static_cast<int>(sizeof(Element))};
+  }
+  [[nodiscard]] __device__ __forceinline__ Tile values() const {
+    return {data + layout.values, layout.value_bytes};
+  }
+  [[nodiscard]] __device__ __forceinline__ Tile write_gates() const {
+    return {data + layout.write_gates, layout.write_gate_bytes};
+  }
+};
+
+enum KeyOperand : uint8_t { kQueries, kErasingKeys, kWritingKeys };
+
+// One of kMoverWarps warps, each of which moves its own band of every chunk's rows.
+template <typename Element>
+class Mover {
+ public:
+  __device__ __forceinline__ Mover(const Problem& problem, const Workspace& workspace,
+                                   const Slice& slice, const ChunkRun& run, int index)
+      : problem_(problem),
+        workspace_(workspace),
+        band_(index * kBandRows),
+        rows_(run.end - run.begin - band_),
+        records_(run.records),
+        erasing_keys_(slice.key_rows(workspace.erasing_keys, run.begin + band_, problem.key_dim)),
+        queries_(slice.key_rows(workspace.queries, run.begin + band_, problem.key_dim)),
+        writing_keys_(slice.key_rows(workspace.writing_keys, run.begin + band_, problem.key_dim)),
+        values_(slice.value_rows(problem.v, run.begin + band_)),
+        write_gates_(slice.value_rows(problem.w, run.begin + band_)),
+        outputs_(slice.value_rows(problem.out, run.begin + band_)) {}
+
+  __device__ __forceinline__ void load_erasing_keys(const Stage<Element>& stage, int chunk) const {
+    load<4>(stage.key_tile(stage.layout.erasing_keys), erasing_keys_, chunk);
+  }
+
+  __device__ __forceinline__ void load_queries(const Stage<Element>& stage, int chunk) const {
+    load<4>(stage.key_tile(stage.layout.queries), queries_, chunk);
+  }
+
+  __device__ __forceinline__ void load_writing_keys(const Stage<Element>& stage, int chunk) const {
+    if (workspace_.writing_keys.present()) {
+      load<4>(stage.key_tile(stage.layout.writing_keys), writing_keys_, chunk);
+    }
+  }
+
+  __device__ __forceinline__ void load_record_and_values(const Stage<Element>& stage,
+                                                         int chunk) const {
+    const int own_byte = (band_ / kBandRows * 32 + lane_index()) * kCopyBytes;
+    const uint32_t to = ptx::shared_address(stage.data) + own_byte;
+    const std::byte* from =
+        records_ + int64_t{chunk * problem_.value_heads} * stage.record_bytes() + own_byte;
+#pragma unroll 4
+    for (int byte = 0; byte < stage.record_bytes(); byte += kMoverWarps * 32 * kCopyBytes) {
+      if (byte + own_byte < stage.record_bytes()) {
+        ptx::copy_async_16(to + byte, from + byte);
+      }
+    }
+    load(stage.values(), values_, chunk);
+    if (problem_.w.present()) {
+      load(stage.write_gates(), write_gates_, chunk);
+    }
+  }
+
+  // Splits an fp32 operand that has arrived, as must all of the record, which takes up its scales.
+  template <int kMostKeys>
+  __device__ __forceinline__ void split(const Stage<Element>& stage, int operand) const {
+    const StageLayout& layout = stage.layout;
+    const int key_offset = operand == kErasingKeys ? layout.erasing_keys : layout.writing_keys;
+    const Tile tile = stage.key_tile(operand == kQueries ? layout.queries : key_offset);
+    const bool writes = operand == last_operand();
+    split_band<kMostKeys>(tile.from_row(band_), [&](int row, float factor) {
+      ChunkRecord& record = stage.record();
+      record.read[band_ + row] *= operand == kQueries ? factor : 1.0F;
+      record.erase[band_ + row] *= operand == kErasingKeys ? factor : 1.0F;
+      record.carry[band_ + row] *= writes ? factor : 1.0F;
+    });
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int last_operand() const {
+    return workspace_.writing_keys.present() ? kWritingKeys : kErasingKeys;
+  }
+
+  // The band may be refilled at once.
+  __device__ __forceinline__ void store_outputs(const Stage<Element>& stage, int chunk) const {
+    store_rows<kBandRows>(stage.values().from_row(band_), outputs_.from_row(chunk * kChunk),
+                          rows_ - chunk * kChunk);
+    __syncwarp();
+  }
+
+ private:
+  template <int kUnroll = 1>
+  __device__ __forceinline__ void load(const Tile& tile, const Rows& rows, int chunk) const {
+    load_rows<kBandRows, 8, kUnroll>(tile.from_row(band_), rows.from_row(chunk * kChunk),
+                                     rows_ - chunk * kChunk);
+  }
+
+  const Problem& problem_;
+  const Workspace& workspace_;
+  int band_;
+  int rows_;
+  const std::byte* records_;
+  Rows erasing_keys_;
+  Rows queries_;
+  Rows writing_keys_;
+  Rows values_;
+  Rows write_gates_;
+  Rows outputs_;
+};
+
+}  // namespace deltarule::detail::sm80

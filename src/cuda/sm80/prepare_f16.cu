@@ -1,7 +1,0 @@
-#include "cuda/sm80/prepare.cuh"
-
-namespace deltarule::detail::sm80 {
-
-template Status launch_prepare<Half>(const Problem&, const Workspace&, const gpu::Queue&);
-
-}  // namespace deltarule::detail::sm80

@@ -1,0 +1,256 @@
+#include "plan/prefill_fused.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "plan/alignment.hpp"
+#include "plan/plan.hpp"
+
+namespace deltarule::detail {
+namespace {
+
+using sm90::CostModel;
+using sm90::kChunk;
+using sm90::kHeadDim;
+
+constexpr int64_t kIndexLimit = int64_t{1} << 30;  // rows, slots and items are counted in 32 bits
+constexpr size_t kStateBytes = sizeof(float) * kHeadDim * kHeadDim;
+
+// A [V, K] state moves two keys at a time.
+bool moves_as_fragments(const StateView& view) {
+  return view.slots < kIndexLimit && (view.value_stride == 1 || moves_in_pairs(view));
+}
+
+// The copy engine pads rows with zeros, but per-channel gates do not come through it.
+bool accepts_sizes(const Problem& problem) {
+  constexpr int32_t kUnit = 16;
+  if (problem.variant != Variant::kScalar) {
+    return problem.key_dim == kHeadDim && problem.value_dim == kHeadDim;
+  }
+  return problem.key_dim <= kHeadDim && problem.key_dim % kUnit == 0 &&
+         problem.value_dim % kUnit == 0;
+}
+
+// Per-channel decay is folded into q and k, which only bf16 has the range for.
+bool accepts_gates(const Problem& problem) {
+  if (problem.variant == Variant::kScalar) {
+    return true;
+  }
+  const auto bf16_tiles = [](const TokenView& view) {
+    return view.dtype == DELTARULE_BF16 && loads_as_tiles(view);
+  };
+  return problem.q.dtype == DELTARULE_BF16 && loads_as_tiles(problem.g) && problem.gate_cap >= 0 &&
+         (problem.variant == Variant::kChannelDecay ||
+          (bf16_tiles(problem.beta) && bf16_tiles(problem.w)));
+}
+
+int32_t most_state_groups(const Problem& problem) {
+  return problem.variant == Variant::kScalar && !has_few_keys(problem) ? 2 : 1;
+}
+
+// The times are those of an H100 SXM; only their ratios matter.
+CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_groups) {
+  const int32_t heads = problem.value_heads;
+  CostModel model;
+  model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
+  const auto outputs = [&](int32_t groups, float chunk_us, float item_us) {
+    const int32_t items = heads * column_parts(problem, groups);
+    return sm90::PassCost{items, chunk_us, item_us, std::gcd(items, model.blocks)};
+  };
+  if (has_few_keys(problem)) {
+    model.outputs[0] = outputs(1, 1.2F, 4.0F);
+    model.summaries = {heads * 4, 0.9F, 4.0F};
+  } else if (problem.variant == Variant::kScalar) {
+    model.outputs[0] = outputs(1, 1.5F, 4.0F);
+    model.outputs[1] = outputs(2, 2.85F, 6.0F);
+    model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 1.08F : 2.3F, 4.0F};
+  } else {
+    model.outputs[0] = outputs(1, 3.8F, 4.0F);
+    model.summaries = {heads * 4, 2.7F, 4.0F};
+  }
+  // Past two waves of segments, more of them cannot fill the chip any better.
+  const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);
+  model.boundary_capacity = static_cast<int32_t>(
+      std::min<int64_t>(2 * chip.multiprocessors / heads, chunks / sm90::kFewestPieceChunks));
+  return model;
+}
+
+// A guess at the batch, in chunks: `count` long sequences, and the others sharing what is left.
+struct Lengths {
+  int32_t longest = 0;
+  int32_t count = 0;
+  int32_t other = 0;
+  int32_t other_count = 0;
+};
+
+int32_t chunks_in(int64_t tokens) {
+  return static_cast<int32_t>(std::max<int64_t>(1, ceil_div<int64_t>(tokens, kChunk)));
+}
+
+Lengths even_lengths(const Problem& problem) {
+  return {chunks_in(problem.batch * problem.tokens / problem.sequences),
+          static_cast<int32_t>(problem.sequences)};
+}
+
+Lengths one_long_sequence(const Problem& problem) {
+  const int64_t others = problem.stepped_length > 0 ? 0 : problem.sequences - 1;
+  return {chunks_in(problem.tokens), 1, 1, static_cast<int32_t>(others)};
+}
+
+sm90::Cut cut_into(const Lengths& lengths, int32_t pieces) {
+  sm90::Cut cut{.limit = ceil_div(lengths.longest, pieces)};
+  cut.add(lengths.longest, lengths.count);
+  cut.add(lengths.other, lengths.other_count);
+  return cut;
+}
+
+float fastest_us(const CostModel& model, int32_t groups, const Lengths& lengths, bool split) {
+  const int32_t most_pieces = split ? std::min(sm90::kMostPieces, model.boundary_capacity) : 1;
+  float fastest = std::numeric_limits<float>::infinity();
+  for (int32_t pieces = 1; pieces <= std::max(1, most_pieces); ++pieces) {
+    fastest = std::min(fastest, sm90::predicted_us(model, groups, cut_into(lengths, pieces)));
+  }
+  return fastest;
+}
+
+struct Candidate {
+  int32_t groups = 1;
+  int32_t summary_groups = 1;
+  float us = std::numeric_limits<float>::infinity();
+};
+
+Candidate best_shape(const Problem& problem, const Chip& chip, const Lengths& lengths, bool split) {
+  Candidate best;
+  for (int32_t groups = 1; groups <= most_state_groups(problem); ++groups) {
+    for (int32_t summary = 1; summary <= most_state_groups(problem); ++summary) {
+      const float us = fastest_us(cost_model(problem, chip, summary), groups, lengths, split);
+      if (us < best.us) {
+        best = {groups, summary, us};
+      }
+    }
+  }
+  return best;
+}
+
+// The leading block gives outputs for a share x of the chunks, at c each. The other passes those at
+// s each and then gives the rest, so they end together when x c = x s + (1 - x) c.
+float lead_share(const CostModel& half_heads) {
+  const float outputs = half_heads.outputs[0].chunk_us;
+  return outputs / (2 * outputs - half_heads.summaries.chunk_us);
+}
+
+float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths) {
+  constexpr float kCopyUs = 2;
+  const CostModel model = cost_model(problem, chip, 1);
+  const sm90::PassCost& pass = model.outputs[0];
+  if (2 * problem.sequences * pass.items_per_segment > model.blocks ||
+      !may_cut_between_chunks(problem)) {
+    return std::numeric_limits<float>::infinity();
+  }
+  const float chunks = std::ceil(static_cast<float>(lengths.longest) * lead_share(model));
+  return chunks * pass.chunk_us + pass.item_us + kCopyUs;
+}
+
+Sm90Plan shared_plan(const Problem& problem, const Chip& chip) {
+  Sm90Plan plan;
+  plan.model = cost_model(problem, chip, 1);
+  plan.model.boundary_capacity = 0;
+  plan.model.outputs[1] = {};
+  plan.lead_share = lead_share(plan.model);
+  if (problem.initial_state.present()) {
+    plan.workspace_bytes = problem.sequences * problem.value_heads * problem.key_dim *
+                           problem.value_dim * sizeof(float);
+  }
+  return plan;
+}
+
+void lay_out_workspace(const Problem& problem, Sm90Plan& plan) {
+  const auto capacity = static_cast<size_t>(plan.model.boundary_capacity);
+  size_t used = sizeof(Sm90Counts);
+  const auto reserve = [&](size_t bytes) {
+    const size_t at = ceil_div(used, kWorkspaceAlignment) * kWorkspaceAlignment;
+    used = at + bytes;
+    return at;
+  };
+  plan.segments_at = reserve((problem.sequences + capacity) * sizeof(Sm90Segment));
+  plan.summaries_at = reserve(capacity * sizeof(Sm90Segment));
+  plan.splits_at = reserve(capacity * sizeof(Sm90Split));
+  const auto blocks = static_cast<size_t>(plan.model.blocks);
+  plan.marks_at = reserve((blocks + 1) * sizeof(Sm90Mark));
+  plan.batons_at = reserve(blocks * kBlockBatons * sizeof(Sm90Baton));
+  plan.boundaries_at = reserve(2 * capacity * problem.value_heads * kStateBytes);
+  plan.workspace_bytes = used;
+}
+
+}  // namespace
+
+// The scale joins an exponent, so it must be positive.
+bool sm90_accepts(const Problem& problem, const Chip& /*chip*/) {
+  return accepts_sizes(problem) && element_bytes(problem.q.dtype) == 2 &&
+         problem.state_limit == 0 && problem.scale > 0 &&
+         problem.batch * problem.tokens < kIndexLimit &&
+         2 * problem.sequences * problem.value_heads * column_parts(problem, 1) < kIndexLimit &&
+         loads_as_tiles(problem.q) && loads_as_tiles(problem.k) && loads_as_tiles(problem.v) &&
+         loads_as_tiles(problem.out) && accepts_gates(problem) &&
+         moves_as_fragments(problem.initial_state) && moves_as_fragments(problem.final_state) &&
+         moves_as_fragments(problem.checkpoints);
+}
+
+// Padding costs the same in every item, and shows once short sequences keep the chip full.
+bool sm90_pads_too_much(const Problem& problem, const Chip& chip) {
+  constexpr int32_t kFewestPaddedChunks = 20;
+  return !problem.invariant && problem.value_dim % kHeadDim != 0 &&
+         problem.sequences * problem.value_heads * column_parts(problem, 1) >
+             2 * chip.multiprocessors &&
+         even_lengths(problem).longest < kFewestPaddedChunks;
+}
+
+// The host cannot see a packed batch's lengths, so it plans for even ones, and lets the device
+// choose among more if one long sequence would gain much by it. Each option costs a few
+// microseconds of launches even when it is not taken.
+Sm90Plan plan_sm90(const Problem& problem, const Chip& chip) {
+  constexpr float kGainWorthASplit = 2;
+  constexpr float kGainWorthAShape = 1.2F;
+  constexpr float kSchedulerUs = 9;
+  const bool can_order = problem.sequences <= sm90::kMostOrderedSequences;
+  const bool can_split = can_order && !problem.invariant && problem.value_dim <= kHeadDim;
+  const bool uneven = can_order && problem.cu_seqlens.present() && problem.sequences > 1;
+  const Lengths even = even_lengths(problem);
+  const Lengths lopsided = uneven ? one_long_sequence(problem) : even;
+
+  const Candidate expected = best_shape(problem, chip, even, can_split);
+  const bool splits_even = expected.us < best_shape(problem, chip, even, false).us;
+  const bool splits_lopsided = best_shape(problem, chip, lopsided, false).us >
+                               kGainWorthASplit * best_shape(problem, chip, lopsided, can_split).us;
+  if (shared_us(problem, chip, even) < expected.us && !(uneven && splits_lopsided)) {
+    return shared_plan(problem, chip);
+  }
+  const bool split = splits_even || splits_lopsided;
+  const Candidate other = best_shape(problem, chip, lopsided, split);
+
+  Sm90Plan plan;
+  plan.summary_state_groups = (splits_even ? expected : other).summary_groups;
+  plan.model = cost_model(problem, chip, plan.summary_state_groups);
+  if (!split) {
+    plan.model.boundary_capacity = 0;
+  }
+  const bool both_shapes =
+      fastest_us(plan.model, expected.groups, lopsided, split) > kGainWorthAShape * other.us;
+  if (!both_shapes) {
+    plan.model.outputs[2 - expected.groups] = {};
+  }
+  const sm90::PassCost& pass = plan.model.outputs[expected.groups - 1];
+  const bool crowded = problem.sequences * pass.items_per_segment > plan.model.blocks;
+  const bool relays =
+      can_order && sm90::relay_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <
+                       sm90::waves_us(pass, even.count, even.longest, plan.model.blocks);
+  plan.scheduled = split || both_shapes || relays || (uneven && crowded);
+  if (plan.scheduled) {
+    lay_out_workspace(problem, plan);
+  }
+  return plan;
+}
+
+}  // namespace deltarule::detail

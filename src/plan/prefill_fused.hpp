@@ -1,0 +1,91 @@
+// Which problems the Hopper kernel takes, and how it spreads them over the chip.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/problem.hpp"
+#include "plan/prefill_fused_cost.hpp"
+
+namespace deltarule::detail {
+
+struct Chip;
+
+// Tokens [begin, end) of a sequence.
+struct Sm90Segment {
+  int32_t sequence;
+  int32_t begin;
+  int32_t end;
+  int32_t boundary;  // its place among the boundary states, or -1 if the sequence is whole
+};
+
+struct Sm90Split {
+  int32_t sequence;
+  int32_t first_boundary;
+  int32_t pieces;
+};
+
+// Where a team's stint starts: before this chunk of this lot of items.
+struct Sm90Mark {
+  int32_t lot;
+  int32_t chunk;
+};
+
+// One warp's part of a state, on its way to the team that finishes the item.
+struct alignas(128) Sm90Baton {
+  float entries[64][32];
+  uint32_t ready;
+};
+inline constexpr int kBlockBatons = 8;
+
+struct Sm90Counts {
+  int32_t state_groups;  // of each block that gives outputs
+  int32_t relays;        // 0: they take the items in waves, and there are no marks
+  int32_t segments;
+  int32_t summaries;
+  int32_t splits;
+};
+
+struct Sm90Plan {
+  // Warpgroups that hold state in each block: 2 for a whole head, 1 for half its value columns.
+  int32_t summary_state_groups = 1;
+  // If not zero, two blocks share each item, and the first gives this share of its outputs.
+  float lead_share = 0;
+  bool scheduled = false;  // a first kernel shares out the work, and splits sequences if that pays
+  sm90::CostModel model;
+
+  // Offsets in the workspace, which starts with Sm90Counts.
+  size_t segments_at = 0;
+  size_t summaries_at = 0;
+  size_t splits_at = 0;
+  size_t marks_at = 0;
+  size_t batons_at = 0;
+  size_t boundaries_at = 0;
+  size_t workspace_bytes = 0;
+
+  [[nodiscard]] bool launches(int32_t state_groups) const {
+    return model.outputs[state_groups - 1].items_per_segment > 0;
+  }
+  [[nodiscard]] bool may_split() const { return model.boundary_capacity > 0; }
+};
+
+// A checkpoint shifts the chunks after it, and a cut would shift them back, which shows in the
+// bits.
+DELTARULE_SHARED bool may_cut_between_chunks(const Problem& problem) {
+  return !problem.invariant || !problem.checkpoints.present();
+}
+
+// Such heads have a kernel of their own, which leaves out the products with the padding.
+inline bool has_few_keys(const Problem& problem) { return problem.key_dim <= sm90::kGroupColumns; }
+
+// Blocks that share the value columns of one head.
+inline int32_t column_parts(const Problem& problem, int32_t state_groups) {
+  return ceil_div(problem.value_dim, sm90::kHeadDim) * 2 / state_groups;
+}
+
+bool sm90_accepts(const Problem& problem, const Chip& chip);
+// Whether padding the heads costs more than the general prefill does.
+bool sm90_pads_too_much(const Problem& problem, const Chip& chip);
+Sm90Plan plan_sm90(const Problem& problem, const Chip& chip);
+
+}  // namespace deltarule::detail

@@ -1,0 +1,251 @@
+#include "plan/prefill_two_pass.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "plan/alignment.hpp"
+#include "plan/plan.hpp"
+
+namespace deltarule::detail {
+namespace sm80 {
+namespace {
+
+constexpr int kFloatBytes = sizeof(float);
+
+template <typename Integer>
+Integer round_up(Integer count, Integer unit) {
+  return ceil_div(count, unit) * unit;
+}
+
+// Depends on K and the type alone, since it sets the order of the sums over keys.
+ScanShape split_keys(const Problem& problem) {
+  const bool narrow_type = problem.q.dtype != DELTARULE_F32;
+  ScanShape shape;
+  if (problem.key_dim <= 64) {
+    shape.warp_keys = 64;
+  } else if (narrow_type && problem.key_dim <= 96) {
+    shape.warp_keys = 96;
+  } else if (narrow_type && problem.key_dim > 128 && problem.key_dim <= 256) {
+    shape.warp_keys = 256;
+  } else {
+    shape.warp_keys = kGroupKeys;
+    shape.key_groups = ceil_div(problem.key_dim, kGroupKeys);
+  }
+  return shape;
+}
+
+StageLayout lay_out_stage(const Problem& problem, const ScanShape& shape) {
+  StageLayout stage;
+  stage.bytes = shape.record_bytes();
+  const auto reserve = [&stage](int32_t bytes) {
+    stage.bytes += bytes;
+    return stage.bytes - bytes;
+  };
+  const int32_t element = element_bytes(problem.q.dtype);
+  const int32_t key_tile = kChunk * (shape.keys() * element + kRowPadding);
+  stage.erasing_keys = stage.queries = stage.writing_keys = reserve(key_tile);
+  if (shape.key_groups > 1) {
+    // One tile of such rows is all that fits: the operands take turns in it.
+    stage.partial_sums = reserve(shape.state_warps() * kChunk * kStripColumns * kFloatBytes);
+  } else {
+    stage.queries = reserve(key_tile);
+    if (problem.variant != Variant::kScalar) {
+      stage.writing_keys = reserve(key_tile);
+    }
+  }
+  stage.value_bytes = shape.columns() * element;
+  stage.values = reserve(kChunk * (stage.value_bytes + kRowPadding));
+  if (problem.w.present()) {
+    stage.write_gate_bytes = shape.columns() * element_bytes(problem.w.dtype);
+    stage.write_gates = reserve(kChunk * (stage.write_gate_bytes + kRowPadding));
+  }
+  return stage;
+}
+
+// Between runs of chunks the state rests in the stages' place.
+int32_t resting_bytes(const Problem& problem, const ScanShape& shape) {
+  const int32_t rows = problem.state_layout == DELTARULE_STATE_KV ? shape.keys() : shape.columns();
+  return shape.keys() * (shape.columns() + kTokenVectors) * kFloatBytes + rows * kRowPadding;
+}
+
+ScanShape with_strips(const Problem& problem, int32_t strips) {
+  ScanShape shape = split_keys(problem);
+  shape.strips = strips;
+  shape.slices = ceil_div(problem.value_dim, shape.columns());
+  shape.stage = lay_out_stage(problem, shape);
+  shape.stages =
+      std::clamp(kMaxSharedBytes / shape.stage.bytes, 1, shape.key_groups > 1 ? 1 : kMaxStages);
+  shape.shared_bytes = std::max(shape.stages * shape.stage.bytes, resting_bytes(problem, shape));
+  return shape;
+}
+
+int64_t scan_blocks(const Problem& problem, const ScanShape& shape) {
+  return problem.sequences * problem.value_heads * shape.slices;
+}
+
+// The busiest multiprocessor's time for a chunk, in strips. Each block copies the keys and queries
+// anew, and waits for them if it has one stage.
+double scan_cost(const Problem& problem, const ScanShape& shape, int32_t multiprocessors) {
+  const double copying = shape.stages > 1 ? 1.5 : 6.0;
+  const int64_t rounds = ceil_div<int64_t>(scan_blocks(problem, shape), multiprocessors);
+  return static_cast<double>(rounds) * (shape.strips + copying);
+}
+
+ScanShape plan_scan(const Problem& problem, const Chip& chip) {
+  // A block falls back to the token loop as one, so under a state limit its width shows in the
+  // bits.
+  const bool fixed_width = problem.invariant && problem.state_limit > 0;
+  const ScanShape keys = split_keys(problem);
+  ScanShape best =
+      with_strips(problem, keys.key_groups > 1 ? ceil_div(kMoverWarps, keys.key_groups) : 1);
+  const int32_t widest =
+      std::min(ceil_div(problem.value_dim, kStripColumns),
+               keys.key_groups > 1 ? kSharingWarps / keys.key_groups
+                                   : most_strips(keys.warp_keys, problem.q.dtype == DELTARULE_F32));
+  for (int32_t strips = best.strips + 1; strips <= widest; ++strips) {
+    const ScanShape shape = with_strips(problem, strips);
+    if (shape.shared_bytes <= kMaxSharedBytes &&
+        (fixed_width || scan_cost(problem, shape, chip.multiprocessors) <
+                            scan_cost(problem, best, chip.multiprocessors))) {
+      best = shape;
+    }
+  }
+  return best;
+}
+
+bool suits_wgmma(const Problem& problem) {
+  constexpr int kUnit = 8;  // elements of 16 bytes
+  const bool keys_load = problem.variant != Variant::kScalar ||
+                         (loads_as_tiles(problem.q) && loads_as_tiles(problem.k));
+  const bool has_kernel =
+      problem.q.dtype == DELTARULE_F32
+          ? problem.variant == Variant::kScalar && problem.key_dim <= 2 * kPanelKeys
+          : problem.state_limit == 0 && problem.key_dim <= 4 * kPanelKeys;
+  return has_kernel && problem.key_dim % kUnit == 0 && problem.value_dim % kUnit == 0 &&
+         keys_load && loads_as_tiles(problem.v) && loads_as_tiles(problem.out) &&
+         (!problem.w.present() || loads_as_tiles(problem.w)) &&
+         moves_in_pairs(problem.initial_state) && moves_in_pairs(problem.final_state) &&
+         moves_in_pairs(problem.checkpoints);
+}
+
+int32_t key_panels(const ScanShape& shape) {
+  return (shape.splits_rows ? 2 : 1) * shape.keys() / kPanelKeys;
+}
+
+StageLayout lay_out_panels(const Problem& problem, const ScanShape& shape) {
+  constexpr int kSwizzleBytes = 1024;
+  const int32_t key_tile = key_panels(shape) * kPanelBytes;
+  StageLayout stage;
+  stage.erasing_keys = round_up(kStageHeadBytes + shape.record_bytes(), kSwizzleBytes);
+  stage.queries = stage.erasing_keys + key_tile;
+  stage.writing_keys =
+      problem.variant == Variant::kScalar ? stage.erasing_keys : stage.queries + key_tile;
+  stage.values = std::max(stage.queries, stage.writing_keys) + key_tile;
+  stage.value_bytes = shape.columns() * element_bytes(problem.v.dtype);
+  stage.write_gates = stage.values + kChunk * stage.value_bytes;
+  stage.write_gate_bytes =
+      problem.w.present() ? shape.columns() * element_bytes(problem.w.dtype) : 0;
+  stage.bytes = stage.write_gates + kChunk * stage.write_gate_bytes;
+  return stage;
+}
+
+// A warpgroup is fastest alone on its multiprocessor. Where there are too many for that, two share
+// a block and its keys, or else two blocks share the shared memory.
+ScanShape plan_wgmma_scan(const Problem& problem, const Chip& chip) {
+  constexpr int kMostStages = 8;
+  constexpr int kReservedBytes = 1024;  // of each block, by the driver
+  const int32_t groups = ceil_div(problem.value_dim, kGroupStrips * kStripColumns);
+  const bool crowded = problem.sequences * problem.value_heads * groups > chip.multiprocessors;
+  ScanShape shape;
+  shape.wgmma = true;
+  shape.splits_rows = problem.q.dtype == DELTARULE_F32;
+  shape.warp_keys =
+      static_cast<int32_t>(std::bit_ceil<uint32_t>(std::max(problem.key_dim, kPanelKeys)));
+  const bool doubles = crowded && most_groups(key_panels(shape)) > 1;
+  // An fp32 block votes on the state limit as one warpgroup.
+  const bool paired = doubles && groups % 2 == 0 && !shape.splits_rows;
+  shape.strips = (paired ? 2 : 1) * kGroupStrips;
+  shape.slices = ceil_div(problem.value_dim, shape.columns());
+  shape.stage = lay_out_panels(problem, shape);
+  const bool shares = doubles && !paired;
+  const int32_t room = shares ? (chip.shared_bytes - kReservedBytes) / 2 : chip.shared_bytes;
+  shape.stages = std::min(room / shape.stage.bytes, kMostStages);
+  shape.shared_bytes = shape.stages * shape.stage.bytes;
+  return shape;
+}
+
+bool is_indexed(const Problem& problem) {
+  return problem.cu_seqlens.present() || problem.checkpoints.present();
+}
+
+// A sequence's end and each of its checkpoints may cut a chunk short.
+int64_t chunk_bound(const Problem& problem) {
+  if (!is_indexed(problem)) {
+    return problem.sequences * ceil_div<int64_t>(problem.tokens, kChunk);
+  }
+  return problem.batch * problem.tokens / kChunk +
+         problem.sequences * (int64_t{1} + problem.checkpoint_slots.columns);
+}
+
+// As many as still leave every multiprocessor its fill of warps.
+int32_t count_siblings(const Problem& problem, const Chip& chip, int64_t chunks) {
+  constexpr int64_t kFillingWarps = 24;
+  const int32_t ratio =
+      problem.variant == Variant::kScalar ? problem.value_heads / std::max(problem.qk_heads, 1) : 1;
+  const int64_t most = chunks * problem.value_heads / (kFillingWarps * chip.multiprocessors);
+  auto siblings = static_cast<int32_t>(std::max<int64_t>(std::min<int64_t>(most, ratio), 1));
+  while (ratio % siblings != 0) {
+    --siblings;
+  }
+  return siblings;
+}
+
+}  // namespace
+}  // namespace sm80
+
+bool sm80_accepts(const Problem& problem, const Chip& chip) {
+  constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() - sm80::kChunk;
+  const int64_t heads = std::max(problem.value_heads, 1);
+  const int64_t strips = std::max(ceil_div(problem.value_dim, sm80::kStripColumns), 1);
+  return chip.capability >= 80 && chip.shared_bytes >= sm80::kMaxSharedBytes &&
+         !problem.token_states.present() && problem.tokens <= kMaxCount &&
+         problem.sequences <= kMaxCount / heads / strips &&
+         sm80::chunk_bound(problem) <= kMaxCount / heads;
+}
+
+Sm80Plan plan_sm80(const Problem& problem, const Chip& chip, bool hopper) {
+  Sm80Plan plan;
+  plan.scan = hopper && sm80::suits_wgmma(problem) ? sm80::plan_wgmma_scan(problem, chip)
+                                                   : sm80::plan_scan(problem, chip);
+  plan.indexed = sm80::is_indexed(problem);
+  plan.chunks = sm80::chunk_bound(problem);
+  plan.siblings = sm80::count_siblings(problem, chip, plan.chunks);
+
+  const auto reserve = [&plan](int64_t bytes) {
+    const size_t offset = plan.workspace_bytes;
+    plan.workspace_bytes += sm80::round_up(static_cast<size_t>(bytes), kWorkspaceAlignment);
+    return offset;
+  };
+  reserve(plan.chunks * problem.value_heads * plan.scan.record_bytes());
+  if (plan.indexed) {
+    plan.chunk_table = reserve(plan.chunks * int64_t{sizeof(sm80::ChunkRows)});
+    plan.first_chunks = reserve(problem.sequences * int64_t{sizeof(int32_t)});
+  }
+  if (problem.variant != Variant::kScalar) {
+    plan.operand_keys = sm80::round_up(problem.key_dim, sm80::kSlabKeys);
+    const int64_t bytes = problem.value_heads * problem.batch * problem.tokens * plan.operand_keys *
+                          element_bytes(problem.q.dtype);
+    plan.operand_bytes = static_cast<size_t>(bytes);
+    plan.operands = reserve(3 * bytes);
+  } else if (plan.scan.splits_rows) {
+    plan.operand_keys = 2 * plan.scan.keys();
+    const int64_t bytes = problem.qk_heads * problem.batch * problem.tokens * plan.operand_keys *
+                          element_bytes(DELTARULE_F16);
+    plan.operand_bytes = static_cast<size_t>(bytes);
+    plan.operands = reserve(2 * bytes);
+  }
+  return plan;
+}
+
+}  // namespace deltarule::detail
