@@ -10,9 +10,11 @@ set(portable_sources
     backward/sm80/scalar_gradients.cu
     backward/sm80/scan.cu
     decode/direct.cu
+    decode/flush_log.cu
     decode/heads.cu
     decode/launch.cu
     decode/layer.cu
+    forward.cpp
     prefill/two_pass/launch.cu
     prefill/two_pass/list_chunks.cu
     prefill/two_pass/prepare/bf16.cu
@@ -21,8 +23,10 @@ set(portable_sources
     prefill/two_pass/scan/sm80/bf16.cu
     prefill/two_pass/scan/sm80/f16.cu
     prefill/two_pass/scan/sm80/f32.cu
+    runtime/alarm.cpp
     runtime/device.cpp
     runtime/tensor_map.cpp
+    screen/screen.cu
     stream_memory.cpp)
 
 # For Hopper alone: these use wgmma and TMA.

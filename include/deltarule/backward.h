@@ -19,7 +19,7 @@ typedef struct deltarule_gradients {
   deltarule_tensor final_state; /* absent (zero), f32 or bf16 */
 
   /* Overwritten, each in its argument's type. Absent: not wanted. Rows outside every sequence get
-   * zero. A gate that several value heads share gets the sum over them. */
+   * zero, and a faulty sequence what deltarule_fault says. A gate that several value heads share gets the sum over them. */
   deltarule_tensor q;
   deltarule_tensor k;
   deltarule_tensor v;

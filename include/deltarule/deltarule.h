@@ -24,6 +24,7 @@
 
 #define DELTARULE_MAX_RANK 5
 #define DELTARULE_MAX_HEAD_DIM 512
+#define DELTARULE_MAX_SEQUENCES 4194304
 
 #ifdef __cplusplus
 extern "C" {
@@ -35,17 +36,19 @@ typedef enum deltarule_status {
   DELTARULE_INVALID_TYPE = 2,
   DELTARULE_UNSUPPORTED = 3, /* valid, but this build or device cannot run it */
   DELTARULE_OUT_OF_MEMORY = 4,
-  DELTARULE_DEVICE_ERROR = 5
+  DELTARULE_DEVICE_ERROR = 5,
+  DELTARULE_EARLIER_FAULT = 6 /* see deltarule_watch_faults() */
 } deltarule_status;
 
-/* Faults in index data. The sequence is skipped (zero output where its rows are known, no state
- * touched) and the bit is ORed into `deltarule_args.faults`. */
+/* Faults in index data. None changes the sequence's stored state, and a padding entry has none.
+ * A CPU call refuses them. On a GPU, the sequence's results are NaN. With `deltarule_args.faults`,
+ * on either device, its results are zero and the bit is set there. */
 typedef enum deltarule_fault {
   DELTARULE_FAULT_CU_SEQLENS = 1, /* negative, falling, or past the last row */
-  DELTARULE_FAULT_SLOT = 2,       /* past the pool */
+  DELTARULE_FAULT_SLOT = 2,       /* past the pool, or written by one sequence and used by another */
   DELTARULE_FAULT_ACCEPTED = 4,   /* below 1 or past the drafts */
   DELTARULE_FAULT_CHECKPOINT = 8, /* positions not rising, or past the sequence */
-  DELTARULE_FAULT_DRAFTS = 16     /* too many drafts, or a parent that is not an earlier draft */
+  DELTARULE_FAULT_DRAFTS = 16     /* too many drafts, a bad parent, or another layout's log */
 } deltarule_fault;
 
 typedef enum deltarule_dtype {
@@ -133,7 +136,7 @@ typedef struct deltarule_args {
   deltarule_tensor initial_state;
   deltarule_tensor final_state;
   /* [N], i32 or i64. Absent: `read_slots` is n, `write_slots` is `read_slots`. A padding value in
-   * either skips the sequence. No sequence may write a slot that another reads or writes. */
+   * either skips the sequence. */
   deltarule_tensor read_slots;
   deltarule_tensor write_slots;
   deltarule_tensor has_initial_state; /* [N], u8, i32 or i64: where 0, start from zero */
@@ -161,6 +164,7 @@ typedef struct deltarule_args {
   int32_t gate_activation; /* deltarule_gate_activation */
   int32_t beta_activation; /* deltarule_beta_activation */
   int32_t algorithm;       /* deltarule_algorithm */
+  /* Each of these five is refused without its activation or its flag. */
   float gate_lower_bound;
   float gate_cap;
   float state_limit;
@@ -221,6 +225,15 @@ DELTARULE_API deltarule_status deltarule_plan_forward(const deltarule_args* args
  * not allocate or synchronise, and a CUDA graph can capture it. */
 DELTARULE_API deltarule_status deltarule_forward(const deltarule_args* args,
                                                  const deltarule_context* context);
+
+/* Checks `args` as a CPU call would, the contents of the index tensors included, and runs nothing.
+ * Only those need lie in host memory, so an engine can check its own copies before a GPU call. */
+DELTARULE_API deltarule_status deltarule_check_indices(const deltarule_args* args);
+
+/* From now on, once that GPU meets a fault in a call without `faults`, the next call on it is
+ * refused with DELTARULE_EARLIER_FAULT and the cause. Nothing waits for the device. The first call
+ * for a device allocates a word of pinned memory. */
+DELTARULE_API deltarule_status deltarule_watch_faults(int32_t device_index);
 
 /* Why this thread's last failed call failed. Valid until its next call. */
 DELTARULE_API const char* deltarule_last_error(void);

@@ -15,7 +15,8 @@ extern "C" {
 
 typedef enum deltarule_log_mode {
   DELTARULE_LOG_VERIFY = 0, /* the tokens are drafts: the next call says which of them count */
-  DELTARULE_LOG_DECODE = 1  /* the tokens are final; the state is written when they fill the log */
+  DELTARULE_LOG_DECODE = 1, /* the tokens are final; the state is written when they fill the log */
+  DELTARULE_LOG_FLUSH = 2   /* nothing is logged: the slots that the call uses end up to date */
 } deltarule_log_mode;
 
 /* Drafts are kept either as a state each (`deltarule_args.token_states`), or in a log. */
@@ -35,9 +36,14 @@ typedef struct deltarule_drafts {
 
   /* Absent or [slots, HV, deltarule_log_floats()], f32, with rows aligned to 16 bytes: each slot's
    * recent tokens, in a form private to this version of the library. Zeros are an empty log.
-   * `initial_state` and `final_state` must be one pool, without `write_slots`, and no sequence may
-   * be longer than the log's capacity. A slot's state lags until deltarule_flush_log(). */
+   *
+   * A slot's state lags behind its log, so pass the log to every call on that pool. It takes the
+   * tokens of sequences that fit its capacity and update their slot in place, if the call has no
+   * `write_slots`, `token_states`, `checkpoints` or `state_limit`. Any other sequence's tokens are
+   * final: the slot that it reads is flushed first, and those that it writes are cleared. */
   deltarule_tensor log;
+  /* The pool that the log belongs to. Absent: the first of the call's states that is present. */
+  deltarule_tensor log_pool;
 } deltarule_drafts;
 
 typedef enum deltarule_norm_activation {
@@ -77,7 +83,7 @@ typedef struct deltarule_flush_args {
   deltarule_tensor faults;   /* as in deltarule_args */
 
   int64_t padding_slot;
-  int32_t state_layout; /* deltarule_state_layout */
+  int32_t state_layout; /* deltarule_state_layout; where K == V, the log's own record counts */
   int32_t reserved;
 } deltarule_flush_args;
 
@@ -88,6 +94,9 @@ DELTARULE_API int64_t deltarule_log_floats(int32_t key_dim, int32_t value_dim, i
  * reads, copies or overwrites them. It needs no workspace, and a CUDA graph can capture it. */
 DELTARULE_API deltarule_status deltarule_flush_log(const deltarule_flush_args* args,
                                                    const deltarule_context* context);
+
+/* As deltarule_check_indices(), for `slots` and `accepted`. */
+DELTARULE_API deltarule_status deltarule_check_flush_indices(const deltarule_flush_args* args);
 
 #ifdef __cplusplus
 }

@@ -4,9 +4,9 @@
 #include <iterator>
 #include <string>
 
-#include "arguments.hpp"
 #include "deltarule/backward.h"
 #include "errors.hpp"
+#include "keywords.hpp"
 
 namespace deltarule::python {
 namespace {
@@ -37,13 +37,16 @@ const char* backward(const nb::tuple& inputs, const nb::dict& options, const nb:
     raise_value("gradients", "one for each field", std::to_string(arrays.size()) + " items");
   }
   Call call;
-  const deltarule_args args = read_arguments(call, inputs, options);
-  auto& gradients = call.extension<deltarule_gradients>();
+  const Arguments arguments(call, inputs, options);
+  const deltarule_args& args = arguments.args;
+  deltarule_gradients gradients{};
+  gradients.struct_size = sizeof(gradients);
   for (size_t position = 0; position < std::size(kGradients); ++position) {
     const GradientField& gradient = kGradients[position];
-    gradients.*gradient.field = call.view(arrays[position], gradient.name, gradient.use);
+    call.view(arrays[position], gradient.name, gradient.use, gradients.*gradient.field);
   }
-  auto& plan = call.extension<deltarule_plan>();
+  deltarule_plan plan{};
+  plan.struct_size = sizeof(plan);
   Call::raise_unless_ok(deltarule_plan_backward(&args, &gradients, &call.context(), &plan));
   call.reserve_workspace(plan.workspace_bytes);
   call.run([&](const deltarule_context* context) {

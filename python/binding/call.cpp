@@ -2,6 +2,8 @@
 
 #include <nanobind/ndarray.h>
 
+#include <algorithm>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -86,6 +88,34 @@ void refuse_lazy_negation(const deltarule_tensor& view, nb::handle array, const 
   }
 }
 
+// A view of a storage that has been freed, as FSDP leaves them, points at its offset from null. Real
+// memory seldom lies that low, so few tensors are asked.
+void refuse_freed_storage(const deltarule_tensor& view, nb::handle array, const char* name) {
+  constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
+  if (reinterpret_cast<uintptr_t>(view.data) < kLargestOffset) {
+    array_helper("require_storage")(array, name);
+  }
+}
+
+// Whether the type's tensors may hold their elements elsewhere than DLPack says.
+bool may_be_wrapper(nb::handle array) {
+  static const nb::handle kPlainTypes = array_helper("PLAIN_TYPES").release();
+  for (const nb::handle type : nb::borrow<nb::tuple>(kPlainTypes)) {
+    if (type.is(array.type())) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void watch_faults(int32_t device_index) {
+  static std::vector<int32_t> watched;  // guarded by the GIL
+  if (std::ranges::find(watched, device_index) == watched.end()) {
+    Call::raise_unless_ok(deltarule_watch_faults(device_index));
+    watched.push_back(device_index);
+  }
+}
+
 bool has_strided_channels(const deltarule_tensor& view) {
   return view.rank == 4 && view.shape[3] > 1 && view.stride[3] != 1;
 }
@@ -98,7 +128,16 @@ struct Call::Imported {
   const ExchangeTable* table;
 };
 
-Call::Call() { context_.struct_size = sizeof(context_); }
+deltarule_tensor dense_like(deltarule_tensor tensor) {
+  tensor.data = nullptr;
+  uint64_t inner = 1;  // unsigned: absurd sizes wrap here, and the call refuses them
+  for (int32_t axis = tensor.rank - 1; axis >= 0; --axis) {
+    tensor.stride[axis] = static_cast<int64_t>(std::exchange(inner, inner * tensor.shape[axis]));
+  }
+  return tensor;
+}
+
+Call::Call(bool only_plans) : only_plans_(only_plans) { context_.struct_size = sizeof(context_); }
 
 nb::handle Call::hold(nb::object temporary) {
   return temporaries_.emplace_back(std::move(temporary));
@@ -153,6 +192,9 @@ void Call::join_device(const Imported& imported, nb::handle array, const char* n
   first_name_ = name;
   context_.device = device;
   context_.device_index = index;
+  if (on_cuda) {
+    watch_faults(index);
+  }
   if (on_cuda && imported.table == nullptr) {
     context_.stream = PyLong_AsVoidPtr(array_helper("current_stream")(array).ptr());
   } else if (on_cuda && imported.table->current_stream(type, index, &context_.stream) != 0) {
@@ -160,25 +202,39 @@ void Call::join_device(const Imported& imported, nb::handle array, const char* n
   }
 }
 
-deltarule_tensor Call::view(nb::handle array, const char* name, Use use) {
+void Call::view(nb::handle array, const char* name, Use use, deltarule_tensor& field) {
   if (array.is_none()) {
-    return {};
+    return;
   }
   if (use == Use::kIndices && first_array_.is_valid() &&
       (nb::isinstance<nb::list>(array) || nb::isinstance<nb::tuple>(array))) {
     array = hold(array_helper("indices")(array, name, first_array_));
+    has_list_ = true;
+  } else if (may_be_wrapper(array)) {
+    array = hold(array_helper("unwrapped")(array, name));
   }
-  Imported imported = import_array(array, name, use);
+  const Imported imported = import_array(array, name, use);
+  refuse_freed_storage(imported.view, array, name);
   refuse_lazy_negation(imported.view, array, name);
   join_device(imported, array, name);
-  if (use == Use::kChannels && has_strided_channels(imported.view)) {
-    imported = import_array(hold(array_helper("contiguous")(array)), name, use);
+  field = imported.view;
+  if (use == Use::kChannels && has_strided_channels(field)) {
+    field = only_plans_ ? dense_like(field)
+                        : import_array(hold(array_helper("contiguous")(array)), name, use).view;
+  } else if (use == Use::kIndices) {
+    indices_.at(index_count_++) = {array, name, &field};
   }
-  return imported.view;
+}
+
+void Call::move_indices(bool to_host) {
+  for (const auto& [array, name, field] : std::span(indices_.data(), index_count_)) {
+    *field = import_array(to_host ? hold(array.attr("cpu")()) : array, name, Use::kIndices).view;
+  }
 }
 
 void Call::use_workspace(nb::handle array, const char* name) {
-  const deltarule_tensor bytes = view(array, name, Use::kWrite);
+  deltarule_tensor bytes{};
+  view(array, name, Use::kWrite, bytes);
   if (bytes.dtype != DELTARULE_U8) {
     raise_type(name, "uint8", attribute_text(array, "dtype"));
   }

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -21,22 +22,28 @@ enum class Use : uint8_t {
   kWrite,
 };
 
+// Without memory, as for planning.
+deltarule_tensor dense_like(deltarule_tensor tensor);
+
 // The context of one call, and everything that must outlive it. The first array that it views
 // decides the device and the stream; the others must be on that device.
 class Call {
  public:
-  Call();
+  // A call that only plans copies nothing.
+  explicit Call(bool only_plans = false);
 
-  // None gives an absent view. Errors name the argument `name`.
-  deltarule_tensor view(nb::handle array, const char* name, Use use);
+  // Leaves `field` absent for None. Errors name the argument `name`.
+  void view(nb::handle array, const char* name, Use use, deltarule_tensor& field);
 
-  // A zeroed struct that lives as long as the call, for the ABI's optional extensions.
-  template <typename Struct>
-  Struct& extension() {
-    const auto created = std::make_shared<Struct>();
-    created->struct_size = sizeof(Struct);
-    keep_alive_.push_back(created);
-    return *created;
+  // A list lies on the host, where bad indices are an error unless there is `faults`. So if a GPU
+  // call has one, this calls `check()` with every index field pointing at a copy on the host.
+  template <typename Check>
+  void check_lists(const deltarule_tensor& faults, const Check& check) {
+    if (has_list_ && faults.dtype == 0 && context_.device == DELTARULE_CUDA) {
+      move_indices(/*to_host=*/true);
+      raise_unless_ok(check());
+      move_indices(/*to_host=*/false);
+    }
   }
 
   void use_workspace(nb::handle array, const char* name);
@@ -64,15 +71,25 @@ class Call {
 
  private:
   struct Imported;
+  struct IndexArray {
+    nb::handle array;
+    const char* name;
+    deltarule_tensor* field;
+  };
 
   Imported import_array(nb::handle array, const char* name, Use use);
   void join_device(const Imported& imported, nb::handle array, const char* name);
+  void move_indices(bool to_host);
   nb::handle hold(nb::object temporary);
 
   deltarule_context context_{};
   nb::handle first_array_;
   const char* first_name_ = nullptr;
+  bool only_plans_;
   bool has_callers_workspace_ = false;
+  bool has_list_ = false;
+  std::array<IndexArray, 12> indices_;  // more than any entry point has
+  size_t index_count_ = 0;
   std::vector<nb::object> temporaries_;
   std::vector<std::shared_ptr<void>> keep_alive_;
 };

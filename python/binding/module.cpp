@@ -3,12 +3,12 @@
 
 #include <cstdint>
 
-#include "arguments.hpp"
 #include "backward.hpp"
 #include "call.hpp"
 #include "deltarule/deltarule.h"
+#include "keywords.hpp"
+#include "log.hpp"
 #include "scalars.hpp"
-#include "serving.hpp"
 
 namespace deltarule::python {
 namespace {
@@ -22,7 +22,9 @@ deltarule_plan make_plan(Call& call, const deltarule_args& args) {
 
 void forward(const nb::tuple& inputs, const nb::dict& options) {
   Call call;
-  const deltarule_args args = read_arguments(call, inputs, options);
+  const Arguments arguments(call, inputs, options);
+  const deltarule_args& args = arguments.args;
+  call.check_lists(args.faults, [&] { return deltarule_check_indices(&args); });
   const auto entry = [&](const deltarule_context* context) {
     return deltarule_forward(&args, context);
   };
@@ -55,14 +57,28 @@ bool any_requires_grad(const nb::type_object& tensor_type, const nb::tuple& inpu
   return found;
 }
 
-nb::tuple plan_forward(const nb::tuple& inputs, const nb::dict& options) {
-  Call call;
-  const deltarule_plan plan = make_plan(call, read_arguments(call, inputs, options));
+// `new_state` is the shape of a final state that the call would allocate, or None.
+nb::tuple plan_forward(const nb::tuple& inputs, const nb::dict& options, nb::handle new_state) {
+  Call call(/*only_plans=*/true);
+  Arguments arguments(call, inputs, options);
+  deltarule_args& args = arguments.args;
+  if (args.out.dtype == 0) {
+    args.out = dense_like(args.v);
+  }
+  if (!new_state.is_none()) {
+    args.final_state.dtype = args.v.dtype == DELTARULE_F64 ? DELTARULE_F64 : DELTARULE_F32;
+    for (const nb::handle size : new_state) {
+      args.final_state.shape[args.final_state.rank++] = nb::cast<int64_t>(size);
+    }
+    args.final_state = dense_like(args.final_state);
+  }
+  const deltarule_plan plan = make_plan(call, args);
+  call.check_lists(args.faults, [&] { return deltarule_check_indices(&args); });
   return nb::make_tuple(plan.kernel, plan.algorithm, plan.workspace_bytes);
 }
 
 bool supports(nb::handle isa, nb::handle device_index) {
-  const int32_t wanted = read_isa(isa, "isa");
+  const int32_t wanted = read_isa(isa);
   const int32_t index = read_int32(device_index, "device_index");
   return deltarule_supports(device_of_isa(wanted), index, wanted) != 0;
 }
@@ -71,9 +87,10 @@ bool supports(nb::handle isa, nb::handle device_index) {
 
 NB_MODULE(_native, module) {
   module.def("forward", forward);
-  module.def("plan_forward", plan_forward);
+  module.def("plan_forward", plan_forward, nb::arg(), nb::arg(), nb::arg().none());
+  module.def("keyword_names", keyword_names);
   module.def("any_requires_grad", any_requires_grad);
-  bind_serving(module);
+  bind_log(module);
   bind_backward(module);
   module.def("supports", supports);
   module.def("version", deltarule_version);

@@ -1,5 +1,6 @@
 #include "scalars.hpp"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -55,16 +56,14 @@ std::string_view read_text(nb::handle value, const char* name) {
   return {text, static_cast<size_t>(length)};
 }
 
-int32_t read_choice(nb::handle value, const char* name, std::initializer_list<Choice> choices) {
-  const std::string_view text = read_text(value, name);
-  for (const Choice& choice : choices) {
-    if (choice.text == text) {
-      return choice.value;
-    }
+int32_t read_choice(nb::handle value, const char* name, std::span<const std::string_view> choices) {
+  if (const auto found = std::ranges::find(choices, read_text(value, name));
+      found != choices.end()) {
+    return static_cast<int32_t>(found - choices.begin());
   }
   std::string expected;
-  for (const Choice& choice : choices) {
-    expected.append(expected.empty() ? "one of '" : ", '").append(choice.text).append("'");
+  for (const std::string_view choice : choices) {
+    expected.append(expected.empty() ? "one of '" : ", '").append(choice).append("'");
   }
   raise_value(name, expected, nb::repr(value).c_str());
 }

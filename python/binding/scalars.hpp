@@ -4,22 +4,17 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
-#include <initializer_list>
+#include <span>
 #include <string_view>
 
 namespace deltarule::python {
-
-struct Choice {
-  std::string_view text;
-  int32_t value;
-};
 
 double read_number(nanobind::handle value, const char* name);
 int64_t read_integer(nanobind::handle value, const char* name);
 int32_t read_int32(nanobind::handle value, const char* name);
 bool read_flag(nanobind::handle value, const char* name);
 std::string_view read_text(nanobind::handle value, const char* name);
-int32_t read_choice(nanobind::handle value, const char* name,
-                    std::initializer_list<Choice> choices);
+// The position of `value` among `choices`.
+int32_t read_choice(nanobind::handle value, const char* name, std::span<const std::string_view> choices);
 
 }  // namespace deltarule::python

@@ -9,29 +9,37 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from deltarule import _arrays, _eager, _gradients, _native, _ops
-from deltarule._gradients import DIFFERENTIABLE, INPUTS, SETTINGS, TENSORS
-from deltarule._options import Options
+from deltarule._options import (
+    DIFFERENTIABLE,
+    FORWARD_ONLY,
+    INDICES,
+    INPUTS,
+    KEYWORDS,
+    SCALARS,
+    SETTINGS,
+    TENSORS,
+    WRITTEN,
+)
+from deltarule._transforms import Transformed
 
-_KEYWORDS = frozenset(Options.__annotations__)
 _PURE = frozenset((*TENSORS, *SETTINGS, "output_final_state"))
-_FORWARD_ONLY = ("output_final_state", "faults", "workspace")
-_WRITTEN = (*sorted(_eager.WRITTEN), "log", "faults", "workspace")
-_SCALARS = (*SETTINGS, *_ops.SERVING_SETTINGS)
 
 
-def _is_recorded() -> bool:
-    """Tracers and dispatch modes, fake tensors among them, see nothing but operators."""
+def _is_recorded(q: object) -> bool:
+    """Tracers, dispatch modes (fake tensors among them) and meta tensors take only operators."""
     return (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack() > 0
+        or getattr(q, "is_meta", False)
     )
 
 
 def is_involved(inputs: _eager.Inputs, options: dict[str, Any]) -> bool:
     """Whether a call must come here."""
     return (
-        _is_recorded()
+        _is_recorded(inputs[0])
+        or torch._C._are_functorch_transforms_active()
         or torch._C._is_any_autocast_enabled()
         or forward_ad._current_level >= 0
         or (torch.is_grad_enabled() and _native.any_requires_grad(Tensor, inputs, options))
@@ -44,17 +52,21 @@ def call(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
         return _eager.forward(inputs, options)
     given = given_arguments(inputs, options)
     records = _arrays.needs_gradient(*given.values())
-    compiling = _is_recorded()
+    compiling = _is_recorded(inputs[0])
     if records:
-        refuse_all_but(given, () if compiling else _FORWARD_ONLY)
+        refuse_all_but(given, () if compiling else FORWARD_ONLY)
+    transformed = not compiling and torch._C._are_functorch_transforms_active()
+    if not compiling and not transformed and inputs[0].is_cuda:
+        _check_lists(given, options)
     tensors = [given.get(name) for name in TENSORS]
     if compiling and all(name in _PURE for name in given):
         wants_state = bool(given.get("output_final_state"))
         out, state = _ops.forward(*tensors, wants_state, **settings_of(given))
         return out, state if wants_state else None
-    if records:
-        extras = {name: given[name] for name in _FORWARD_ONLY if name in given}
-        return _Differentiable.apply(settings_of(given), extras, *tensors)  # type: ignore
+    if records or (transformed and all(name in _PURE for name in given)):
+        extras = {name: given[name] for name in FORWARD_ONLY if name in given}
+        function = Transformed if transformed else _Differentiable
+        return function.apply(settings_of(given), extras, *tensors)  # type: ignore
     q, k, v, g, beta, w = [given.pop(name, None) for name in INPUTS]
     return (_record_writes if compiling else _eager.forward)((q, k, v, g, beta, w), given)
 
@@ -63,9 +75,9 @@ def given_arguments(inputs: _eager.Inputs, options: dict[str, Any]) -> dict[str,
     """Every argument that is not None, after autocast, with lists of indices as tensors."""
     given = {}
     for name, value in (*zip(INPUTS, inputs, strict=True), *options.items()):
-        if name not in _KEYWORDS and name not in INPUTS:
+        if name not in KEYWORDS and name not in INPUTS:
             raise TypeError(f"unexpected keyword argument '{name}'")
-        if isinstance(value, (list, tuple)) and name not in (*DIFFERENTIABLE, *_SCALARS):
+        if isinstance(value, (list, tuple)) and name in INDICES:
             given[name] = _as_indices(value, name, inputs[0])
         elif value is not None:
             given[name] = value
@@ -88,6 +100,17 @@ def refuse_all_but(given: dict[str, Any], also: tuple[str, ...]) -> None:
             )
         if name in TENSORS and not isinstance(value, Tensor):
             raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
+        if name in SETTINGS and _arrays.needs_gradient(value):
+            raise ValueError(f"{name}: expected a number, got a tensor that needs a gradient")
+
+
+def _check_lists(given: dict[str, Any], options: dict[str, Any]) -> None:
+    """Bad indices in a list are refused at once, though the call gets a tensor in its place."""
+    lists = {name: x for name, x in options.items() if isinstance(x, (list, tuple))}
+    if lists:
+        keywords = given | lists
+        q, k, v, g, beta, w = [keywords.pop(name, None) for name in INPUTS]
+        _eager.plan((q, k, v, g, beta, w), keywords)
 
 
 def _as_indices(values: Any, name: str, like: Tensor) -> Any:
@@ -121,12 +144,12 @@ def _autocast(given: dict[str, Any]) -> dict[str, Tensor]:
 def _record_writes(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
     """Under `torch.compile`, a call that writes into the caller's tensors."""
     results = _eager.allocate_results(inputs, options)
-    scalars = {name: options.pop(name) for name in _SCALARS if name in options}
+    scalars = {name: options.pop(name) for name in SCALARS if name in options}
     read = {name: x for name, x in zip(INPUTS, inputs, strict=True) if x is not None} | options
     if not all(isinstance(value, Tensor) for value in read.values()):
         return torch.compiler.disable(_eager.forward)(inputs, options | scalars)  # type: ignore
     written = {}
-    for name in _WRITTEN:
+    for name in WRITTEN:
         if name in read:  # an operator may not be given one tensor to both read and write
             tensor = read[name]
             keywords = [keyword for keyword, other in read.items() if other is tensor]
@@ -142,7 +165,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, settings: dict[str, Any], extras: dict[str, Any], *tensors: Any) -> Any:
-        ctx.settings = settings
+        ctx.settings = _gradients.backward_settings(settings, extras)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors)
         return _gradients.forward(tensors, settings | extras)
@@ -152,7 +175,8 @@ class _Differentiable(torch.autograd.Function):
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
         # With create_graph=True, the operator leaves a node that refuses to be differentiated.
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
-            gradients = _ops.recorded_backward(tensors, ctx.settings, d_out, d_final_state, wanted)
+            settings = settings_of(ctx.settings)
+            gradients = _ops.recorded_backward(tensors, settings, d_out, d_final_state, wanted)
         else:
             gradients = _gradients.allocate_gradients(tensors, wanted)
             _gradients.backward(tensors, ctx.settings, d_out, d_final_state, gradients)

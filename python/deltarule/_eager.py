@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from deltarule import _arrays, _native
+from deltarule import _arrays, _logged_pools, _native, _options
 
 Inputs = tuple[Any, Any, Any, Any, Any, Any]  # q, k, v, g, beta, w
 
-WRITTEN = frozenset(("out", "final_state", "token_states", "checkpoints", "conv_state"))
+_WRITTEN = frozenset(_options.WRITTEN)
 
 
 def state_shape(q: Any, v: Any, options: dict[str, Any]) -> tuple[int, int, int, int]:
@@ -31,11 +31,18 @@ def state_shape(q: Any, v: Any, options: dict[str, Any]) -> tuple[int, int, int,
     return sequences, heads, query_shape[3], value_dim
 
 
-def _new_state(q: Any, v: Any, options: dict[str, Any]) -> Any:
+def _wants_new_state(options: dict[str, Any]) -> bool:
+    """Pops `output_final_state`."""
+    if not options.pop("output_final_state", False) or options.get("final_state") is not None:
+        return False
     if options.get("read_slots") is not None or options.get("write_slots") is not None:
         raise ValueError(
             "output_final_state: with read_slots or write_slots, pass the pool as final_state"
         )
+    return True
+
+
+def _new_state(q: Any, v: Any, options: dict[str, Any]) -> Any:
     initial_state = options.get("initial_state")
     # The quickest way. The call refuses an initial state of the wrong shape.
     if _arrays.is_float32_tensor(initial_state) and v.itemsize < 8:
@@ -51,16 +58,27 @@ def allocate_results(inputs: Inputs, options: dict[str, Any]) -> tuple[Any, Any]
         out = options["out"] = _arrays.empty_like(v, "v")
     else:
         _arrays.require_array(v, "v")
-    if options.pop("output_final_state", False) and final_state is None:
+    if _wants_new_state(options):
         final_state = options["final_state"] = _new_state(inputs[0], v, options)
     return out, final_state
 
 
 def forward(inputs: Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
     """Runs the call and returns (out, final_state). Consumes `options`."""
-    callers = WRITTEN.intersection(options)
+    callers = _WRITTEN.intersection(options)
+    new_pool = _logged_pools.attach(options) if _logged_pools.POOLS or "log" in options else None
     results = allocate_results(inputs, options)
     _native.forward(inputs, options)
+    if new_pool is not None:
+        _logged_pools.remember(new_pool, options["log"])
     for name in callers:
         _arrays.mark_written(options[name])
     return results
+
+
+def plan(inputs: Inputs, options: dict[str, Any]) -> tuple[str, int, int]:
+    """The kernel, the algorithm and the workspace's size. Consumes `options`."""
+    _arrays.require_array(inputs[2], "v")
+    _logged_pools.attach(options, flushes=False)
+    new_state = state_shape(inputs[0], inputs[2], options) if _wants_new_state(options) else None
+    return _native.plan_forward(inputs, options, new_state)

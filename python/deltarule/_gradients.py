@@ -1,4 +1,4 @@
-"""One backward call without autograd, and the options that have a gradient."""
+"""One backward call without autograd."""
 
 from __future__ import annotations
 
@@ -9,26 +9,7 @@ import torch
 from torch import Tensor
 
 from deltarule import _eager, _native
-
-INPUTS = ("q", "k", "v", "g", "beta", "w")
-# In the order of deltarule_gradients.
-DIFFERENTIABLE = (*INPUTS, "a_log", "dt_bias", "initial_state")
-TENSORS = (*DIFFERENTIABLE, "cu_seqlens")
-# The options that the forward and the backward both take, with their types in an operator schema.
-SETTINGS = {
-    "scale": "float",
-    "state_layout": "str",
-    "head_mapping": "str",
-    "l2_norm": "bool",
-    "gate_activation": "str",
-    "gate_lower_bound": "float",
-    "gate_cap": "float",
-    "beta_activation": "str",
-    "invariant": "bool",
-    "algorithm": "str",
-    "isa": "str",
-    "threads": "int",
-}
+from deltarule._options import INPUTS, TENSORS
 
 Tensors = Sequence[Any]  # a tensor or None for each of TENSORS
 
@@ -40,6 +21,11 @@ def _split(tensors: Tensors, settings: dict[str, Any]) -> tuple[_eager.Inputs, d
 
 def forward(tensors: Tensors, settings: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
     return _eager.forward(*_split(tensors, settings))
+
+
+def backward_settings(settings: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
+    """After a forward with `faults`, a skipped sequence's gradients are zero too."""
+    return settings | {"faults": extras["faults"]} if "faults" in extras else settings
 
 
 def allocate_results(tensors: Tensors, settings: dict[str, Any]) -> tuple[Tensor, Tensor | None]:

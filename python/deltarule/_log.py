@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Literal
-
-from deltarule import _arrays, _native
-from deltarule._options import Array, ArrayT, Indices
+from deltarule import _arrays, _logged_pools, _native
+from deltarule._options import Array, ArrayT, Indices, StateLayout
 
 
-def new_log(state: ArrayT, capacity: int, *, state_layout: Literal["kv", "vk"] = "kv") -> ArrayT:
+def new_log(state: ArrayT, capacity: int, *, state_layout: StateLayout | None = None) -> ArrayT:
     """An empty log for the pool `state`, with room for `capacity` tokens (1 to 32) in each slot.
 
-    `log[slot] = 0` empties one slot, and so drops the tokens that its state still lacks.
+    From now on every call on that pool takes the log into account, whether or not it is given it.
+    An earlier log of the pool is flushed. `log[slot] = 0` empties one slot, and so drops the tokens
+    that its state still lacks.
     """
     _arrays.require_array(state, "state")
     if len(state.shape) != 4:
         raise ValueError(f"state: expected shape [slots, HV, K, V], got {list(state.shape)}")
-    if state_layout not in ("kv", "vk"):
+    if state_layout not in (None, "kv", "vk"):
         raise ValueError(f"state_layout: expected 'kv' or 'vk', got {state_layout!r}")
     slots, heads, key_dim, value_dim = state.shape
     if state_layout == "vk":
@@ -24,6 +24,10 @@ def new_log(state: ArrayT, capacity: int, *, state_layout: Literal["kv", "vk"] =
     floats = _native.log_floats(key_dim, value_dim, capacity)
     log: ArrayT = _arrays.empty(state, (slots, heads, floats), "float32")
     log[...] = 0
+    if _arrays.is_array(state):
+        for earlier, layout in _logged_pools.logs_of(state, "state"):
+            _logged_pools.flush_whole(state, earlier, layout)
+        _logged_pools.remember(state, log, state_layout)
     return log
 
 
@@ -33,17 +37,19 @@ def flush_log(
     slots: Indices | None = None,
     *,
     accepted: Indices | None = None,
-    state_layout: Literal["kv", "vk"] = "kv",
+    state_layout: StateLayout | None = None,
     padding_slot: int | None = None,
     faults: Array | None = None,
     threads: int | None = None,
 ) -> None:
     """Brings `slots` of the pool `state` (by default all) up to date, and empties their logs.
 
-    Call it before anything but a call with that log reads, copies or overwrites those slots.
-    `accepted` has an entry for each slot, which counts if the slot holds drafts. It and the other
-    keywords are those of `gated_delta_rule`.
+    Call it before anything but this library reads, copies or overwrites those slots. `accepted`
+    has an entry for each slot, and is needed if one holds drafts. It and the other keywords are
+    those of `gated_delta_rule`.
     """
+    for _, layout in _logged_pools.logs_of(state, "state") if _arrays.is_array(state) else ():
+        state_layout = _logged_pools.check_layout(state_layout, layout)  # type: ignore[assignment]
     options = {
         "slots": slots,
         "accepted": accepted,

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deltarule import _eager, _gradients
-from deltarule._gradients import DIFFERENTIABLE, INPUTS, SETTINGS, TENSORS
-
-# Settings that only calls without a gradient have.
-SERVING_SETTINGS = {"state_limit": "float", "padding_slot": "int"}
+from deltarule._options import DIFFERENTIABLE, INPUTS, SCALARS, SETTINGS, TENSORS
 
 
-def _optional(types: dict[str, str]) -> str:
+def _optional(types: Mapping[str, str]) -> str:
     return ", ".join(f"{kind}? {name}=None" for name, kind in types.items())
 
 
@@ -101,7 +98,7 @@ backward.register_autograd(_refuse_second_derivative)
     "deltarule::forward_into",
     mutates_args=("written",),
     schema="(Tensor[] read, Tensor(a!)[] written, str names, *, "
-    f"{_optional(SETTINGS | SERVING_SETTINGS)}) -> ()",
+    f"{_optional(SCALARS)}) -> ()",
 )
 def forward_into(read: list[Tensor], written: list[Tensor], names: str, **settings: Any) -> None:
     """Any call without a gradient. `names` has a word for each tensor: its keywords, with "="."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from deltarule import _autograd, _eager, _gradients
-from deltarule._gradients import DIFFERENTIABLE, INPUTS, TENSORS
+from deltarule._options import DIFFERENTIABLE, INPUTS, TENSORS
 from deltarule._relay import relay
 
 if TYPE_CHECKING:

@@ -6,9 +6,11 @@
 #include "api/boundary.hpp"
 #include "api/checks.hpp"
 #include "api/gpu_call.hpp"
+#include "api/screen.hpp"
 #include "cpu/backward.hpp"
 #include "cuda/backward/launch.hpp"
 #include "plan/backward.hpp"
+#include "plan/forward.hpp"
 #include "reference/backward.hpp"
 
 namespace deltarule::detail {
@@ -158,8 +160,9 @@ Status choose_kernel(BackwardCall& call) {
     backward::Plan plan;
     DELTARULE_TRY(select_chip(call.context, call.chip));
     DELTARULE_TRY(backward::make_plan(call.problem, call.gradients, call.chip, isa, nullptr, plan));
-    call.workspace_bytes = plan.workspace_bytes;
-    call.plan.workspace_bytes = padded_workspace(plan.workspace_bytes);
+    call.workspace_bytes =
+        (call.problem.has_indices() ? screen_bytes(call.problem) : 0) + plan.workspace_bytes;
+    call.plan.workspace_bytes = padded_workspace(call.workspace_bytes);
     call.plan.kernel = backward::kernel_name(plan);
   } else if (by_reference) {
     call.plan.kernel = "reference";
@@ -186,16 +189,20 @@ Status run(const BackwardCall& call) {
     return {};
   }
   if (call.context.device == DELTARULE_CUDA) {
-    return run_on_gpu(
-        call.context, call.chip, call.workspace_bytes, call.regions, [&](const auto& queue) {
-          return gpu::launch_backward(call.problem, call.gradients,
-                                      static_cast<deltarule_isa>(call.context.isa), queue);
-        });
+    return run_on_gpu(call.problem, call.context, call.chip, call.workspace_bytes, call.regions,
+                      [&](const Problem& watched, const auto& queue) {
+                        return gpu::launch_backward(watched, call.gradients,
+                                                    static_cast<deltarule_isa>(call.context.isa),
+                                                    queue);
+                      });
   }
-  if (call.plan.algorithm == DELTARULE_ALGORITHM_REFERENCE) {
-    return reference::backward(call.problem, call.gradients);
-  }
-  return cpu::backward(call.problem, call.gradients, call.cpu, call.context);
+  const HostScreen screen(call.problem);
+  DELTARULE_TRY(screen.check());
+  DELTARULE_TRY(call.plan.algorithm == DELTARULE_ALGORITHM_REFERENCE
+                    ? reference::backward(screen.problem(), call.gradients)
+                    : cpu::backward(screen.problem(), call.gradients, call.cpu, call.context));
+  screen.fill_gradients(call.gradients);
+  return {};
 }
 
 }  // namespace

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <cmath>
 #include <string>
+#include <utility>
 
 #include "api/boundary.hpp"
 #include "api/checks.hpp"
-#include "api/serving.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -17,13 +17,6 @@ Status refuse_with(const char* name, bool given, const char* other) {
     return {DELTARULE_UNSUPPORTED, std::string(name) + ": not supported with " + other};
   }
   return {};
-}
-
-bool same_pool(const StateView& first, const StateView& second) {
-  return first.present() && first.data == second.data && first.dtype == second.dtype &&
-         first.slots == second.slots && first.slot_stride == second.slot_stride &&
-         first.head_stride == second.head_stride && first.key_stride == second.key_stride &&
-         first.value_stride == second.value_stride;
 }
 
 Status check_room(const char* name, const char* what, int64_t room, const Problem& problem) {
@@ -44,42 +37,78 @@ Status check_parents(const deltarule_tensor& parents, Problem& problem, Regions&
   return check_room(kName, "D", parents.shape[1], problem);
 }
 
-Status check_logged(const deltarule_drafts& drafts, Problem& problem, Regions& regions) {
-  constexpr const char* kName = "log";
-  const bool verifies = drafts.log_mode == DELTARULE_LOG_VERIFY;
-  DELTARULE_TRY(check_needs(kName, true, "initial_state and final_state to be one pool",
-                            same_pool(problem.initial_state, problem.final_state)));
-  DELTARULE_TRY(refuse_with("write_slots", problem.write_slots.present(), kName));
-  DELTARULE_TRY(refuse_with("token_states", problem.token_states.present(), kName));
-  DELTARULE_TRY(
-      refuse_with("parents", present(drafts.parents) && !verifies, "the decode mode of log"));
-  DELTARULE_TRY(
-      check_log(kName, drafts.log, verifies ? LogUse::kVerify : LogUse::kDecode, problem, regions));
-  return check_room(kName, "a capacity", problem.serving.log.capacity, problem);
+// What makes a call's tokens unfit for its log, or null.
+const char* obstacle_to_logging(const deltarule_args& args, const Problem& problem) {
+  const LogView& log = problem.serving.log;
+  const std::pair<const char*, bool> obstacles[] = {
+      {"states that are not updated in place", !log.covers(kInitial) || !log.covers(kFinal)},
+      {"write_slots", problem.write_slots.present()},
+      {"token_states", problem.token_states.present()},
+      {"checkpoints", problem.checkpoints.present()},
+      {"state_limit", problem.state_limit > 0},
+      {"that algorithm", args.algorithm > DELTARULE_ALGORITHM_RECURRENT},
+      {"more tokens than the log's capacity",
+       !problem.cu_seqlens.present() && problem.tokens > log.capacity}};
+  const auto* found = std::ranges::find(obstacles, true, &std::pair<const char*, bool>::second);
+  return found == std::end(obstacles) ? nullptr : found->first;
 }
 
-Status check_drafts(const deltarule_drafts& drafts, Problem& problem, Regions& regions) {
-  DELTARULE_TRY(check_choice("log_mode", drafts.log_mode, DELTARULE_LOG_DECODE));
+Status check_logged(const deltarule_args& args, const deltarule_drafts& drafts, Problem& problem,
+                    Regions& regions) {
+  const deltarule_tensor* pool = &drafts.log_pool;
+  for (const deltarule_tensor* state :
+       {&args.initial_state, &args.final_state, &args.token_states, &args.checkpoints}) {
+    pool = present(*pool) ? pool : state;
+  }
+  DELTARULE_TRY(check_needs("log", true, "a pool of states", present(*pool)));
+  DELTARULE_TRY(check_pool("log_pool", *pool, kStateTypes, {"slots"}, problem));
+  regions.add("log_pool", *pool, Access::kWritePool);
+  DELTARULE_TRY(check_log(drafts.log, state_view(*pool, problem.state_layout), problem, regions));
+  LogView& log = problem.serving.log;
+  const char* obstacle = obstacle_to_logging(args, problem);
+  log.holds_drafts = drafts.log_mode == DELTARULE_LOG_VERIFY;
+  log.only_flushes = drafts.log_mode == DELTARULE_LOG_FLUSH || obstacle != nullptr;
+  if (!present(drafts.parents) || drafts.log_mode == DELTARULE_LOG_FLUSH) {
+    return {};
+  }
+  DELTARULE_TRY(refuse_with("parents", !log.holds_drafts, "the decode mode of log"));
+  return obstacle == nullptr
+             ? Status{}
+             : invalid("log", "a call whose tree it can take", std::string("one with ") + obstacle);
+}
+
+Status check_drafts(const deltarule_args& args, const deltarule_drafts& drafts, Problem& problem,
+                    Regions& regions) {
+  Serving& serving = problem.serving;
+  const bool has_log = present(drafts.log);
+  DELTARULE_TRY(check_choice("log_mode", drafts.log_mode, DELTARULE_LOG_FLUSH));
+  DELTARULE_TRY(check_needs("log_mode", drafts.log_mode != DELTARULE_LOG_VERIFY, "log", has_log));
+  DELTARULE_TRY(check_needs("log_pool", present(drafts.log_pool), "log", has_log));
   if (present(drafts.parents)) {
     DELTARULE_TRY(check_parents(drafts.parents, problem, regions));
   }
   if (present(drafts.accepted)) {
     DELTARULE_TRY(
         check_tensor("accepted", drafts.accepted, kIndexTypes, {{"N", problem.sequences}}));
-    problem.serving.accepted = index_view(drafts.accepted);
+    DELTARULE_TRY(check_needs("accepted", true, "log or token_states",
+                              has_log || problem.token_states.present()));
+    serving.accepted = index_view(drafts.accepted);
+    // With a log as well, `initial_state` says whose drafts the count is of.
+    serving.resumes_token_state =
+        problem.token_states.present() && !(has_log && problem.initial_state.present());
     regions.add("accepted", drafts.accepted, Access::kRead);
   }
-  if (present(drafts.log)) {
-    DELTARULE_TRY(check_logged(drafts, problem, regions));
-  } else if (present(drafts.accepted)) {
-    DELTARULE_TRY(
-        check_needs("accepted", true, "log or token_states", problem.token_states.present()));
-    DELTARULE_TRY(refuse_with("initial_state", problem.initial_state.present(),
-                              "accepted and token_states, which say where to start"));
+  DELTARULE_TRY(refuse_with("initial_state",
+                            serving.resumes_token_state && problem.initial_state.present(),
+                            "accepted and token_states, which say where to start"));
+  if (has_log) {
+    DELTARULE_TRY(check_logged(args, drafts, problem, regions));
   }
-  const bool has_drafts = problem.serving.has_drafts();
-  DELTARULE_TRY(refuse_with("checkpoints", has_drafts && problem.checkpoints.present(), "drafts"));
-  return refuse_with("state_limit", has_drafts && problem.state_limit > 0, "drafts");
+  const bool verifies = serving.parents.present() || serving.resumes_token_state;
+  DELTARULE_TRY(refuse_with("checkpoints", verifies && problem.checkpoints.present(), "drafts"));
+  DELTARULE_TRY(refuse_with("state_limit", verifies && problem.state_limit > 0, "drafts"));
+  return refuse_with("algorithm", verifies && args.algorithm > DELTARULE_ALGORITHM_RECURRENT,
+                     "drafts; expected auto or recurrent");
 }
 
 // The axes of a checked tensor, from `channel_axis` on.
@@ -117,7 +146,7 @@ Status check_conv_state(const deltarule_tensor& state, Problem& problem, Regions
   DELTARULE_TRY(refuse_with("token_states", problem.token_states.present(), kName));
   const LogView& log = problem.serving.log;
   DELTARULE_TRY(
-      refuse_with("log", log.present() && log.use == LogUse::kVerify, "conv_state in verify mode"));
+      refuse_with("log", log.takes_tokens() && log.holds_drafts, "conv_state in verify mode"));
   convolution.state = channel_view(state, 1);
   regions.add(kName, state, problem.final_state.present() ? Access::kWrite : Access::kRead);
   return {};
@@ -154,6 +183,8 @@ Status check_norm(const deltarule_layer& layer, Problem& problem, Regions& regio
   constexpr const char* kName = "norm_gate";
   DELTARULE_TRY(check_choice("norm_activation", layer.norm_activation, DELTARULE_NORM_SIGMOID));
   if (!present(layer.norm_gate)) {
+    DELTARULE_TRY(check_needs("norm_activation", layer.norm_activation != 0, kName, false));
+    DELTARULE_TRY(check_needs("norm_epsilon", layer.norm_epsilon != 0, kName, false));
     return check_needs("norm_weight", present(layer.norm_weight), kName, false);
   }
   const Axis values{"V", problem.value_dim};
@@ -180,47 +211,52 @@ Status check_norm(const deltarule_layer& layer, Problem& problem, Regions& regio
 
 }  // namespace
 
-Status check_log(const char* name, const deltarule_tensor& log, LogUse use, Problem& problem,
+Status check_log(const deltarule_tensor& log, const StateView& pool, Problem& problem,
                  Regions& regions) {
-  DELTARULE_TRY(
-      check_rows(name, log, only(DELTARULE_F32),
-                 {{"slots", problem.final_state.slots}, {"HV", problem.value_heads}, {"floats"}}));
+  constexpr const char* kName = "log";
+  DELTARULE_TRY(check_rows(kName, log, only(DELTARULE_F32),
+                           {{"slots", pool.slots}, {"HV", problem.value_heads}, {"floats"}}));
   const int32_t entry_floats = log_entry_floats(problem.key_dim, problem.value_dim);
   const int64_t capacity = (log.shape[2] - kLogHeaderFloats) / entry_floats;
   if (capacity < 1 || capacity > DELTARULE_MAX_DRAFTS ||
       log.shape[2] != kLogHeaderFloats + capacity * entry_floats) {
-    return invalid(name, "a last axis from deltarule_log_floats() for this K and V", log.shape[2]);
+    return invalid(kName, "a last axis from deltarule_log_floats() for this K and V", log.shape[2]);
   }
-  const LogView view{static_cast<float*>(log.data),
-                     stride_of(log, 0),
-                     stride_of(log, 1),
-                     entry_floats,
-                     static_cast<int32_t>(capacity),
-                     use};
+  LogView view{static_cast<float*>(log.data), stride_of(log, 0), stride_of(log, 1), entry_floats,
+               static_cast<int32_t>(capacity)};
+  const auto states = states_by_role(problem);
+  for (int role = 0; role < kStateRoles; ++role) {
+    if (states[role]->present() && states[role]->data == pool.data) {
+      view.roles |= 1U << role;
+      if (states[role]->slots > pool.slots) {
+        return invalid(kName, "a row for each of the pool's slots", pool.slots);
+      }
+    }
+  }
   if (reinterpret_cast<uintptr_t>(log.data) % alignof(LogHeader) != 0 ||
       (view.slot_stride | view.head_stride) % 4 != 0) {
-    return invalid(name, "rows aligned to 16 bytes", "an unaligned pointer or stride");
+    return invalid(kName, "rows aligned to 16 bytes", "an unaligned pointer or stride");
   }
   problem.serving.log = view;
-  regions.add(name, log, Access::kWrite);
+  regions.add(kName, log, Access::kWrite);
   return {};
 }
 
-Status check_serving(const deltarule_args& args, ServingCall& call, Problem& problem,
+Status check_serving(const deltarule_args& args, ServingArgs& copies, Problem& problem,
                      Regions& regions) {
   if (args.drafts != nullptr) {
-    DELTARULE_TRY(read_struct("drafts", args.drafts, sizeof(deltarule_drafts), call.drafts));
-    DELTARULE_TRY(check_drafts(call.drafts, problem, regions));
+    DELTARULE_TRY(
+        read_struct("drafts", args.drafts, offsetof(deltarule_drafts, log_pool), copies.drafts));
+    DELTARULE_TRY(check_drafts(args, copies.drafts, problem, regions));
   }
   if (args.layer != nullptr) {
-    DELTARULE_TRY(read_struct("layer", args.layer, sizeof(deltarule_layer), call.layer));
-    DELTARULE_TRY(check_convolution(call.layer, problem, regions));
-    DELTARULE_TRY(check_norm(call.layer, problem, regions));
+    DELTARULE_TRY(read_struct("layer", args.layer, sizeof(deltarule_layer), copies.layer));
+    DELTARULE_TRY(check_convolution(copies.layer, problem, regions));
+    DELTARULE_TRY(check_norm(copies.layer, problem, regions));
   }
-  problem.has_serving = problem.serving.has_drafts() || problem.serving.has_layer();
   return refuse_with("algorithm",
-                     problem.has_serving && args.algorithm == DELTARULE_ALGORITHM_REFERENCE,
-                     "drafts or layer; expected auto, recurrent or chunked, got reference");
+                     problem.serving.has_layer() && args.algorithm == DELTARULE_ALGORITHM_REFERENCE,
+                     "layer; expected auto, recurrent or chunked, got reference");
 }
 
 }  // namespace deltarule::detail

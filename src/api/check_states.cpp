@@ -1,4 +1,5 @@
 // Checks of the states, and of the indices into their pools.
+#include <algorithm>
 #include <utility>
 
 #include "api/checks.hpp"
@@ -18,11 +19,16 @@ Axis slot_axis(const Problem& problem, bool indexed) {
   return indexed ? Axis{"slots"} : Axis{"N", problem.sequences};
 }
 
+Status check_slot_count(const char* name, const deltarule_tensor& pool) {
+  return pool.shape[0] > kMaxCount ? invalid(name, "fewer than 2^31 slots", pool.shape[0])
+                                   : Status{};
+}
+
 Status check_indices(const char* name, const deltarule_tensor& tensor, TypeSet types,
                      std::initializer_list<Axis> axes, IndexView& view, Regions& regions) {
   DELTARULE_TRY(check_tensor(name, tensor, types, axes));
-  if (tensor.rank == 2 && tensor.shape[1] > kMaxCount) {
-    return invalid(name, "fewer than 2^31 columns", tensor.shape[1]);
+  if (tensor.rank == 2 && tensor.shape[1] > kMaxCount / 4 / std::max<int64_t>(tensor.shape[0], 1)) {
+    return invalid(name, "fewer than 2^29 entries", "rows of " + std::to_string(tensor.shape[1]));
   }
   view = index_view(tensor);
   regions.add(name, tensor, Access::kRead);
@@ -88,6 +94,7 @@ Status check_token_states(const deltarule_args& args, Problem& problem, Regions&
     DELTARULE_TRY(check_rows(
         "token_states", states, types,
         {slot_axis(problem, present(slots)), {"D"}, {"HV", problem.value_heads}, rows, columns}));
+    DELTARULE_TRY(check_slot_count("token_states", states));
     problem.token_state_count = states.shape[1];
     problem.token_state_stride = stride_of(states, 1);
   }
@@ -123,7 +130,9 @@ Status check_checkpoints(const deltarule_args& args, Problem& problem, Regions& 
 Status check_pool(const char* name, const deltarule_tensor& tensor, TypeSet types, Axis slots,
                   const Problem& problem) {
   const auto [rows, columns] = matrix_axes(problem);
-  return check_rows(name, tensor, types, {slots, {"HV", problem.value_heads}, rows, columns});
+  DELTARULE_TRY(
+      check_rows(name, tensor, types, {slots, {"HV", problem.value_heads}, rows, columns}));
+  return check_slot_count(name, tensor);
 }
 
 Status check_states(const deltarule_args& args, Problem& problem, Regions& regions) {

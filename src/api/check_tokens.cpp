@@ -39,11 +39,25 @@ Status check_choices(const deltarule_args& args, Problem& problem) {
   problem.l2_norm = has(args, DELTARULE_L2_NORM_QK);
   problem.invariant = has(args, DELTARULE_INVARIANT);
   problem.padding_slot = has(args, DELTARULE_HAS_PADDING_SLOT) ? args.padding_slot : -1;
-  problem.has_serving = args.drafts != nullptr || args.layer != nullptr;
   return {};
 }
 
+// A number that was set, and that the call would not use.
+Status refuse_unused_numbers(const deltarule_args& args) {
+  DELTARULE_TRY(
+      check_needs("scale", args.scale != 0, "DELTARULE_HAS_SCALE", has(args, DELTARULE_HAS_SCALE)));
+  DELTARULE_TRY(check_needs("gate_cap", args.gate_cap != 0, "DELTARULE_HAS_GATE_CAP",
+                            has(args, DELTARULE_HAS_GATE_CAP)));
+  DELTARULE_TRY(check_needs("state_limit", args.state_limit != 0, "DELTARULE_HAS_STATE_LIMIT",
+                            has(args, DELTARULE_HAS_STATE_LIMIT)));
+  DELTARULE_TRY(check_needs("padding_slot", args.padding_slot > 0, "DELTARULE_HAS_PADDING_SLOT",
+                            has(args, DELTARULE_HAS_PADDING_SLOT)));
+  return check_needs("gate_lower_bound", args.gate_lower_bound != 0, "the bounded gate_activation",
+                     args.gate_activation == DELTARULE_GATE_BOUNDED);
+}
+
 Status check_numbers(const deltarule_args& args, Problem& problem) {
+  DELTARULE_TRY(refuse_unused_numbers(args));
   problem.scale = has(args, DELTARULE_HAS_SCALE) ? args.scale : 1 / std::sqrt(problem.key_dim);
   DELTARULE_TRY(
       check_number("scale", problem.scale, "a finite number", std::isfinite(problem.scale)));
@@ -100,6 +114,7 @@ Status check_qkv(const deltarule_args& args, Problem& problem) {
   if (value_heads != 0 && (qk_heads == 0 || value_heads % qk_heads != 0)) {
     return invalid("v", "a multiple of q's " + std::to_string(qk_heads) + " heads", value_heads);
   }
+  DELTARULE_TRY(check_sequences("q", batch.size));
   problem.batch = problem.sequences = batch.size;
   problem.tokens = tokens.size;
   problem.qk_heads = static_cast<int32_t>(qk_heads);
@@ -186,6 +201,7 @@ Status check_packing(const deltarule_args& args, Problem& problem) {
     return invalid("q", "B=1 with cu_seqlens", problem.batch);
   }
   problem.sequences = args.cu_seqlens.shape[0] - 1;
+  DELTARULE_TRY(check_sequences("cu_seqlens", problem.sequences));
   problem.cu_seqlens = index_view(args.cu_seqlens);
   return check_count("cu_seqlens", "N x HV", problem.sequences, problem.value_heads);
 }

@@ -2,9 +2,12 @@
 // has checked to `regions`, and relies on the steps before it.
 #pragma once
 
+#include <array>
+
 #include "api/regions.hpp"
 #include "api/tensor_checks.hpp"
 #include "core/problem.hpp"
+#include "deltarule/serving.h"
 
 namespace deltarule::detail {
 
@@ -15,6 +18,22 @@ Status check_results(const deltarule_args& args, Problem& problem, Regions& regi
 Status check_faults(const deltarule_args& args, Problem& problem, Regions& regions);
 // Every state, and the indices into their pools.
 Status check_states(const deltarule_args& args, Problem& problem, Regions& regions);
+
+// Copies of the caller's structs, which the regions point into.
+struct ServingArgs {
+  deltarule_drafts drafts;
+  deltarule_layer layer;
+};
+
+// The drafts and the layer.
+Status check_serving(const deltarule_args& args, ServingArgs& copies, Problem& problem,
+                     Regions& regions);
+// The log of `pool`.
+Status check_log(const deltarule_tensor& log, const StateView& pool, Problem& problem,
+                 Regions& regions);
+// Fills `problem.pools`, after every check.
+void relate_pools(Problem& problem);
+std::array<const StateView*, kStateRoles> states_by_role(const Problem& problem);
 
 // `types`, or any float type if the call is for the reference.
 inline TypeSet allowed_types(const deltarule_args& args, TypeSet types) {

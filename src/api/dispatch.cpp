@@ -1,28 +1,74 @@
 #include "api/dispatch.hpp"
 
+#include <memory>
+
 #include "api/gpu_call.hpp"
+#include "api/screen.hpp"
+#include "core/stages.hpp"
+#include "cpu/serving/backend.hpp"
+#include "plan/serving.hpp"
 #include "reference/forward.hpp"
 
 namespace deltarule::detail {
+namespace {
+
+Status run_recurrence_on_cpu(const Problem& problem, const Route& route,
+                             const deltarule_context& context) {
+  const Serving& serving = problem.serving;
+  const Problem rest = longer_than(problem, serving.log.takes_tokens() ? serving.log.capacity : -1);
+  if (serving.log.only_flushes || may_outgrow_log(problem)) {
+    cpu::flush_log(rest, route.cpu.isa, context);
+  }
+  if (serving.logs_or_branches() || serving.resumes_token_state) {
+    cpu::run_drafts(problem, route.cpu.isa, context);
+    if (!may_outgrow_log(problem)) {
+      return {};
+    }
+  }
+  return route.plan.algorithm == DELTARULE_ALGORITHM_REFERENCE
+             ? reference::forward(rest, context)
+             : cpu::forward(rest, route.cpu, context);
+}
+
+Status run_stages_on_cpu(const Problem& problem, const Route& route,
+                         const deltarule_context& context) {
+  if (!problem.serving.has_layer()) {
+    return run_recurrence_on_cpu(problem, route, context);
+  }
+  // As in the fused GPU kernel. Rounding would show wherever a token's q . k nearly cancels.
+  const int32_t dtype = has_short_layer(problem) ? DELTARULE_F32 : problem.q.dtype;
+  const auto convolved =
+      std::make_unique_for_overwrite<std::byte[]>(convolved_bytes(problem, dtype));
+  if (problem.serving.convolution.present()) {
+    cpu::run_convolution(problem, convolved.get(), dtype, route.cpu.isa, context);
+  }
+  DELTARULE_TRY(
+      run_recurrence_on_cpu(without_layer(problem, convolved.get(), dtype), route, context));
+  if (problem.serving.norm.present()) {
+    cpu::run_gated_norm(problem, route.cpu.isa, context);
+  }
+  return {};
+}
+
+}  // namespace
 
 Status choose_route(const Problem& problem, deltarule_algorithm algorithm,
                     const deltarule_context& context, Route& route) {
   const auto isa = static_cast<deltarule_isa>(context.isa);
+  const bool by_reference = algorithm == DELTARULE_ALGORITHM_REFERENCE;
   if (context.device == DELTARULE_CUDA) {
     DELTARULE_TRY(select_chip(context, route.chip));
-    DELTARULE_TRY(plan_cuda(problem, route.chip, algorithm, isa, route.cuda));
-    const bool steps = route.cuda.kernel == CudaKernel::kStep;
-    route.plan.algorithm = steps ? DELTARULE_ALGORITHM_RECURRENT : DELTARULE_ALGORITHM_CHUNKED;
+    DELTARULE_TRY(plan_forward(problem, route.chip, algorithm, isa, route.cuda));
+    route.plan.algorithm =
+        is_chunked(route.cuda) ? DELTARULE_ALGORITHM_CHUNKED : DELTARULE_ALGORITHM_RECURRENT;
     route.plan.workspace_bytes = padded_workspace(route.cuda.workspace_bytes);
     route.plan.kernel = kernel_name(route.cuda);
-  } else if (algorithm == DELTARULE_ALGORITHM_REFERENCE) {
-    route.plan.algorithm = algorithm;
-    route.plan.kernel = "reference";
-  } else {
-    DELTARULE_TRY(cpu::choose(problem, algorithm, isa, route.cpu));
-    route.plan.algorithm = route.cpu.algorithm;
-    route.plan.kernel = route.cpu.name;
+    return {};
   }
+  DELTARULE_TRY(
+      cpu::choose(problem, by_reference ? DELTARULE_ALGORITHM_AUTO : algorithm, isa, route.cpu));
+  route.plan.algorithm = by_reference ? algorithm : route.cpu.algorithm;
+  route.plan.kernel = by_reference ? "reference" : route.cpu.name;
   return {};
 }
 
@@ -33,32 +79,17 @@ Status run_route(const Problem& problem, const Route& route, const deltarule_con
   if (problem.value_heads == 0 || (problem.sequences == 0 && !has_rows)) {
     return {};
   }
-  if (context.device == DELTARULE_CPU) {
-    return run_on_cpu(problem, route, context);
+  if (context.device == DELTARULE_CUDA) {
+    return run_on_gpu(problem, context, route.chip, route.cuda.workspace_bytes, regions,
+                      [&](const Problem& watched, const auto& queue) {
+                        return launch_forward(watched, route.cuda, queue);
+                      });
   }
-  return run_on_gpu(context, route.chip, route.cuda.workspace_bytes, regions,
-                    [&](const auto& queue) { return launch_on_gpu(problem, route.cuda, queue); });
+  const HostScreen screen(problem);
+  DELTARULE_TRY(screen.check());
+  DELTARULE_TRY(run_stages_on_cpu(screen.problem(), route, context));
+  screen.fill_results();
+  return {};
 }
-
-Status run_on_cpu(const Problem& problem, const Route& route, const deltarule_context& context) {
-  if (route.plan.algorithm == DELTARULE_ALGORITHM_REFERENCE) {
-    return reference::forward(problem, context);
-  }
-  return cpu::forward(problem, route.cpu, context);
-}
-
-#if DELTARULE_WITH_CUDA
-Status launch_on_gpu(const Problem& problem, const CudaPlan& plan, const gpu::Queue& queue) {
-  if (plan.kernel == CudaKernel::kStep) {
-    return gpu::launch_step(problem, queue);
-  }
-  Problem prompts = problem;
-  prompts.stepped_length = plan.stepped_length;
-  DELTARULE_TRY(plan.kernel == CudaKernel::kSm90Chunked
-                    ? gpu::launch_sm90(prompts, plan.sm90, queue)
-                    : gpu::launch_sm80(prompts, plan.sm80, queue));
-  return plan.stepped_length < 0 ? Status{} : gpu::launch_step(problem, queue, plan.stepped_length);
-}
-#endif
 
 }  // namespace deltarule::detail

@@ -1,9 +1,9 @@
-// Chooses the kernel for a checked problem, and runs it.
+// Chooses the kernels for a checked forward problem, and runs them.
 #pragma once
 
 #include "api/regions.hpp"
 #include "cpu/backend.hpp"
-#include "cuda/backend.hpp"
+#include "plan/forward.hpp"
 
 namespace deltarule::detail {
 
@@ -11,7 +11,7 @@ struct Route {
   deltarule_plan plan{};  // as the caller sees it
   cpu::Choice cpu;
   Chip chip;
-  CudaPlan cuda;
+  ForwardPlan cuda;
 };
 
 Status choose_route(const Problem& problem, deltarule_algorithm algorithm,
@@ -20,9 +20,5 @@ Status choose_route(const Problem& problem, deltarule_algorithm algorithm,
 // Checks the pointers and the workspace, then runs on the context's device.
 Status run_route(const Problem& problem, const Route& route, const deltarule_context& context,
                  const Regions& regions);
-
-// The last steps of run_route, for callers that put other kernels around them.
-Status run_on_cpu(const Problem& problem, const Route& route, const deltarule_context& context);
-Status launch_on_gpu(const Problem& problem, const CudaPlan& plan, const gpu::Queue& queue);
 
 }  // namespace deltarule::detail

@@ -2,32 +2,29 @@
 #include "api/forward.hpp"
 
 #include "api/boundary.hpp"
-#include "api/checks.hpp"
+#include "api/screen.hpp"
 
 namespace deltarule::detail {
 
-Status ForwardCall::prepare(const deltarule_args* given_args,
-                            const deltarule_context* given_context) {
+Status ForwardCall::check(const deltarule_args* given_args) {
   DELTARULE_TRY(read_args(given_args, args));
-  DELTARULE_TRY(read_context(given_context, context));
   DELTARULE_TRY(check_tokens(args, problem, regions));
   DELTARULE_TRY(check_results(args, problem, regions));
   DELTARULE_TRY(check_states(args, problem, regions));
-  if (problem.has_serving) {
-    DELTARULE_TRY(check_serving(args, serving, problem, regions));
-  }
+  DELTARULE_TRY(check_serving(args, serving, problem, regions));
   DELTARULE_TRY(regions.check_overlap());
-  const auto algorithm = static_cast<deltarule_algorithm>(args.algorithm);
-  if (problem.has_serving) {
-    return choose_serving_route(problem, algorithm, context, serving, route.plan);
-  }
-  return choose_route(problem, algorithm, context, route);
+  relate_pools(problem);
+  return {};
 }
 
-Status ForwardCall::run() const {
-  return problem.has_serving ? run_serving(problem, serving, context, regions)
-                             : run_route(problem, route, context, regions);
+Status ForwardCall::prepare(const deltarule_args* given_args,
+                            const deltarule_context* given_context) {
+  DELTARULE_TRY(check(given_args));
+  DELTARULE_TRY(read_context(given_context, context));
+  return choose_route(problem, static_cast<deltarule_algorithm>(args.algorithm), context, route);
 }
+
+Status ForwardCall::run() const { return run_route(problem, route, context, regions); }
 
 }  // namespace deltarule::detail
 
@@ -47,5 +44,14 @@ deltarule_status deltarule_forward(const deltarule_args* args, const deltarule_c
     detail::ForwardCall call;
     DELTARULE_TRY(call.prepare(args, context));
     return call.run();
+  });
+}
+
+deltarule_status deltarule_check_indices(const deltarule_args* args) {
+  return detail::at_boundary([&] {
+    detail::ForwardCall call;
+    DELTARULE_TRY(call.check(args));
+    DELTARULE_TRY(call.regions.check_not_null(/*only_indices=*/true));
+    return detail::HostScreen(call.problem, /*reads_log=*/false).check();
   });
 }

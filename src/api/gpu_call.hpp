@@ -3,8 +3,10 @@
 
 #include <cstddef>
 
+#include "api/fault_messages.hpp"
 #include "api/regions.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/runtime/alarm.hpp"
 #include "cuda/runtime/device.hpp"
 
 namespace deltarule::detail {
@@ -21,11 +23,12 @@ constexpr size_t padded_workspace(size_t aligned_bytes) {
 Status check_workspace(const deltarule_context& context, size_t aligned_bytes,
                        const Regions& regions);
 
-// Checks the workspace and where each pointer lies, then calls `launch(queue)` with the device
-// current. Pass a generic lambda, so that a build without CUDA never refers to the kernels.
+// Checks the workspace, where each pointer lies and the device's alarm. Then calls
+// `launch(problem, queue)` with the device current. Pass a generic lambda, so that a build without
+// CUDA never refers to the kernels.
 template <typename Launch>
-Status run_on_gpu(const deltarule_context& context, const Chip& chip, size_t aligned_bytes,
-                  const Regions& regions, const Launch& launch) {
+Status run_on_gpu(Problem problem, const deltarule_context& context, const Chip& chip,
+                  size_t aligned_bytes, const Regions& regions, const Launch& launch) {
   DELTARULE_TRY(check_workspace(context, aligned_bytes, regions));
   if constexpr (gpu::kHasCuda) {
     gpu::DeviceScope scope;
@@ -41,7 +44,12 @@ Status run_on_gpu(const deltarule_context& context, const Chip& chip, size_t ali
       const size_t skipped = -reinterpret_cast<uintptr_t>(context.workspace) % kWorkspaceAlignment;
       queue.workspace = static_cast<std::byte*>(context.workspace) + skipped;
     }
-    return launch(queue);
+    problem.alarm = gpu::alarm_of(context.device_index);
+    if (const Alarm alarm = problem.alarm != nullptr ? gpu::take_alarm(*problem.alarm) : Alarm{};
+        alarm.faults != 0) {
+      return describe_alarm(alarm);
+    }
+    return launch(problem, queue);
   } else {
     Chip none;
     return select_chip(context, none);

@@ -1,4 +1,4 @@
-// What this build is, and what it can run.
+// What this build is, what it can run, and what it watches.
 #include "api/boundary.hpp"
 #include "api/gpu_call.hpp"
 #include "cpu/backend.hpp"
@@ -23,6 +23,20 @@ bool supports(const deltarule_context& asked) {
          (context.isa != DELTARULE_ISA_SM90 || chip.capability == 90);
 }
 
+Status watch_faults(int32_t device_index) {
+  deltarule_context context{};
+  context.device = DELTARULE_CUDA;
+  context.device_index = device_index;
+  Chip chip;
+  DELTARULE_TRY(select_chip(context, chip));
+  if constexpr (gpu::kHasCuda) {
+    gpu::DeviceScope scope;
+    DELTARULE_TRY(scope.enter(device_index));
+    DELTARULE_TRY(gpu::watch_device(device_index));
+  }
+  return {};
+}
+
 }  // namespace
 }  // namespace deltarule::detail
 
@@ -43,4 +57,9 @@ int32_t deltarule_supports(int32_t device, int32_t device_index, int32_t isa) {
     return deltarule::detail::Status{};
   });
   return supported ? 1 : 0;
+}
+
+deltarule_status deltarule_watch_faults(int32_t device_index) {
+  return deltarule::detail::at_boundary(
+      [&] { return deltarule::detail::watch_faults(device_index); });
 }

@@ -1,9 +1,14 @@
-// The log's entry points. A flush is a call with that log and no tokens.
+// The log's entry points. A flush is the first stage of a call that has no tokens.
+#include <algorithm>
 #include <string>
 
 #include "api/boundary.hpp"
 #include "api/checks.hpp"
-#include "api/serving.hpp"
+#include "api/gpu_call.hpp"
+#include "api/screen.hpp"
+#include "cpu/backend.hpp"
+#include "cpu/serving/backend.hpp"
+#include "cuda/decode/backend.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -23,20 +28,28 @@ Status check_flushed_pool(const deltarule_flush_args& args, Problem& problem, Re
       return invalid("state", "K and V from 1 to " + std::to_string(DELTARULE_MAX_HEAD_DIM), size);
     }
   }
-  if (state.shape[1] > kMaxCount) {
-    return invalid("state", "HV below 2^31", state.shape[1]);
+  if (const int64_t most = std::max(state.shape[0], state.shape[1]); most > kMaxCount) {
+    return invalid("state", "slots and HV below 2^31", most);
   }
   problem.qk_heads = problem.value_heads = static_cast<int32_t>(state.shape[1]);
   problem.key_dim = static_cast<int32_t>(state.shape[keys_first ? 2 : 3]);
   problem.value_dim = static_cast<int32_t>(state.shape[keys_first ? 3 : 2]);
   problem.initial_state = problem.final_state = state_view(state, problem.state_layout);
   regions.add("state", state, Access::kWrite);
-  return check_log("log", args.log, LogUse::kFlush, problem, regions);
+  DELTARULE_TRY(check_log(args.log, problem.final_state, problem, regions));
+  problem.serving.log.only_flushes = true;
+  problem.serving.log.follows_layout = problem.key_dim == problem.value_dim;
+  return {};
 }
 
 Status check_flushed_slots(const deltarule_flush_args& args, Problem& problem, Regions& regions) {
   if ((args.flags & ~uint32_t{DELTARULE_HAS_PADDING_SLOT}) != 0) {
     return invalid("flags", "0 or DELTARULE_HAS_PADDING_SLOT", args.flags);
+  }
+  DELTARULE_TRY(check_needs("padding_slot", args.padding_slot > 0, "DELTARULE_HAS_PADDING_SLOT",
+                            args.flags != 0));
+  if (args.reserved != 0) {
+    return invalid("reserved", "0", args.reserved);
   }
   problem.padding_slot = args.flags != 0 ? args.padding_slot : -1;
   problem.sequences = problem.final_state.slots;
@@ -46,7 +59,8 @@ Status check_flushed_slots(const deltarule_flush_args& args, Problem& problem, R
     problem.read_slots = index_view(args.slots);
     regions.add("slots", args.slots, Access::kRead);
   }
-  if (problem.sequences > kMaxCount || problem.sequences * problem.value_heads > kMaxCount) {
+  DELTARULE_TRY(check_sequences("slots", problem.sequences));
+  if (problem.sequences * problem.value_heads > kMaxCount) {
     return invalid("slots", "N x HV below 2^31", problem.sequences);
   }
   problem.batch = problem.sequences;
@@ -63,23 +77,40 @@ Status check_flushed_slots(const deltarule_flush_args& args, Problem& problem, R
   return {};
 }
 
-Status flush_log(const deltarule_flush_args* given_args, const deltarule_context* given_context) {
+// Stays where it was checked: `regions` points into `args`.
+struct FlushCall {
   deltarule_flush_args args;
-  deltarule_context context;
-  DELTARULE_TRY(read_struct("args", given_args, sizeof args, args));
-  DELTARULE_TRY(read_context(given_context, context));
   Problem problem;
-  problem.has_serving = true;
-  problem.g.per_channel = true;  // as any entry may be
   Regions regions;
-  DELTARULE_TRY(check_flushed_pool(args, problem, regions));
-  DELTARULE_TRY(check_flushed_slots(args, problem, regions));
-  DELTARULE_TRY(regions.check_overlap());
-  ServingCall call;
-  deltarule_plan plan;
-  DELTARULE_TRY(choose_serving_route(problem, DELTARULE_ALGORITHM_AUTO, context, call, plan));
-  return run_serving(problem, call, context, regions);
-}
+
+  Status check(const deltarule_flush_args* given) {
+    DELTARULE_TRY(read_struct("args", given, sizeof args, args));
+    DELTARULE_TRY(check_flushed_pool(args, problem, regions));
+    DELTARULE_TRY(check_flushed_slots(args, problem, regions));
+    DELTARULE_TRY(regions.check_overlap());
+    relate_pools(problem);
+    return regions.check_not_null();
+  }
+
+  Status run(const deltarule_context& context) const {
+    if (context.device == DELTARULE_CUDA) {
+      Chip chip;
+      DELTARULE_TRY(select_chip(context, chip));
+      return run_on_gpu(problem, context, chip, 0, regions,
+                        [](const Problem& watched, const auto& queue) {
+                          return launch_flush(watched, queue);
+                        });
+    }
+    cpu::Choice choice;
+    DELTARULE_TRY(cpu::choose(problem, DELTARULE_ALGORITHM_AUTO,
+                              static_cast<deltarule_isa>(context.isa), choice));
+    const HostScreen screen(problem, /*reads_log=*/problem.value_heads > 0);
+    DELTARULE_TRY(screen.check());
+    cpu::flush_log(screen.problem(), choice.isa, context);
+    screen.fill_results();
+    return {};
+  }
+};
 
 }  // namespace
 }  // namespace deltarule::detail
@@ -97,5 +128,19 @@ int64_t deltarule_log_floats(int32_t key_dim, int32_t value_dim, int32_t capacit
 
 deltarule_status deltarule_flush_log(const deltarule_flush_args* args,
                                      const deltarule_context* context) {
-  return detail::at_boundary([&] { return detail::flush_log(args, context); });
+  return detail::at_boundary([&] {
+    detail::FlushCall call;
+    deltarule_context copy;
+    DELTARULE_TRY(call.check(args));
+    DELTARULE_TRY(detail::read_context(context, copy));
+    return call.run(copy);
+  });
+}
+
+deltarule_status deltarule_check_flush_indices(const deltarule_flush_args* args) {
+  return detail::at_boundary([&] {
+    detail::FlushCall call;
+    DELTARULE_TRY(call.check(args));
+    return detail::HostScreen(call.problem, /*reads_log=*/false).check();
+  });
 }

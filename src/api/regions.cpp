@@ -176,9 +176,10 @@ Status Regions::check_overlap() const {
   return {};
 }
 
-Status Regions::check_not_null() const {
+Status Regions::check_not_null(bool only_indices) const {
   for (const Region& region : all()) {
-    if (region.tensor->data == nullptr || region.end < region.begin) {
+    const bool counts = !only_indices || region.tensor->dtype >= DELTARULE_I32;
+    if (counts && (region.tensor->data == nullptr || region.end < region.begin)) {
       return invalid(region.name, "a pointer to its elements",
                      region.tensor->data == nullptr ? "null" : "one whose span wraps around");
     }

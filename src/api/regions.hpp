@@ -28,7 +28,7 @@ class Regions {
   // Nothing written shares a byte with itself or with another tensor. Interleaved views, such as
   // slices of one buffer, pass. Null pointers are left out, so a call can be planned without them.
   Status check_overlap() const;
-  Status check_not_null() const;
+  Status check_not_null(bool only_indices = false) const;
 
   [[nodiscard]] std::span<const Region> all() const { return {regions_.data(), count_}; }
 

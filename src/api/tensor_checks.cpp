@@ -122,6 +122,13 @@ Status check_needs(const char* name, bool given, const char* requirement, bool m
   return {};
 }
 
+Status check_sequences(const char* name, int64_t count) {
+  if (count > DELTARULE_MAX_SEQUENCES) {
+    return invalid(name, "at most " + std::to_string(DELTARULE_MAX_SEQUENCES) + " sequences", count);
+  }
+  return {};
+}
+
 Status check_choice(const char* name, int32_t value, int32_t last) {
   if (value < 0 || value > last) {
     return invalid(name, "a value from 0 to " + std::to_string(last), value);

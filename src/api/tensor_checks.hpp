@@ -48,6 +48,7 @@ Status check_rows(const char* name, const deltarule_tensor& tensor, TypeSet type
                   std::initializer_list<Axis> axes);
 // Refuses `name` if it is `given` although `requirement` is not met.
 Status check_needs(const char* name, bool given, const char* requirement, bool met);
+Status check_sequences(const char* name, int64_t count);
 // An enumerator from 0 to `last`.
 Status check_choice(const char* name, int32_t value, int32_t last);
 

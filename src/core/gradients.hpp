@@ -33,20 +33,6 @@ struct Gradients {
   }
 };
 
-// Calls body(begin, end) for each run of a packed batch's rows that no sound sequence covers.
-template <typename Body>
-DELTARULE_SHARED void for_rows_between_sequences(const Problem& problem, const Body& body) {
-  int64_t done = 0;
-  for (int64_t index = 0; index < problem.sequences; ++index) {
-    if (const Sequence sequence = resolve_sequence(problem, index); !sequence.skipped) {
-      const int64_t end = sequence.first_row + sequence.length;
-      body(done, sequence.first_row);
-      done = end > done ? end : done;
-    }
-  }
-  body(done, problem.tokens);
-}
-
 // Under this log decay, a gate's own gradient is smaller than the rounding of the terms that cancel
 // in it. It is then exactly zero, so that a huge gate cannot magnify noise into a_log's gradient.
 inline constexpr float kNegligibleLogDecay = -24;

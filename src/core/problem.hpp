@@ -1,10 +1,12 @@
 // The one checked description of a call. Kernels take it by value and trust its shapes; only the
-// contents of index tensors remain to be checked, which core/sequence.hpp does.
+// contents of index tensors remain to be screened, by the rules of core/indices.hpp.
 #pragma once
 
 #include <cstdint>
 
+#include "core/faults.hpp"
 #include "core/host_device.hpp"
+#include "core/pools.hpp"
 #include "core/serving.hpp"
 #include "core/views.hpp"
 
@@ -15,6 +17,14 @@ enum class Variant : uint8_t {
   kScalar,        // GDN: scalar g and beta
   kChannelDecay,  // KDA: per-channel g, scalar beta
   kChannelGates,  // GDN-2: per-channel beta and w; g is per channel, scalar or absent
+};
+
+// A sequence as the screen leaves it. A negative length means skipped.
+struct alignas(16) SequenceEntry {
+  int32_t first_row;
+  int32_t length;
+  int32_t read_slot;
+  int32_t write_slot;
 };
 
 struct Problem {
@@ -30,7 +40,8 @@ struct Problem {
 
   TokenView q, k, v, g, beta, w, out;
   IndexView cu_seqlens;
-  int64_t stepped_length = -1;  // sequences up to this long are left to the step kernel
+  const SequenceEntry* screened = nullptr;  // [N], once the indices have been screened
+  int64_t stepped_length = -1;  // screened sequences up to this long are left to a decode kernel
 
   StateView initial_state, final_state;
   IndexView read_slots, write_slots, has_initial_state;
@@ -43,6 +54,7 @@ struct Problem {
 
   StateView checkpoints;
   IndexView checkpoint_positions, checkpoint_slots;
+  Pools pools;
 
   deltarule_gate_activation gate_activation = DELTARULE_GATE_LOG_DECAY;
   deltarule_beta_activation beta_activation = DELTARULE_BETA_IDENTITY;
@@ -55,11 +67,20 @@ struct Problem {
   bool invariant = false;
 
   int32_t* faults = nullptr;
+  Alarm* alarm = nullptr;  // takes a GPU's faults where `faults` is null
 
-  bool has_serving = false;  // the call has drafts or a layer
   Serving serving;
+
+  // Memory must be read to learn where a sequence lies, or whether it is sound.
+  [[nodiscard]] bool has_indices() const {
+    return cu_seqlens.present() || read_slots.present() || write_slots.present() ||
+           has_initial_state.present() || token_slots.present() || checkpoints.present() ||
+           serving.has_drafts();
+  }
 };
 
 inline constexpr double kL2NormEpsilon = 1e-6;
+// exp(a_log) is held to this, so that it stays finite in fp32 and 0 times it is 0.
+inline constexpr float kLargestGateRate = 1e34F;
 
 }  // namespace deltarule::detail

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/pools.hpp"
 #include "core/record.hpp"
 #include "core/views.hpp"
 #include "deltarule/serving.h"
@@ -14,7 +15,13 @@ struct alignas(16) LogHeader {
   int32_t committed;
   int32_t drafts;
   uint32_t lineage[DELTARULE_MAX_DRAFTS];  // of each draft: its own bit and its ancestors'
+  uint32_t form;  // LogForm bits; none in an empty log
+  // The last call's length, if it was given as drafts but taken as final. None may be rejected.
+  int32_t prompt;
 };
+
+// The layout of the state that a log's entries belong to, and whether they decay per channel.
+enum LogForm : uint8_t { kLoggedKv = 1, kLoggedVk = 2, kLoggedChannels = 4 };
 
 inline constexpr int32_t kLogHeaderFloats = sizeof(LogHeader) / sizeof(float);
 
@@ -24,17 +31,22 @@ DELTARULE_SHARED constexpr int32_t log_entry_floats(int32_t key_dim, int32_t val
   return record_layout(key_dim, value_dim, true, false).query;
 }
 
-enum class LogUse : uint8_t { kVerify, kDecode, kFlush };
-
 struct LogView {
   float* data = nullptr;
   int64_t slot_stride = 0;
   int64_t head_stride = 0;
   int32_t entry_floats = 0;
   int32_t capacity = 0;
-  LogUse use = LogUse::kVerify;
+  uint8_t roles = 0;            // a bit for each StateRole whose tensor is the log's pool
+  bool holds_drafts = false;    // the call's tokens are drafts
+  bool only_flushes = false;    // the call logs no token
+  bool follows_layout = false;  // a flush of square states takes the layout from each header
 
   [[nodiscard]] DELTARULE_SHARED bool present() const { return capacity != 0; }
+  [[nodiscard]] DELTARULE_SHARED bool takes_tokens() const { return present() && !only_flushes; }
+  [[nodiscard]] DELTARULE_SHARED bool covers(StateRole role) const {
+    return (roles >> role & 1) != 0;
+  }
   [[nodiscard]] DELTARULE_SHARED LogHeader* header(int64_t slot, int32_t head) const {
     return reinterpret_cast<LogHeader*>(data + slot * slot_stride + head * head_stride);
   }
@@ -79,6 +91,7 @@ struct Serving {
   LogView log;
   Convolution convolution;
   GatedNorm norm;
+  bool resumes_token_state = false;  // sequences start from one of their token_states
 
   [[nodiscard]] DELTARULE_SHARED bool has_drafts() const {
     return parents.present() || accepted.present() || log.present();
@@ -86,9 +99,9 @@ struct Serving {
   [[nodiscard]] DELTARULE_SHARED bool has_layer() const {
     return convolution.present() || norm.present();
   }
-  // Sequences start from one of their token_states.
-  [[nodiscard]] DELTARULE_SHARED bool resumes_token_state() const {
-    return accepted.present() && !log.present();
+  // The kernels that hold a whole head are the only ones for these.
+  [[nodiscard]] DELTARULE_SHARED bool logs_or_branches() const {
+    return log.takes_tokens() || parents.present();
   }
 };
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <memory>
 #include <string>
 
+#include "core/stages.hpp"
 #include "cpu/schedule.hpp"
 #include "cpu/threads.hpp"
 #include "cpu/work.hpp"
@@ -36,20 +36,11 @@ constexpr InstructionSet kInstructionSets[] = {
 deltarule_algorithm automatic_algorithm(const Problem& problem) {
   const bool looks_like_decode =
       problem.cu_seqlens.present() && problem.tokens <= problem.sequences && !problem.invariant;
-  return problem.tokens < kChunkTokens || looks_like_decode || problem.token_states.present()
+  const bool only_drafts = problem.serving.logs_or_branches() && !may_outgrow_log(problem);
+  return problem.tokens < kChunkTokens || looks_like_decode || only_drafts ||
+                 problem.token_states.present()
              ? DELTARULE_ALGORITHM_RECURRENT
              : DELTARULE_ALGORITHM_CHUNKED;
-}
-
-void zero_rows(const Problem& problem, int64_t batch, Range rows) {
-  const TokenView& out = problem.out;
-  const int64_t bytes = element_bytes(out.dtype);
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-    for (int32_t head = 0; head < problem.value_heads; ++head) {
-      std::memset(static_cast<char*>(out.data) + out.offset(batch, row, head) * bytes, 0,
-                  problem.value_dim * bytes);
-    }
-  }
 }
 
 }  // namespace
@@ -86,24 +77,6 @@ Status choose(const Problem& problem, deltarule_algorithm algorithm, deltarule_i
   return {};
 }
 
-void settle_skipped_rows(const Problem& problem) {
-  if (problem.cu_seqlens.present()) {
-    const CoveredRows covered = covered_rows(problem);
-    zero_rows(problem, 0, {0, covered.begin});
-    zero_rows(problem, 0, {covered.end, problem.tokens});
-  }
-  for (int64_t index = 0; index < problem.sequences; ++index) {
-    const Sequence sequence = resolve_sequence(problem, index);
-    if (sequence.skipped) {
-      zero_rows(problem, sequence.batch,
-                {sequence.first_row, sequence.first_row + sequence.length});
-    }
-    if (sequence.faults != 0 && problem.faults != nullptr) {
-      __atomic_fetch_or(problem.faults, sequence.faults, __ATOMIC_RELAXED);
-    }
-  }
-}
-
 Status forward(const Problem& problem, const Choice& choice, const deltarule_context& context) {
   const Schedule schedule(problem, choice.algorithm, thread_count(context));
   size_t scratch_lines = 0;
@@ -115,8 +88,6 @@ Status forward(const Problem& problem, const Choice& choice, const deltarule_con
                  sizeof(CacheLine));
     scratch = std::make_unique_for_overwrite<CacheLine[]>(scratch_lines * schedule.workers());
   }
-  settle_skipped_rows(problem);
-
   std::atomic<int64_t> next_long_work = 0;
   parallel(context, schedule.workers(), [&](int32_t worker) {
     // Fixed runs, so that a thread finds the same states in its cache from call to call, and reads

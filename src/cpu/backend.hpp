@@ -17,7 +17,4 @@ Status choose(const Problem& problem, deltarule_algorithm algorithm, deltarule_i
               Choice& choice);
 Status forward(const Problem& problem, const Choice& choice, const deltarule_context& context);
 
-// Zeroes the output rows of skipped sequences and of no sequence, and reports faults.
-void settle_skipped_rows(const Problem& problem);
-
 }  // namespace deltarule::detail::cpu

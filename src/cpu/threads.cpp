@@ -1,9 +1,8 @@
 #include "cpu/threads.hpp"
 
-#include <pthread.h>
-
 #include <algorithm>
-#include <atomic>
+
+#include "cpu/fork.hpp"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -36,24 +35,34 @@ void set_float_mode(uint64_t /*mode*/) {}
 struct Task {
   void (*function)(void*, int32_t);
   void* data;
+  Denormals denormals;
 };
 
-// A decaying state passes through the denormals, which some chips handle a hundred times slower.
-void run_in_kernel_mode(void* task_data, int32_t worker) {
+void run_in_float_mode(void* task_data, int32_t worker) {
   const auto& task = *static_cast<const Task*>(task_data);
   const uint64_t callers_mode = float_mode();
-  set_float_mode(kKernelMode);
+  set_float_mode(task.denormals == Denormals::kFlushed ? kKernelMode : callers_mode);
   task.function(task.data, worker);
   set_float_mode(callers_mode);
 }
 
 #ifdef _OPENMP
-// GNU OpenMP waits forever for its threads in the child of a process that has used them.
-bool lost_threads_in_fork() {
-  static std::atomic<bool> forked = false;
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(nullptr, nullptr, [] { forked = true; });
-  return forked;
+void run_on_openmp(const deltarule_context& context, int32_t workers, Task& task) {
+  // More threads than processors cannot help, and OpenMP ends the process if one fails to start.
+  static const int32_t processors = omp_get_num_procs();
+  // Always the whole team: OpenMP ends the spare threads of a smaller one, then starts new ones.
+  const int32_t team = std::min(thread_count(context), std::max(processors, omp_get_max_threads()));
+  const auto run_team = [&] {
+#pragma omp parallel for num_threads(team) schedule(static, 1)
+    for (int32_t worker = 0; worker < workers; ++worker) {
+      run_in_float_mode(&task, worker);
+    }
+  };
+  if (may_have_lost_its_team()) {
+    run_on_new_thread(run_team);
+  } else {
+    run_team();
+  }
 }
 #endif
 
@@ -61,8 +70,7 @@ bool lost_threads_in_fork() {
 
 int32_t thread_count(const deltarule_context& context) {
   if (context.threads > 0) {
-    // More cannot help, and OpenMP ends the process when it fails to start a thread.
-    constexpr int32_t kMostThreads = 1024;
+    constexpr int32_t kMostThreads = 1024;  // each may have its own scratch memory
     return std::min(context.threads, kMostThreads);
   }
 #ifdef _OPENMP
@@ -72,25 +80,21 @@ int32_t thread_count(const deltarule_context& context) {
 #endif
 }
 
-void run_workers(const deltarule_context& context, int32_t workers,
+void run_workers(const deltarule_context& context, int32_t workers, Denormals denormals,
                  void (*task)(void* task_data, int32_t worker), void* task_data) {
-  Task wrapped{task, task_data};
+  Task wrapped{task, task_data, denormals};
   if (workers > 1 && context.parallel_for != nullptr) {
-    context.parallel_for(context.pool, workers, run_in_kernel_mode, &wrapped);
+    context.parallel_for(context.pool, workers, run_in_float_mode, &wrapped);
     return;
   }
 #ifdef _OPENMP
-  if (workers > 1 && !lost_threads_in_fork()) {
-    // Always the whole team: OpenMP ends the spare threads of a smaller one, then starts new ones.
-#pragma omp parallel for num_threads(thread_count(context)) schedule(static, 1)
-    for (int32_t worker = 0; worker < workers; ++worker) {
-      run_in_kernel_mode(&wrapped, worker);
-    }
+  if (workers > 1) {
+    run_on_openmp(context, workers, wrapped);
     return;
   }
 #endif
   for (int32_t worker = 0; worker < workers; ++worker) {
-    run_in_kernel_mode(&wrapped, worker);
+    run_in_float_mode(&wrapped, worker);
   }
 }
 

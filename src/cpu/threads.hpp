@@ -11,16 +11,20 @@ namespace deltarule::detail::cpu {
 // The threads that a call may use: at least 1.
 int32_t thread_count(const deltarule_context& context);
 
-void run_workers(const deltarule_context& context, int32_t workers,
+// A decaying state passes through the denormals, which some chips handle a hundred times slower.
+enum class Denormals : uint8_t { kFlushed, kKept };
+
+void run_workers(const deltarule_context& context, int32_t workers, Denormals denormals,
                  void (*task)(void* task_data, int32_t worker), void* task_data);
 
-// Calls body(worker) once for each worker in [0, workers), with denormals flushed to zero. Workers
-// may run one after another, so none may wait for another, and none may throw.
+// Calls body(worker) once for each worker in [0, workers). Workers may run one after another, so
+// none may wait for another, and none may throw.
 template <typename Body>
-void parallel(const deltarule_context& context, int32_t workers, Body body) {
+void parallel(const deltarule_context& context, int32_t workers, Body body,
+              Denormals denormals = Denormals::kFlushed) {
   run_workers(
-      context, workers, [](void* data, int32_t worker) { (*static_cast<Body*>(data))(worker); },
-      &body);
+      context, workers, denormals,
+      [](void* data, int32_t worker) { (*static_cast<Body*>(data))(worker); }, &body);
 }
 
 struct Range {

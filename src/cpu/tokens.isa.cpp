@@ -123,8 +123,9 @@ TokenStream::TokenStream(const Problem& problem, const Work& work)
       out_(problem.out, work, work.first_column, work.columns) {
   const int64_t gate_head = problem.g.head_of(work.head);
   if (const ParameterView& a_log = problem.a_log; a_log.present()) {
-    gate_rate_ =
+    const float rate =
         exp(broadcast(load_element(a_log.data, a_log.dtype, gate_head * a_log.head_stride)))[0];
+    gate_rate_ = rate > kLargestGateRate ? kLargestGateRate : rate;
   }
   const ParameterView& bias = problem.dt_bias;
   const int64_t bias_offset = gate_head * bias.head_stride;

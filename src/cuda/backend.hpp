@@ -5,7 +5,7 @@
 
 #include "core/problem.hpp"
 #include "core/status.hpp"
-#include "plan/plan.hpp"
+#include "plan/forward.hpp"
 
 namespace deltarule::detail::gpu {
 
@@ -14,6 +14,8 @@ struct Queue {
   void* workspace = nullptr;  // aligned to kWorkspaceAlignment; arbitrary contents
   Chip chip;
 };
+
+Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue);
 
 // Leaves alone the sequences of more than `longest` tokens. With such a limit it must follow
 // the prefill of the others, and runs beside it.

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "cuda/runtime/device.hpp"
+#include "cuda/runtime/relaxed_capture.hpp"
 
 namespace deltarule::detail::gpu {
 namespace {
@@ -33,21 +34,6 @@ cudaMemPool_t pool_of(int32_t device) {
   }
   return pool;
 }
-
-// While any thread captures a graph in the global mode, allocating or freeing would fail and spoil
-// that capture, unless this thread declares that its own work is no part of it.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { exchange(); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { exchange(); }
-
- private:
-  void exchange() { static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode_)); }
-
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
 
 cudaError_t allocate(void** data, size_t bytes, int32_t device, cudaStream_t stream) {
   // A graph owns the memory that it allocates, whatever the pool.

@@ -1,20 +1,13 @@
 #include "plan/plan.hpp"
 
+#include "core/stages.hpp"
+
 namespace deltarule::detail {
 namespace {
 
 // Up to this mean length, stepping through the tokens beats filling a 64-token chunk.
 constexpr int64_t kLongestSteppedSequence = 8;
 constexpr int64_t kLongestSteppedFp32Sequence = 16;  // its chunks take three products for one
-constexpr int64_t kLongestHiddenPrompt = 64;
-
-// The argument that only the step kernel can honour, or null.
-const char* needs_steps(const Problem& problem) {
-  if (problem.token_states.present()) {
-    return "token_states";
-  }
-  return problem.has_serving ? "drafts or layer" : nullptr;
-}
 
 // Lengths depend on the rest of the batch, so invariant mode does not look at them.
 bool prefers_steps(const Problem& problem) {
@@ -36,6 +29,8 @@ bool has_no_tokens(const Problem& problem) {
   return problem.tokens == 0 || problem.sequences == 0 || problem.value_heads == 0;
 }
 
+}  // namespace
+
 bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, CudaPlan& plan) {
   const bool hopper = isa != DELTARULE_ISA_SM80 && chip.capability == 90;
   if (hopper && sm90_accepts(problem, chip) &&
@@ -43,18 +38,18 @@ bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, C
     plan.kernel = CudaKernel::kSm90Chunked;
     plan.sm90 = plan_sm90(problem, chip);
     plan.workspace_bytes = plan.sm90.workspace_bytes;
+    plan.stepped_length = problem.stepped_length;
     return true;
   }
   if (sm80_accepts(problem, chip)) {
     plan.kernel = CudaKernel::kSm80Chunked;
     plan.sm80 = plan_sm80(problem, chip, hopper);
     plan.workspace_bytes = plan.sm80.workspace_bytes;
+    plan.stepped_length = problem.stepped_length;
     return true;
   }
   return false;
 }
-
-}  // namespace
 
 Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
                  deltarule_isa isa, CudaPlan& plan) {
@@ -66,20 +61,17 @@ Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm a
   if (algorithm == DELTARULE_ALGORITHM_RECURRENT || has_no_tokens(problem)) {
     return {};
   }
-  const char* stepped_argument = needs_steps(problem);
+  const bool needs_steps = problem.token_states.present();
   if (algorithm == DELTARULE_ALGORITHM_AUTO) {
-    if (stepped_argument == nullptr && !prefers_steps(problem)) {
-      Problem prompts = problem;
-      prompts.stepped_length = may_mix_in_decodes(problem) ? kLongestSteppedSequence : -1;
-      if (plan_chunked(prompts, chip, isa, plan)) {
-        plan.stepped_length = prompts.stepped_length;
-      }
+    if (!needs_steps && !prefers_steps(problem)) {
+      const int64_t stepped = may_mix_in_decodes(problem) ? kLongestSteppedSequence : -1;
+      plan_chunked(longer_than(problem, stepped), chip, isa, plan);
     }
     return {};
   }
-  if (stepped_argument != nullptr) {
-    return {DELTARULE_UNSUPPORTED, std::string("algorithm: expected auto or recurrent with ") +
-                                       stepped_argument + ", got chunked"};
+  if (needs_steps) {
+    return {DELTARULE_UNSUPPORTED,
+            "algorithm: expected auto or recurrent with token_states, got chunked"};
   }
   if (!plan_chunked(problem, chip, isa, plan)) {
     return {DELTARULE_UNSUPPORTED,

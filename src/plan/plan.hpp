@@ -30,6 +30,12 @@ struct CudaPlan {
   Sm90Plan sm90;
 };
 
+// A packed batch of decodes may have this many tokens more before it is taken to hold a prompt.
+inline constexpr int64_t kLongestHiddenPrompt = 64;
+
+// False if no chunked kernel takes the problem's sequences that are longer than its stepped_length.
+bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, CudaPlan& plan);
+
 Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
                  deltarule_isa isa, CudaPlan& plan);
 

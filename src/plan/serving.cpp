@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "core/drafts.hpp"
+#include "core/indices.hpp"
+#include "core/stages.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -13,24 +14,26 @@ constexpr int64_t kHeadAheadKiB = 8192;
 constexpr int64_t kLongestFusedSequence = 8;
 
 int64_t longest_sequence(const Problem& problem) {
-  return std::min(problem.tokens, draft_limit(problem));
+  const Serving& serving = problem.serving;
+  if (serving.parents.present()) {
+    return std::min<int64_t>(problem.tokens, tree_limit(problem));
+  }
+  return serving.log.takes_tokens() ? std::min<int64_t>(problem.tokens, serving.log.capacity)
+                                    : problem.tokens;
 }
 
 }  // namespace
-
-bool needs_head_kernel(const Problem& problem) {
-  return problem.serving.log.present() || problem.serving.parents.present();
-}
 
 bool has_short_layer(const Problem& problem) {
   if (problem.invariant || problem.checkpoints.present() || problem.state_limit > 0) {
     return false;
   }
-  return needs_head_kernel(problem) || problem.tokens <= kLongestFusedSequence;
+  return (problem.serving.logs_or_branches() && !may_outgrow_log(problem)) ||
+         problem.tokens <= kLongestFusedSequence;
 }
 
 bool can_fuse_layer(const Problem& problem, const Chip& chip) {
-  return has_short_layer(problem) &&
+  return has_short_layer(problem) && !may_outgrow_log(problem) &&
          plan_heads(problem, chip).shared_bytes <= static_cast<size_t>(chip.shared_bytes);
 }
 
@@ -38,6 +41,7 @@ HeadPlan plan_heads(const Problem& problem, const Chip& chip) {
   const Serving& serving = problem.serving;
   const auto tokens = static_cast<int32_t>(longest_sequence(problem));
   HeadPlan plan;
+  plan.staged_tokens = tokens;
   plan.record = record_layout(problem.key_dim, problem.value_dim, problem.g.per_channel,
                               problem.beta.per_channel);
   const int32_t columns = plan.record.decay - plan.record.value;
@@ -52,7 +56,7 @@ HeadPlan plan_heads(const Problem& problem, const Chip& chip) {
     plan.stores_history = siblings <= (chip.capability == 90 ? kLargestCluster : 1);
     plan.cluster_heads = plan.stores_history ? siblings : 1;
   }
-  plan.task_at = kLogHeaderFloats + serving.log.capacity * plan.record.query;
+  plan.task_at = kLogHeaderFloats + (serving.log.takes_tokens() ? serving.log.capacity : 0) * plan.record.query;
   plan.tokens_at = plan.task_at + 4 * ceil_div<int32_t>(sizeof(HeadTask), 16);
   plan.outputs_at = plan.tokens_at + tokens * plan.record.size;
   plan.lineages_at = plan.outputs_at + (serving.norm.present() ? tokens * columns : 0);

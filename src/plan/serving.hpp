@@ -14,7 +14,7 @@ namespace deltarule::detail {
 
 // What one block works on.
 struct HeadTask {
-  DraftSequence sequence;
+  Sequence sequence;
   LogStep log;  // once the log's header has arrived
   int32_t head = 0;
   int32_t key_head = 0;
@@ -26,6 +26,7 @@ struct HeadPlan {
   RecordLayout record;
   Prefetch prefetch;
   int32_t warps = 0;
+  int32_t staged_tokens = 0;  // the records that shared memory has room for
   // Value heads that share a q/k head share its convolution state, which none may write until all
   // have read it. They form a cluster, or else a second kernel writes that state.
   int32_t cluster_heads = 1;
@@ -40,13 +41,11 @@ struct HeadPlan {
   size_t shared_bytes = 0;
 };
 
-// The drafts need that kernel, with or without a layer.
-bool needs_head_kernel(const Problem& problem);
 // The convolved inputs are few enough to keep in fp32, and the call allows it.
 bool has_short_layer(const Problem& problem);
 // That kernel can run the layer too, in one launch.
 bool can_fuse_layer(const Problem& problem, const Chip& chip);
-// For a problem that one of those two accepts.
+// For a problem with a log or a tree, or one whose layer can be fused.
 HeadPlan plan_heads(const Problem& problem, const Chip& chip);
 
 }  // namespace deltarule::detail

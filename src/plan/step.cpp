@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/drafts.hpp"
+#include "core/sequence.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -31,13 +31,6 @@ bool is_aligned(const TokenView& view) {
 
 int64_t state_kib(const Problem& problem) {
   return problem.sequences * problem.value_heads * problem.key_dim * problem.value_dim / 256;
-}
-
-bool has_indices(const Problem& problem) {
-  return problem.cu_seqlens.present() || problem.read_slots.present() ||
-         problem.write_slots.present() || problem.has_initial_state.present() ||
-         problem.token_slots.present() || problem.checkpoints.present() ||
-         problem.serving.resumes_token_state();
 }
 
 }  // namespace
@@ -110,7 +103,7 @@ StripPlan plan_strips(const Problem& problem) {
   plan.record = record_layout(problem.key_dim, plan.warps * plan.tile.columns(),
                               problem.g.per_channel, problem.beta.per_channel);
   plan.shared_bytes = sizeof(float) * plan.warps * plan.record.size;
-  plan.has_indices = has_indices(problem);
+  plan.has_indices = problem.has_indices();
   plan.stores_on_the_way =
       problem.token_states.present() || problem.checkpoints.present() || problem.state_limit > 0;
   return plan;
@@ -134,7 +127,7 @@ DirectPlan plan_direct(const Problem& problem) {
   plan.strips = ceil_div(problem.value_dim, plan.columns);
   plan.prefetch = plan_prefetch(problem, plan.strips, kDirectAheadKiB);
   plan.scale = static_cast<float>(problem.scale);
-  plan.has_indices = has_indices(problem);
+  plan.has_indices = problem.has_indices();
   return plan;
 }
 

@@ -233,9 +233,6 @@ Status backward(const Problem& problem, const Gradients& gradients) {
             .dt_bias = {problem, gradients.dt_bias}};
   for (int64_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
-    if (problem.faults != nullptr) {
-      *problem.faults |= sequence.faults;
-    }
     for (int32_t head = 0; head < problem.value_heads; ++head) {
       run_head(problem, gradients, sequence, index, head, sums);
     }

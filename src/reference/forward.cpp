@@ -1,20 +1,16 @@
 #include "reference/forward.hpp"
 
+#include <algorithm>
 #include <vector>
 
 #include "core/sequence.hpp"
+#include "cpu/threads.hpp"
 #include "reference/recurrence.hpp"
 
 namespace deltarule::detail::reference {
 namespace {
 
-void zero_rows(const Problem& problem, int64_t batch, int64_t begin, int64_t end) {
-  for (int64_t row = begin; row < end; ++row) {
-    for (int32_t head = 0; head < problem.value_heads; ++head) {
-      write_row(problem.out, {batch, row, head}, problem.value_dim, Row{});
-    }
-  }
-}
+constexpr int64_t kFewTokens = 16;  // not worth waking threads for
 
 void write_snapshots(const Problem& problem, int64_t index, int32_t head, int64_t token,
                      State state) {
@@ -54,25 +50,22 @@ void run_head(const Problem& problem, const Sequence& sequence, int64_t index, i
 Status forward(const Problem& problem, const deltarule_context& context) {
   const size_t state_size = static_cast<size_t>(problem.key_dim) * problem.value_dim;
   std::vector<double> states(state_size * problem.value_heads);
-  [[maybe_unused]] const bool threaded = context.threads != 1 && context.parallel_for == nullptr;
-
-  const CoveredRows covered = covered_rows(problem);
-  zero_rows(problem, 0, 0, covered.begin);
-  zero_rows(problem, 0, covered.end, problem.tokens);
   for (int64_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
-    if (problem.faults != nullptr) {
-      *problem.faults |= sequence.faults;
-    }
     if (sequence.skipped) {
-      zero_rows(problem, sequence.batch, sequence.first_row, sequence.first_row + sequence.length);
       continue;
     }
-    std::fill(states.begin(), states.end(), 0.0);
-#pragma omp parallel for if (threaded && sequence.length > 16)
-    for (int32_t head = 0; head < problem.value_heads; ++head) {
-      run_head(problem, sequence, index, head, {&states[head * state_size], state_size});
-    }
+    std::ranges::fill(states, 0.0);
+    const int32_t threads = sequence.length > kFewTokens ? cpu::thread_count(context) : 1;
+    const int32_t workers = std::min(threads, problem.value_heads);
+    cpu::parallel(
+        context, workers,
+        [&](int32_t worker) {
+          for (int32_t head = worker; head < problem.value_heads; head += workers) {
+            run_head(problem, sequence, index, head, {&states[head * state_size], state_size});
+          }
+        },
+        cpu::Denormals::kKept);
   }
   return {};
 }

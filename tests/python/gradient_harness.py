@@ -5,7 +5,7 @@ A case is a call with `d_out` and, optionally, `d_final_state`.
 
 import torch
 
-from deltarule import _gradients
+from deltarule import _gradients, _options
 from harness import BOUND, CUDA, Backend, make_call, on, relative_error, to_device
 
 CPU_BACKWARDS = [Backend("cpu", isa) for isa in ("baseline", "avx2", "avx512")]
@@ -41,7 +41,7 @@ def fuse(case, activation="softplus"):
     return case
 
 
-def run_backward(backend, case, wanted=_gradients.DIFFERENTIABLE, placed=None):
+def run_backward(backend, case, wanted=_options.DIFFERENTIABLE, placed=None):
     """The gradients by name, poisoned first. A case may bring its own, as `d_q` and so on.
 
     `placed` holds tensors to use where they are.
@@ -52,15 +52,15 @@ def run_backward(backend, case, wanted=_gradients.DIFFERENTIABLE, placed=None):
         for name in wanted
         if case.get(name) is not None
     }
-    settings = {name: case[name] for name in (*_gradients.SETTINGS, "faults") if name in case}
+    settings = {name: case[name] for name in (*_options.SETTINGS, "faults") if name in case}
     if backend.device == "cuda":  # the workspace comes from memory that this leaves behind
         torch.full((8 << 20,), float("nan"), device="cuda")
     _gradients.backward(
-        [case.get(name) for name in _gradients.TENSORS],
+        [case.get(name) for name in _options.TENSORS],
         settings,
         case["d_out"],
         case.get("d_final_state"),
-        [gradients.get(name) for name in _gradients.DIFFERENTIABLE],
+        [gradients.get(name) for name in _options.DIFFERENTIABLE],
     )
     reported = {"faults": case["faults"]} if "faults" in case else {}
     return {name: tensor.cpu() for name, tensor in (gradients | reported).items()}

@@ -1,7 +1,6 @@
-// Shares groups among threads, and does what spans them: rows of no sequence, and the parameters.
+// Shares groups among threads, and sums the parameters' gradients, which span them.
 #include <algorithm>
 #include <atomic>
-#include <cstring>
 #include <vector>
 
 #include "core/elements.hpp"
@@ -11,17 +10,6 @@
 
 namespace deltarule::detail::cpu {
 namespace {
-
-void clear_rows(const TokenView& view, int32_t channels, int64_t begin, int64_t end) {
-  const int64_t bytes = element_bytes(view.dtype);
-  for (int64_t row = begin; view.present() && row < end; ++row) {
-    for (int64_t head = 0; head < view.heads; ++head) {
-      std::memset(static_cast<char*>(view.data) +
-                      (row * view.token_stride + head * view.head_stride) * bytes,
-                  0, (view.per_channel ? channels : 1) * bytes);
-    }
-  }
-}
 
 void sum_parameter(const Problem& problem, const std::vector<double>& terms,
                    const ParameterView& gradient) {
@@ -42,11 +30,8 @@ void sum_parameter(const Problem& problem, const std::vector<double>& terms,
 Status backward(const Problem& problem, const Gradients& gradients, const Choice& choice,
                 const deltarule_context& context) {
   int64_t longest = 0;
-  int32_t faults = 0;
   for (int64_t index = 0; index < problem.sequences; ++index) {
-    const Sequence sequence = resolve_sequence(problem, index);
-    longest = std::max(longest, sequence.length);
-    faults |= sequence.faults;
+    longest = std::max(longest, resolve_sequence(problem, index).length);
   }
   const int64_t groups = problem.sequences * problem.qk_heads;
   const auto workers = static_cast<int32_t>(std::clamp<int64_t>(groups, 1, thread_count(context)));
@@ -58,16 +43,6 @@ Status backward(const Problem& problem, const Gradients& gradients, const Choice
   std::vector<double> d_a_log(problem.sequences * terms);
   std::vector<double> d_dt_bias(problem.sequences * terms);
 
-  if (faults != 0 && problem.faults != nullptr) {
-    __atomic_fetch_or(problem.faults, faults, __ATOMIC_RELAXED);
-  }
-  if (problem.cu_seqlens.present()) {
-    for_rows_between_sequences(problem, [&](int64_t begin, int64_t end) {
-      gradients.for_token_gradients(problem, [&](const TokenView& view, int32_t channels) {
-        clear_rows(view, channels, begin, end);
-      });
-    });
-  }
   std::atomic<int64_t> next = 0;
   parallel(context, workers, [&](int32_t worker) {
     for (int64_t index = next++; index < groups; index = next++) {

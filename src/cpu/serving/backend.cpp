@@ -1,10 +1,9 @@
 #include "cpu/serving/backend.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
+#include <utility>
 
-#include "cpu/backend.hpp"
 #include "cpu/serving/kernels.hpp"
 #include "cpu/threads.hpp"
 
@@ -38,43 +37,74 @@ void share_heads(const Problem& problem, int32_t heads, int32_t workers,
   });
 }
 
-void skip_head(const Problem& problem, const Sequence& sequence, int32_t head, int32_t faults) {
-  const TokenView& out = problem.out;
-  const int64_t bytes = element_bytes(out.dtype);
-  for (int64_t row = sequence.first_row; row < sequence.first_row + sequence.length; ++row) {
-    std::memset(static_cast<char*>(out.data) + out.offset(sequence.batch, row, head) * bytes, 0,
-                problem.value_dim * bytes);
-  }
-  if (faults != 0 && problem.faults != nullptr) {
-    __atomic_fetch_or(problem.faults, faults, __ATOMIC_RELAXED);
-  }
-}
-
-}  // namespace
-
-void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_context& context) {
+// Calls visit(run, index of the sequence, head), where run(problem, work) runs one head.
+template <typename Visit>
+void share_draft_heads(const Problem& problem, deltarule_isa isa, const deltarule_context& context,
+                       Visit visit) {
   const int32_t workers =
       workers_for(std::max<int64_t>(problem.sequences, problem.value_heads), context);
   const size_t lines =
       ceil_div(DELTARULE_CPU_SELECT(isa, draft_scratch_floats)(problem), FloatLine::kFloats);
   const auto scratch = std::make_unique_for_overwrite<FloatLine[]>(lines * workers);
-  const auto run = DELTARULE_CPU_SELECT(isa, run_draft_head);
-  settle_skipped_rows(problem);
+  const auto run_head = DELTARULE_CPU_SELECT(isa, run_draft_head);
   share_heads(problem, problem.value_heads, workers, context,
               [&](int32_t worker, int64_t index, int32_t head) {
-                DraftWork work{index, resolve_drafts(problem, index), head, {}};
-                if (!work.sequence.skipped) {
-                  work.log =
-                      plan_log_step(problem, work.sequence,
-                                    problem.serving.log.header(work.sequence.write_slot, head),
-                                    accepted_of(problem, index));
-                }
-                if (work.sequence.skipped || work.log.faults != 0) {
-                  skip_head(problem, work.sequence, head, work.sequence.faults | work.log.faults);
-                } else {
-                  run(problem, work, reinterpret_cast<float*>(&scratch[worker * lines]));
-                }
+                const auto run = [&](const Problem& own, const DraftWork& work) {
+                  run_head(own, work, reinterpret_cast<float*>(&scratch[worker * lines]));
+                };
+                visit(run, index, head);
               });
+}
+
+// A problem with no tokens that updates the starting states in place.
+Problem flushing(const Problem& problem, bool other_layout) {
+  Problem flush = problem;
+  StateView pool = starting_pool(problem);
+  if (other_layout) {
+    const bool by_key = problem.state_layout == DELTARULE_STATE_KV;
+    flush.state_layout = by_key ? DELTARULE_STATE_VK : DELTARULE_STATE_KV;
+    std::swap(pool.key_stride, pool.value_stride);
+  }
+  flush.initial_state = flush.final_state = pool;
+  flush.serving.resumes_token_state = false;
+  flush.serving.log.only_flushes = true;
+  return flush;
+}
+
+}  // namespace
+
+void flush_log(const Problem& problem, deltarule_isa isa, const deltarule_context& context) {
+  const LogView& log = problem.serving.log;
+  const Problem flushes[] = {flushing(problem, false), flushing(problem, true)};
+  // Sequences may read one slot together, so one worker takes a head through all of them.
+  Problem by_heads = problem;
+  by_heads.sequences = 1;
+  share_draft_heads(by_heads, isa, context, [&](const auto& run, int64_t /*one*/, int32_t head) {
+    for (int64_t index = 0; index < problem.sequences; ++index) {
+      const Sequence sequence = resolve_sequence(problem, index);
+      if (LogHeader* header = starting_header(problem, sequence, head)) {
+        const LogStep step = plan_flush(problem, *header, accepted_of(problem, index));
+        const Sequence in_place{.read_slot = sequence.read_slot, .write_slot = sequence.read_slot};
+        if (step.stores_before) {
+          run(flushes[has_other_layout(problem, *header) ? 1 : 0], {index, in_place, head, step});
+        }
+        clear_log(log, 0, *header);
+      }
+      clear_written_logs(problem, sequence, index, head);
+    }
+  });
+}
+
+void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_context& context) {
+  const LogView& log = problem.serving.log;
+  share_draft_heads(problem, isa, context, [&](const auto& run, int64_t index, int32_t head) {
+    const Sequence sequence = resolve_sequence(problem, index);
+    if (!sequence.skipped && (!log.takes_tokens() || sequence.length <= log.capacity)) {
+      const LogHeader* header = log.takes_tokens() ? log.header(sequence.write_slot, head) : nullptr;
+      run(problem, {index, sequence, head,
+                    plan_log_step(problem, sequence, header, accepted_of(problem, index))});
+    }
+  });
 }
 
 void run_convolution(const Problem& problem, void* convolved, int32_t dtype, deltarule_isa isa,
@@ -83,7 +113,7 @@ void run_convolution(const Problem& problem, void* convolved, int32_t dtype, del
   const auto run = DELTARULE_CPU_SELECT(isa, convolve_head);
   share_heads(problem, heads, workers_for(std::max<int64_t>(problem.sequences, heads), context),
               context, [&](int32_t /*worker*/, int64_t index, int32_t head) {
-                if (const Sequence sequence = resolve_with_log(problem, index); !sequence.skipped) {
+                if (const Sequence sequence = resolve_sequence(problem, index); !sequence.skipped) {
                   run(problem, sequence, head, convolved, dtype);
                 }
               });

@@ -5,7 +5,9 @@
 
 namespace deltarule::detail::cpu {
 
-// The recurrence with its drafts.
+// Brings the slots that the sequences read up to date, and empties the logs of those they write.
+void flush_log(const Problem& problem, deltarule_isa isa, const deltarule_context& context);
+// The recurrence with its drafts. It leaves out sequences that are too long for their log.
 void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_context& context);
 // Writes the convolved q, k and v to `convolved`, a dense [B, T, C] of `dtype`.
 void run_convolution(const Problem& problem, void* convolved, int32_t dtype, deltarule_isa isa,

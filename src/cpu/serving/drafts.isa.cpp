@@ -41,7 +41,7 @@ class DraftRunner {
     if (log_.stores_after) {
       save(final_block());
     }
-    if (problem_.serving.log.present()) {
+    if (problem_.serving.log.takes_tokens()) {
       append_to_log();
     }
   }
@@ -162,7 +162,7 @@ class DraftRunner {
     for (int32_t token = 0; token < log_.appended; ++token) {
       header()->lineage[token] = lineage_of(problem_, work_.sequence_index, token);
     }
-    close_log_step(log, log_, *header());
+    close_log_step(problem_, log_, work_.sequence.length, *header());
   }
 
   const Problem& problem_;
@@ -184,7 +184,7 @@ size_t draft_scratch_floats(const Problem& problem) {
 }
 
 void run_draft_head(const Problem& problem, const DraftWork& work, float* scratch) {
-  DraftRunner(problem, work, scratch).run(work.sequence.start_shift);
+  DraftRunner(problem, work, scratch).run(start_shift(problem, work.sequence_index));
 }
 
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA

@@ -11,7 +11,7 @@ namespace deltarule::detail::cpu {
 
 struct DraftWork {
   int64_t sequence_index = 0;
-  DraftSequence sequence;
+  Sequence sequence;
   int32_t head = 0;
   LogStep log;
 };

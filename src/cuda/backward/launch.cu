@@ -2,6 +2,7 @@
 // each chunk's gradients. No sum uses atomics, so every run gives the same bits.
 #include "cuda/backward/common/work.cuh"
 #include "cuda/backward/launch.hpp"
+#include "cuda/screen/screen.hpp"
 
 namespace deltarule::detail::gpu {
 namespace {
@@ -18,17 +19,14 @@ Status launch_gradients(const backward::Work& work, const Queue& queue) {
   return work.problem.w.present() ? launch_write_gate(work, queue) : Status{};
 }
 
-}  // namespace
-
-Status launch_backward(const Problem& problem, const Gradients& gradients, deltarule_isa isa,
+Status launch_passes(const Problem& problem, const Gradients& gradients, deltarule_isa isa,
                        const Queue& queue) {
   backward::Work work{problem, gradients, {}};
   DELTARULE_TRY(
       backward::make_plan(problem, gradients, queue.chip, isa, queue.workspace, work.plan));
   const bool per_channel = work.plan.per_channel;
   const bool has_chunks = work.plan.chunk_slots > 0;
-  const bool packed = problem.cu_seqlens.present();
-  if (packed) {
+  if (problem.cu_seqlens.present()) {
     DELTARULE_TRY(launch_index(work, queue));
   }
   if (has_chunks) {
@@ -45,10 +43,20 @@ Status launch_backward(const Problem& problem, const Gradients& gradients, delta
   if (has_chunks) {
     DELTARULE_TRY(launch_gradients(work, queue));
   }
-  if (packed) {
-    DELTARULE_TRY(launch_clear(work, queue));
-  }
   return launch_sums(work, queue);
+}
+
+}  // namespace
+
+Status launch_backward(Problem problem, const Gradients& gradients, deltarule_isa isa, Queue queue) {
+  if (!problem.has_indices()) {
+    return launch_passes(problem, gradients, isa, queue);
+  }
+  DELTARULE_TRY(launch_screen(problem, true, queue));
+  problem.screened = static_cast<const SequenceEntry*>(queue.workspace);
+  queue.workspace = static_cast<std::byte*>(queue.workspace) + screen_bytes(problem);
+  DELTARULE_TRY(launch_passes(problem, gradients, isa, queue));
+  return launch_gradient_fill(problem, gradients, queue);
 }
 
 }  // namespace deltarule::detail::gpu

@@ -6,7 +6,6 @@
 
 namespace deltarule::detail::gpu {
 
-Status launch_backward(const Problem& problem, const Gradients& gradients, deltarule_isa isa,
-                       const Queue& queue);
+Status launch_backward(Problem problem, const Gradients& gradients, deltarule_isa isa, Queue queue);
 
 }  // namespace deltarule::detail::gpu

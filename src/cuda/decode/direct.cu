@@ -8,6 +8,7 @@
 #include "cuda/decode/sequence_grid.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/screen/in_block.cuh"
 
 namespace deltarule::detail::gpu {
 namespace {
@@ -151,7 +152,7 @@ __device__ __forceinline__ float take_step(Tile& tile, const Problem& problem,
 
 // Where a thread's cells lie.
 template <typename Tile>
-struct Share {
+struct CellShare {
   int64_t sequence = sequence_of_block();
   Head head;
   int strip;
@@ -159,7 +160,7 @@ struct Share {
   int keys;  // of the state, from the thread's first on
   int columns;
 
-  __device__ __forceinline__ Share(const Problem& problem, const DirectPlan& plan) {
+  __device__ __forceinline__ CellShare(const Problem& problem, const DirectPlan& plan) {
     head.value = static_cast<int>(blockIdx.x / plan.strips);
     head.key = problem.q.head_of(head.value);
     strip = static_cast<int>(blockIdx.x) - head.value * plan.strips;
@@ -178,19 +179,14 @@ struct Share {
   }
 };
 
-__device__ __noinline__ void skip_token(const Problem& problem, int64_t index, int32_t faults,
-                                        int head) {
-  skip_head(problem, {.batch = index, .length = 1, .faults = faults}, head);
-}
-
-// Any sequence of a packed batch, if it has at most `longest` tokens.
+// Any sequence, if it has at most `longest` tokens.
 template <typename Tile>
 __device__ __noinline__ void run_any_sequence(const Problem& problem, const DirectPlan& plan,
                                               int64_t longest) {
-  const Share<Tile> share(problem, plan);
-  const Sequence sequence = resolve_sequence(problem, share.sequence);
-  if (sequence.skipped && sequence.length <= longest && share.strip == 0) {
-    skip_head(problem, sequence, share.head.value);
+  const CellShare<Tile> share(problem, plan);
+  const Sequence sequence = screen_in_block<true>(problem, share.sequence);
+  if (sequence.skipped && share.strip == 0) {
+    skip_head(problem, sequence, share.sequence, share.head.value);
   }
   if (sequence.skipped || sequence.length > longest) {
     return;
@@ -217,20 +213,16 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
                                   (kChannelGates || kPacked ? 128 : 192) / Tile::kColumns)
     one_token_kernel(const __grid_constant__ Problem problem,
                      const __grid_constant__ DirectPlan plan, int64_t longest) {
-  const Share<Tile> share(problem, plan);
+  const CellShare<Tile> share(problem, plan);
   if (share.sequence >= problem.sequences) {
     if constexpr (kPacked) {
-      zero_uncovered_share(problem, longest);
+      fill_unclaimed_share(problem);
     }
     return;
   }
-  if (kPacked && longest < INT64_MAX) {
-    // Prompts leave at once, before they fetch a state.
-    Sequence rows;
-    resolve_rows(problem, share.sequence, rows);
-    if (rows.length > longest) {
-      return;
-    }
+  // Prompts leave at once, before they fetch a state.
+  if (kPacked && longest < INT64_MAX && problem.screened[share.sequence].length > longest) {
+    return;
   }
   share.prefetch(problem, plan);
   const auto index = static_cast<uint32_t>(share.sequence);
@@ -240,19 +232,20 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
                     .write_slot = problem.final_state.present() ? share.sequence : -1};
   if (kPacked || __builtin_expect(plan.has_indices, 0)) {
     wait_unless_beside_prefill(kPacked ? longest : INT64_MAX);
-    const int64_t begin = kPacked ? problem.cu_seqlens.at(index) : 0;
-    const int64_t end = kPacked ? problem.cu_seqlens.at(index + 1) : 0;
-    sequence = {};
-    resolve_slots(problem, share.sequence, sequence);
-    const bool skipped = sequence.skipped || sequence.faults != 0;
-    if (kPacked && (skipped || begin != index || end != index + 1 || end > problem.tokens)) {
-      run_any_sequence<Tile>(problem, plan, longest);
-      return;
-    }
-    if (skipped) {
-      if (share.strip == 0) {
-        skip_token(problem, share.sequence, sequence.faults, share.head.value);
+    bool suspect = false;
+    if (problem.screened != nullptr) {
+      sequence = resolve_sequence(problem, share.sequence);
+    } else {
+      suspect = block_suspects_clash(problem, share.sequence);
+      sequence = {.length = 1};
+      if constexpr (kPacked) {
+        read_rows(problem, share.sequence, sequence);
       }
+      read_slots(problem, share.sequence, sequence);
+    }
+    const bool is_elsewhere = kPacked && (sequence.first_row != index || sequence.length != 1);
+    if (suspect || sequence.skipped || sequence.faults != 0 || is_elsewhere) {
+      run_any_sequence<Tile>(problem, plan, longest);
       return;
     }
   }

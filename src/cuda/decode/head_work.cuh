@@ -22,7 +22,7 @@ struct HeadWork {
   Uses uses;  // a constant of the kernel
 
   [[nodiscard]] __device__ __forceinline__ bool has_log() const {
-    return uses == Uses::kLogAlone || problem.serving.log.present();
+    return uses == Uses::kLogAlone || problem.serving.log.takes_tokens();
   }
   [[nodiscard]] __device__ __forceinline__ bool has_tree() const {
     return uses == Uses::kAnything && problem.serving.parents.present();

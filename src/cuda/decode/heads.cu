@@ -12,6 +12,7 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/screen/in_block.cuh"
 #include "plan/serving.hpp"
 
 namespace deltarule::detail::gpu {
@@ -24,7 +25,7 @@ Uses uses_of(const Problem& problem) {
   if (serving.parents.present()) {
     return Uses::kAnything;
   }
-  return serving.log.present() && !serving.has_layer() ? Uses::kLogAlone : Uses::kNoTrees;
+  return serving.log.takes_tokens() && !serving.has_layer() ? Uses::kLogAlone : Uses::kNoTrees;
 }
 
 // The last warp is the least likely to have a token to stage, so it works out the block's task.
@@ -135,12 +136,12 @@ __device__ __forceinline__ void run_tokens(Tile& tile, const HeadWork& work, int
 
 template <typename Tile>
 __device__ __forceinline__ void begin_loading_strip(Tile& tile, const HeadWork& work, int column) {
-  const DraftSequence& sequence = work.task.sequence;
+  const Sequence& sequence = work.task.sequence;
   const StateView& pool = work.problem.initial_state;
   const TilePlace start =
       work.uses == Uses::kLogAlone
           ? TilePlace{pool, pool.offset(sequence.read_slot, work.task.head), column}
-          : starting_place(work.problem, sequence, work.task.head, column);
+          : starting_place(work.problem, sequence, sequence_of_block(), work.task.head, column);
   begin_load(tile, TileAddress<Tile>(work.problem, start, sequence.read_slot >= 0));
 }
 
@@ -179,7 +180,7 @@ __device__ __forceinline__ void append_to_log(const HeadWork& work) {
     work.stored_header()->lineage[threadIdx.x] = work.lineages()[threadIdx.x];
   }
   if (threadIdx.x == 0) {
-    close_log_step(log, work.task.log, *work.stored_header());
+    close_log_step(work.problem, work.task.log, work.length(), *work.stored_header());
   }
 }
 
@@ -240,6 +241,52 @@ __device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
   }
 }
 
+// A sequence that is too long for its log, in a batch that seemed to have none.
+template <typename Tile>
+__device__ __noinline__ void run_prompt(const Problem& problem, const HeadPlan& plan,
+                                        HeadTask task) {
+  const HeadWork work{problem, plan, task, Uses::kLogAlone};
+  const LogView& log = problem.serving.log;
+  task.log = plan_log_step(problem, task.sequence, work.stored_header(),
+                           accepted_of(problem, sequence_of_block()));
+  if (task.log.faults != 0) {
+    add_faults(task.sequence, task.log.faults);
+    skip_head(problem, task.sequence, sequence_of_block(), task.head);
+    return;
+  }
+#pragma unroll 1
+  for (int first = 0; first < work.padded_columns(); first += plan.warps * Tile::kColumns) {
+    const int column = first + Tile::column_in_block();
+    const bool has_columns = column < work.padded_columns();
+    Tile tile;
+    begin_loading_strip(tile, work, column);
+    finish_load(tile, problem.initial_state.dtype);
+    replay(tile, work, log.entry(work.stored_header(), 0), log.entry_floats,
+           has_columns ? task.log.replayed : 0, column);
+    OutputCursor<Tile> output(problem, work.place(0), column);
+#pragma unroll 1
+    for (int done = 0; done < work.length(); done += plan.staged_tokens) {
+      const int count = min(plan.staged_tokens, work.length() - done);
+      by_warps(count, [&](int token) {
+        TokenStager<Tile::kKeys, Tile::kVectorised, true>(
+            problem, rows_of_lane(problem, work.place(done + token), 0), problem.value_dim,
+            plan.record, work.record(token))
+            .stage([] {});
+      });
+      __syncthreads();
+#pragma unroll 1
+      for (int token = 0; has_columns && token < count; ++token) {
+        output.write(problem, run_token(tile, work.record(token), plan.record, column).output);
+      }
+      __syncthreads();
+    }
+    store_final_state(tile, problem, task.sequence, task.head, column);
+  }
+  if (threadIdx.x == 0) {
+    clear_log(log, work.length(), *work.stored_header());
+  }
+}
+
 // The blocks of a cluster take the value heads of one q/k head, however those are numbered.
 __device__ __forceinline__ Head head_of_block(const Problem& problem, int cluster_heads) {
   const int block = static_cast<int>(blockIdx.x);
@@ -252,20 +299,24 @@ __device__ __forceinline__ Head head_of_block(const Problem& problem, int cluste
 
 template <typename Tile, Uses kUses>
 __global__ void __launch_bounds__(Tile::kMostThreads, 2)
-    head_kernel(const __grid_constant__ Problem problem, const __grid_constant__ HeadPlan plan) {
+    head_kernel(const __grid_constant__ Problem problem, const __grid_constant__ HeadPlan plan,
+                int64_t longest) {
   const int64_t index = sequence_of_block();
   const Head head = head_of_block(problem, kUses == Uses::kLogAlone ? 1 : plan.cluster_heads);
   prefetch_if_first(problem, plan.prefetch, index, head.value, 0);
-  ptx::wait_for_prior_grid();
+  wait_unless_beside_prefill(longest);
   ptx::allow_next_grid();
   if (index >= problem.sequences) {
-    zero_uncovered_share(problem);
+    fill_unclaimed_share(problem);
     return;
   }
-  const DraftSequence sequence = kUses == Uses::kLogAlone ? resolve_logged_chain(problem, index)
-                                                          : resolve_drafts(problem, index);
-  if (sequence.skipped) {
-    skip_head(problem, sequence, head.value);
+  const Sequence sequence = screen_in_block<kUses == Uses::kLogAlone>(problem, index);
+  if (__builtin_expect(sequence.skipped || sequence.length > plan.staged_tokens, 0)) {
+    if (sequence.skipped) {
+      skip_head(problem, sequence, index, head.value);
+    } else if (kUses != Uses::kNoTrees && sequence.length <= longest) {
+      run_prompt<Tile>(problem, plan, {sequence, {}, head.value, head.key, 0});
+    }
     return;
   }
   // From the barrier on, this copy frees the registers for the state. A spill would wait behind
@@ -281,7 +332,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   if (__builtin_expect(kept.log.faults != 0, 0)) {
     Sequence faulty = kept.sequence;
     faulty.faults = kept.log.faults;
-    skip_head(problem, faulty, kept.head);
+    skip_head(problem, faulty, sequence_of_block(), kept.head);
   } else {
     run_head(tile, work);
   }
@@ -300,15 +351,18 @@ auto kernel_for(Uses uses) {
 
 }  // namespace
 
-Status launch_heads(const Problem& problem, const Queue& queue) {
-  const HeadPlan plan = plan_heads(problem, queue.chip);
-  const Grid grid{.blocks = sequence_grid(problem, problem.value_heads),
+Status launch_heads(const Problem& problem, const Queue& queue, int64_t longest) {
+  HeadPlan plan = plan_heads(problem, queue.chip);
+  if (longest < INT64_MAX) {
+    plan.prefetch.first = 0;  // they may all be prompts
+  }
+  const Grid grid{.blocks = sequence_grid(problem, problem.value_heads, longest),
                   .threads = 32U * plan.warps,
                   .shared_bytes = plan.shared_bytes,
                   .cluster_blocks = static_cast<unsigned>(plan.cluster_heads),
                   .overlaps_prior = true};
   const auto launch_for = [&]<typename Tile>(Tile*) {
-    return launch(kernel_for<Tile>(uses_of(problem)), grid, queue, problem, plan);
+    return launch(kernel_for<Tile>(uses_of(problem)), grid, queue, problem, plan, longest);
   };
   DELTARULE_TRY(with_tile(plan.tile, launch_for));
   return plan.stores_history ? Status{} : launch_history_update(problem, queue);

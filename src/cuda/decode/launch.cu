@@ -11,6 +11,7 @@
 #include "cuda/decode/staging.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/screen/in_block.cuh"
 #include "plan/step.hpp"
 
 namespace deltarule::detail::gpu {
@@ -36,7 +37,7 @@ __device__ __noinline__ void stage_later_token(const Problem& problem, const Rec
 // Each warp stages one token, and then all of them run those tokens in order.
 template <typename Tile>
 __device__ __forceinline__ void run_strip(const Problem& problem, const StripPlan& plan,
-                                          const DraftSequence& sequence, const Strip& strip,
+                                          const Sequence& sequence, const Strip& strip,
                                           int64_t longest) {
   auto* records = reinterpret_cast<float*>(ptx::dynamic_shared());
   const int length = static_cast<int>(sequence.length);
@@ -44,7 +45,7 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
   const int column = strip.first_column + Tile::column_in_block();
   const TokenRows first_rows =
       rows_of_lane(problem, place_of(sequence, warp, strip.head), strip.first_column);
-  const TilePlace start = starting_place(problem, sequence, strip.head.value, column);
+  const TilePlace start = starting_place(problem, sequence, sequence_of_block(), strip.head.value, column);
   const TileAddress<Tile> source(problem, start, sequence.read_slot >= 0);
   OutputCursor<Tile> output(problem, place_of(sequence, 0, strip.head), column);
   wait_unless_beside_prefill(longest);
@@ -106,17 +107,17 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     wait_unless_beside_prefill(longest);
   }
   if (index >= problem.sequences) {
-    zero_uncovered_share(problem, longest);
+    fill_unclaimed_share(problem);
     return;
   }
-  const DraftSequence sequence = resolve_drafts(problem, index);
+  const Sequence sequence = screen_in_block(problem, index);
   if (sequence.length > longest) {
     return;
   }
   if (!sequence.skipped) {
     run_strip<Tile>(problem, plan, sequence, strip, longest);
   } else if (in_head == 0) {
-    skip_head(problem, sequence, head);
+    skip_head(problem, sequence, index, head);
   }
 }
 

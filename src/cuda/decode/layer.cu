@@ -7,6 +7,7 @@
 #include "cuda/decode/layer.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/screen/in_block.cuh"
 #include "plan/step.hpp"
 
 namespace deltarule::detail::gpu {
@@ -105,8 +106,9 @@ __global__ void __launch_bounds__(kThreads)
   const Convolution& convolution = problem.serving.convolution;
   const ChannelWork<1> work(problem);
   ptx::wait_for_prior_grid();
-  const Sequence sequence = resolve_with_log(problem, work.item);
-  if (sequence.skipped || work.channel >= convolution.channels) {
+  const Sequence sequence = screen_in_block(problem, work.item);
+  const bool has_bad_log = problem.screened == nullptr && log_faults(problem, sequence, work.item) != 0;
+  if (sequence.skipped || has_bad_log || work.channel >= convolution.channels) {
     return;
   }
   const InputChannel channel = input_channel(problem, sequence.batch, work.channel);

@@ -8,14 +8,14 @@
 #include "cuda/decode/row.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/prefetch.cuh"
+#include "cuda/screen/clashes.cuh"
 #include "plan/step.hpp"
 
 namespace deltarule::detail::gpu {
 
 // An i32 or i64 index that may not be final yet. It goes round L1, so that it cannot linger there.
 __device__ __forceinline__ int peek(const IndexView& view, int64_t row, int column = 0) {
-  const int64_t index = row * view.row_stride + column * view.column_stride;
-  return __ldcg(static_cast<const int*>(view.data) + (view.dtype == DELTARULE_I64 ? 2 : 1) * index);
+  return __ldcg(low_word(view, row, column));
 }
 
 // The slot of initial_state that a sequence will probably read, or -1.
@@ -26,7 +26,7 @@ __device__ __forceinline__ int64_t likely_slot(const Problem& problem, int64_t i
 
 // Where a sequence will probably start in starting_pool(), or -1.
 __device__ __forceinline__ int64_t likely_start(const Problem& problem, int64_t index) {
-  if (!problem.serving.resumes_token_state()) {
+  if (!problem.serving.resumes_token_state) {
     const int64_t slot = likely_slot(problem, index);
     return slot < 0 ? -1 : slot * problem.initial_state.slot_stride;
   }

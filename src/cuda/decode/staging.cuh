@@ -108,7 +108,7 @@ struct ScalarGates {
   __device__ __forceinline__ void to_decays(const Problem& problem, float (&gates)[kCount],
                                             const float (&biases)[kCount]) const {
     if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY) {
-      const float rate = ptx::exp2(kLog2E * a_log.value());
+      const float rate = gate_rate(a_log.value());
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
         gates[index] = log_decay(problem, gates[index], rate, biases[index] + dt_bias.value());

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/drafts.hpp"
+#include "core/sequence.hpp"
 #include "cuda/decode/row.cuh"
 #include "plan/step.hpp"
 
@@ -138,10 +138,11 @@ struct TileAddress {
 };
 
 __device__ __forceinline__ TilePlace starting_place(const Problem& problem,
-                                                    const DraftSequence& sequence, int head,
-                                                    int column) {
+                                                    const Sequence& sequence, int64_t index,
+                                                    int head, int column) {
   const StateView& pool = starting_pool(problem);
-  return {pool, pool.offset(sequence.read_slot, head) + sequence.start_shift, column};
+  const int64_t shift = sequence.read_slot < 0 ? 0 : start_shift(problem, index);
+  return {pool, pool.offset(sequence.read_slot, head) + shift, column};
 }
 
 // Issues the loads without waiting for them. finish_load() must follow.

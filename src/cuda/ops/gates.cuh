@@ -23,9 +23,14 @@ __device__ __forceinline__ float load_parameter(const ParameterView& view, int h
                         : 0.0F;
 }
 
-// exp(a_log) of g's head.
+// exp(a_log). NaN stays NaN.
+__device__ __forceinline__ float gate_rate(float a_log) {
+  const float rate = ptx::exp2(kLog2E * a_log);
+  return rate > kLargestGateRate ? kLargestGateRate : rate;
+}
+
 __device__ __forceinline__ float gate_rate(const Problem& problem, int gate_head) {
-  return ptx::exp2(kLog2E * load_parameter(problem.a_log, gate_head, 0));
+  return gate_rate(load_parameter(problem.a_log, gate_head, 0));
 }
 
 __device__ __forceinline__ float capped(const Problem& problem, float g) {

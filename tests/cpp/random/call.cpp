@@ -127,7 +127,7 @@ void RandomCall::add_gates() {
   }
   if (present(args.g) && choices_.one_in(3)) {
     args.gate_activation = choices_.pick({DELTARULE_GATE_SOFTPLUS, DELTARULE_GATE_BOUNDED});
-    args.gate_lower_bound = -1;
+    args.gate_lower_bound = args.gate_activation == DELTARULE_GATE_BOUNDED ? -1 : 0;
     Shape shape{args.g.shape[2]};
     args.a_log = tensors_.uniform(gate_type(), shape, -2, 0);
     if (args.g.rank == 4 && choices_.maybe()) {
@@ -230,9 +230,11 @@ void RandomCall::add_drafts() {
 void RandomCall::add_log() {
   drafts.log_mode = choices_.pick({DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE});
   add_drafts();
+  // Without a tree, some sequences may be too long for the log.
+  const int64_t room = choices_.pick({0, 3, 16, present(drafts.parents) ? 0 : -2});
   const int64_t floats =
       deltarule_log_floats(static_cast<int32_t>(key_dim_), static_cast<int32_t>(value_dim_),
-                           static_cast<int32_t>(longest_ + choices_.pick({0, 3, 16})));
+                           static_cast<int32_t>(std::max<int64_t>(longest_ + room, 1)));
   std::vector<int32_t> words(freedom_.wild_indices ? 7 : 1);
   if (freedom_.wild_indices) {
     std::ranges::generate(words, [&] { return choices_.pick({0, 1, 3, 33, 0x01020304, -1}); });

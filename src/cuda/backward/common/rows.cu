@@ -1,7 +1,6 @@
 // The small kernels around the three passes: a packed batch's table of chunks, bf16 copies of
-// inputs, zeros for rows outside every sequence, and the sums for shared gates and parameters.
+// inputs, and the sums for shared gates and parameters.
 #include "cuda/backward/common/moves.cuh"
-#include "cuda/tile/skipped_rows.cuh"
 
 namespace deltarule::detail::backward {
 namespace {
@@ -9,22 +8,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWideThreads = 1024;
 constexpr int kParameterGroup = 8;  // channels that one block sums
-
-// Offsets that go back let sequences overlap and write the same slots. Whatever mixture that left,
-// this makes each stretch a run of the batch's rows.
-__device__ void confine_stretches(const Work& work) {
-  const int chunks = work.plan.stretch_chunks;
-  const auto tokens = static_cast<int>(work.problem.tokens);
-  for (int slot = thread_index() * chunks; slot < work.plan.chunk_slots;
-       slot += kWideThreads * chunks) {
-    int row = work.plan.chunks[slot].first_row;
-    for (int index = 0; index < chunks; ++index) {
-      Chunk& chunk = work.plan.chunks[slot + index];
-      chunk.rows = chunk.first_row == row ? min(chunk.rows, tokens - row) : 0;
-      row += chunk.rows;
-    }
-  }
-}
 
 // One block.
 __global__ void index_chunks(const __grid_constant__ Work work) {
@@ -35,12 +18,9 @@ __global__ void index_chunks(const __grid_constant__ Work work) {
   __syncthreads();
   // Each thread takes whole sequences if there are many, else a share of one.
   const int sharers = problem.sequences < 256 ? 32 : 1;
-  int faults = 0;
   for (int64_t index = thread_index() / sharers; index < problem.sequences;
        index += kWideThreads / sharers) {
     const Sequence sequence = resolve_sequence(problem, index);
-    gpu::report_faults(problem, sequence.faults);
-    faults |= sequence.faults;
     for (int64_t done = thread_index() % sharers * kChunk; done < sequence.length;
          done += sharers * kChunk) {
       const int64_t left = sequence.length - done;
@@ -48,9 +28,6 @@ __global__ void index_chunks(const __grid_constant__ Work work) {
           0, static_cast<int>(sequence.first_row + done),
           static_cast<int>(left < kChunk ? left : kChunk)};
     }
-  }
-  if (__syncthreads_or(faults) != 0) {
-    confine_stretches(work);
   }
 }
 
@@ -93,37 +70,6 @@ __global__ void split_write_gate(const __grid_constant__ Work work) {
     }
     d_values.store_piece(row, column, d_value);
     d_writes.store_piece(row, column, d_write);
-  }
-}
-
-__device__ void clear_rows(const TokenView& view, int channels, int64_t begin, int64_t end) {
-  const int width = view.per_channel ? channels : 1;
-  for (int64_t row = begin + blockIdx.x; view.present() && row < end; row += gridDim.x) {
-    for (int64_t index = thread_index(); index < int64_t{view.heads} * width; index += kThreads) {
-      gpu::store_element(view.data, view.dtype,
-                         row * view.token_stride + index / width * view.head_stride + index % width,
-                         0.0F);
-    }
-  }
-}
-
-// Clears what lies before the first sequence, after the last, and between two faulty bounds.
-__global__ void clear_uncovered(const __grid_constant__ Work work) {
-  const Problem& problem = work.problem;
-  const auto clear = [&](int64_t begin, int64_t end) {
-    work.gradients.for_token_gradients(problem, [&](const TokenView& view, int channels) {
-      clear_rows(view, channels, begin, end);
-    });
-  };
-  bool faulty = false;
-  for (int64_t index = thread_index(); index < problem.sequences; index += kThreads) {
-    faulty = faulty || resolve_sequence(problem, index).skipped;
-  }
-  if (__syncthreads_or(faulty ? 1 : 0) != 0 || problem.sequences == 0) {
-    for_rows_between_sequences(problem, clear);
-  } else {
-    clear(0, covered_rows(problem).begin);
-    clear(covered_rows(problem).end, problem.tokens);
   }
 }
 
@@ -214,11 +160,6 @@ Status launch_copies(const Work& work, const gpu::Queue& queue) {
 Status launch_write_gate(const Work& work, const gpu::Queue& queue) {
   return gpu::launch(split_write_gate, chunk_grid(work, work.problem.value_heads, kThreads), queue,
                      work);
-}
-
-Status launch_clear(const Work& work, const gpu::Queue& queue) {
-  const gpu::Grid grid{.blocks = dim3(queue.chip.multiprocessors), .threads = kThreads};
-  return gpu::launch(clear_uncovered, grid, queue, work);
 }
 
 Status launch_sums(const Work& work, const gpu::Queue& queue) {

@@ -23,7 +23,6 @@ Status launch_wide_scans(const Work& work, const gpu::Queue& queue);
 Status launch_stretch_gradients(const Work& work, const gpu::Queue& queue);
 Status launch_wide_channel_gradients(const Work& work, const gpu::Queue& queue);
 Status launch_write_gate(const Work& work, const gpu::Queue& queue);
-Status launch_clear(const Work& work, const gpu::Queue& queue);
 Status launch_scalar_gradients(const Work& work, const gpu::Queue& queue);
 Status launch_channel_gradients(const Work& work, const gpu::Queue& queue);
 Status launch_sums(const Work& work, const gpu::Queue& queue);

@@ -53,9 +53,6 @@ struct Arguments {
   bool starts_from_copy = false;  // sequence s starts from boundary slot s
 };
 
-// The step kernel of a mixed batch waits for nothing, so the call's first kernel must.
-inline bool first_kernel_overlaps(const Problem& problem) { return problem.stepped_length < 0; }
-
 template <typename Element, Variant kVariant, int kKeyPanels = 2>
 Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& queue);
 

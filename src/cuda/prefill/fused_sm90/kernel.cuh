@@ -98,8 +98,7 @@ Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& que
   static_assert(kSharedBytes <= size_t{227} * 1024);
   const unsigned cluster_blocks = arguments.state_groups == 2 ? 1 : 2;
   // Started beside the kernel that copies the states, this one measures up to a quarter slower.
-  const bool overlaps = arguments.schedule.counts != nullptr ||
-                        (!arguments.starts_from_copy && first_kernel_overlaps(arguments.problem));
+  const bool overlaps = arguments.schedule.counts != nullptr || !arguments.starts_from_copy;
   return gpu::launch(prefill_kernel<Element, kVariant, kKeyPanels>,
                      {.blocks = dim3(blocks),
                       .threads = kBlockThreads,

@@ -10,27 +10,6 @@ namespace deltarule::detail::sm80 {
 namespace {
 
 constexpr int kIndexThreads = 512;
-constexpr int kIndexWarps = kIndexThreads / 32;
-
-// The largest `end` of all earlier threads and calls. `running` carries it between calls.
-__device__ int32_t largest_earlier(int32_t end, int32_t& running) {
-  __shared__ int32_t warp_ends[kIndexWarps];
-  for (unsigned distance = 1; distance < 32; distance *= 2) {
-    end = max(end, __shfl_up_sync(kFullWarp, end, distance));
-  }
-  const int32_t before = __shfl_up_sync(kFullWarp, end, 1);
-  __syncthreads();
-  if (lane_index() == 31) {
-    warp_ends[warp_index()] = end;
-  }
-  __syncthreads();
-  int32_t earlier = lane_index() == 0 ? running : max(running, before);
-  for (int warp = 0; warp < kIndexWarps; ++warp) {
-    earlier = warp < warp_index() ? max(earlier, warp_ends[warp]) : earlier;
-    running = max(running, warp_ends[warp]);
-  }
-  return earlier;
-}
 
 // Leaves room for every cut that the earlier sequences can have, so needs no sum over them.
 __device__ int32_t list_chunks(const Problem& problem, int64_t index, const Sequence& sequence,
@@ -54,19 +33,10 @@ __global__ __launch_bounds__(kIndexThreads) void index_chunks(
   for (int64_t chunk = thread_index(); chunk < workspace.chunks; chunk += kIndexThreads) {
     workspace.chunk_table[chunk] = {};
   }
-  int32_t running_end = 0;
-  for (int64_t first = 0; first < problem.sequences; first += kIndexThreads) {
-    const int64_t index = first + thread_index();
-    const Sequence sequence =
-        index < problem.sequences ? resolve_sequence(problem, index) : Sequence{.skipped = true};
-    const bool takes_rows = problem.cu_seqlens.present() && !sequence.skipped;
-    const int32_t earlier_end = largest_earlier(
-        takes_rows ? static_cast<int32_t>(sequence.first_row + sequence.length) : 0, running_end);
-    if (!sequence.skipped) {
-      workspace.first_chunks[index] =
-          sequence.first_row < earlier_end
-              ? kUnprepared
-              : list_chunks(problem, index, sequence, workspace.chunk_table);
+  __syncthreads();
+  for (int64_t index = thread_index(); index < problem.sequences; index += kIndexThreads) {
+    if (const Sequence sequence = resolve_sequence(problem, index); !sequence.skipped) {
+      workspace.first_chunks[index] = list_chunks(problem, index, sequence, workspace.chunk_table);
     }
   }
 }

@@ -9,16 +9,13 @@
 
 namespace deltarule::detail::sm80 {
 
-// A sequence whose rows overlap an earlier one's, which only a faulty cu_seqlens can cause.
-inline constexpr int32_t kUnprepared = -1;
-
 struct Workspace {
   ScanShape scan;
   int32_t chunks = 0;
   int32_t siblings = 1;
   std::byte* records = nullptr;      // [chunk, head]
   ChunkRows* chunk_table = nullptr;  // null if the plan is not indexed
-  int32_t* first_chunks = nullptr;   // of each sequence, or kUnprepared
+  int32_t* first_chunks = nullptr;   // of each sequence
 
   // The rows that meet the state. A scalar decay commutes with the products, so these are then the
   // caller's own k and q or their planes, and `writing_keys` is absent: it equals `erasing_keys`.

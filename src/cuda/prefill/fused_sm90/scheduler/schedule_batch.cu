@@ -175,11 +175,10 @@ __device__ void gather_sequences(Batch& batch, const Problem& problem) {
     return;
   }
   const Sequence sequence = resolve_sequence(problem, threadIdx.x);
-  if (!sequence.skipped || sequence.length > 0 || sequence.faults != 0) {
+  if (!sequence.skipped) {
     const int index = atomicAdd(&batch.count, 1);
     batch.sequences[index] = static_cast<int32_t>(threadIdx.x);
-    batch.chunks[index] =
-        sequence.skipped ? 0 : ceil_div(static_cast<int32_t>(sequence.length), kChunk);
+    batch.chunks[index] = ceil_div(static_cast<int32_t>(sequence.length), kChunk);
     atomicMax(&batch.longest, batch.chunks[index]);
   }
 }
@@ -244,7 +243,7 @@ Status launch_scheduler(const Arguments& arguments, const CostModel& model,
   return gpu::launch(schedule_kernel,
                      {.blocks = dim3(1),
                       .threads = threads,
-                      .overlaps_prior = first_kernel_overlaps(arguments.problem)},
+                      .overlaps_prior = true},
                      queue, arguments.problem, arguments.schedule, model);
 }
 

@@ -6,7 +6,6 @@
 
 #include "core/sequence.hpp"
 #include "cuda/prefill/fused_sm90/arguments.cuh"
-#include "cuda/tile/skipped_rows.cuh"
 
 namespace deltarule::detail::sm90 {
 
@@ -38,7 +37,6 @@ struct alignas(8) Chunk {
   int32_t start_slot;  // slots are -1 where there is none
   int32_t checkpoint_slot;
   int32_t end_slot;
-  int32_t skipped_rows;  // of output to zero
 
   [[nodiscard]] __device__ __forceinline__ bool has(Flag flag) const { return (flags & flag) != 0; }
 
@@ -195,10 +193,8 @@ class Walker {
     sequence_ = segment.sequence;
     chunk.batch = static_cast<int32_t>(sequence.batch);
     chunk.row = static_cast<int32_t>(sequence.first_row) + segment.begin;
-    chunk.skipped_rows = sequence.skipped ? length : 0;
     chunk.start_slot = chunk.end_slot = -1;
     if (sequence.skipped) {
-      gpu::report_faults(problem, sequence.faults);
       return;
     }
     position_ = segment.begin;

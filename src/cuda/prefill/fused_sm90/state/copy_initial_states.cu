@@ -54,7 +54,7 @@ Status launch_start_copies(const Arguments& arguments, const gpu::Queue& queue) 
   const dim3 blocks(rows_and_width(problem).x / kRows, problem.value_heads, problem.sequences);
   return gpu::launch(
       copy_kernel,
-      {.blocks = blocks, .threads = kThreads, .overlaps_prior = first_kernel_overlaps(problem)},
+      {.blocks = blocks, .threads = kThreads, .overlaps_prior = true},
       queue, problem, arguments.schedule.boundaries);
 }
 

@@ -55,12 +55,7 @@ __device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeli
 template <typename Shape>
 __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<Shape>& pipeline,
                                            const Lane& lane) {
-  constexpr int kWarps = 4 * Shape::kStateGroups;
   const Problem& problem = arguments.problem;
-  const int warp = 4 * lane.group + lane.warp;
-  if (arguments.pass == Pass::kOutputs) {
-    gpu::zero_uncovered_output(problem, blockIdx.x * kWarps + warp, gridDim.x * kWarps);
-  }
   State state;
   for (uint32_t number = 0;; ++number) {
     const Stage<Shape> first = pipeline.stage(number);
@@ -70,10 +65,6 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       return;
     }
     if (chunk.has(Chunk::kFirst)) {
-      if (chunk.skipped_rows > 0 && chunk.column == 0) {
-        gpu::zero_output(problem, chunk.batch, chunk.row, chunk.row + chunk.skipped_rows,
-                         chunk.head, warp, kWarps);
-      }
       if (chunk.has(Chunk::kTakesOver)) {
         take_state(state, arguments, lane.afresh());
       } else {

@@ -6,7 +6,6 @@
 #include "cuda/prefill/two_pass/workspace.hpp"
 #include "cuda/ptx/opaque.cuh"
 #include "cuda/runtime/launch.cuh"
-#include "cuda/tile/skipped_rows.cuh"
 
 namespace deltarule::detail::sm80 {
 
@@ -55,23 +54,11 @@ inline gpu::Grid scan_grid(const Problem& problem, const ScanShape& shape) {
           .overlaps_prior = true};
 }
 
-// Also does the block's share for the rows that are not computed. A skipped sequence is then done.
-__device__ __forceinline__ ScanTask begin_task(const Problem& problem, const ScanShape& shape) {
-  const int warps = warp_count();
-  gpu::zero_uncovered_output(problem, int64_t{blockIdx.x} * warps + warp_index(),
-                             int64_t{gridDim.x} * warps);
+__device__ __forceinline__ ScanTask task_of_block(const Problem& problem, const ScanShape& shape) {
   const auto block = static_cast<int32_t>(blockIdx.x);
   const int32_t index = block / shape.slices / problem.value_heads;
-  const ScanTask task = {resolve_sequence(problem, index), index,
-                         block / shape.slices % problem.value_heads, block % shape.slices};
-  const Sequence& sequence = task.sequence;
-  if (sequence.skipped) {
-    gpu::report_faults(problem, thread_index() == 0 ? sequence.faults : 0);
-    gpu::zero_output(problem, sequence.batch, sequence.first_row,
-                     sequence.first_row + sequence.length, task.head,
-                     task.part * warps + warp_index(), shape.slices * warps);
-  }
-  return task;
+  return {resolve_sequence(problem, index), index, block / shape.slices % problem.value_heads,
+          block % shape.slices};
 }
 
 }  // namespace deltarule::detail::sm80

@@ -18,19 +18,17 @@ __global__ __launch_bounds__(
                               const __grid_constant__ Workspace workspace) {
   const ScanShape& shape = workspace.scan;
   ptx::wait_for_prior_grid();
-  const ScanTask task = begin_task(problem, shape);
+  const ScanTask task = task_of_block(problem, shape);
   const Sequence& sequence = task.sequence;
   if (sequence.skipped) {
     return;
   }
   const auto own_slice = [&] { return task.slice(problem, shape); };
   int32_t chunk = task.first_chunk(workspace);
-  const bool prepared = chunk != kUnprepared;
 
   RestingState(problem, shape).load(problem, own_slice(), sequence.read_slot);
   for (Segment segment; advance(problem, task.index, task.length(), segment);) {
     for (int position = segment.begin; position < segment.end; position += kChunk, ++chunk) {
-      if (prepared) {
         const int64_t record = int64_t{chunk} * problem.value_heads + task.head;
         const ChunkRun run = {position, segment.end,
                               workspace.records + record * shape.record_bytes()};
@@ -43,7 +41,6 @@ __global__ __launch_bounds__(
         __syncthreads();
         chunk += done;
         position += done * kChunk;
-      }
       if (position >= segment.end) {
         break;
       }

@@ -22,7 +22,7 @@ __global__ __launch_bounds__(32 * kMostWarps<Element, kPanels>,
   if (problem.stepped_length >= 0) {
     ptx::allow_next_grid();
   }
-  const ScanTask task = begin_task(problem, shape);
+  const ScanTask task = task_of_block(problem, shape);
   if (task.sequence.skipped) {
     return;
   }
@@ -38,7 +38,7 @@ __global__ __launch_bounds__(32 * kMostWarps<Element, kPanels>,
   const int32_t chunk = task.first_chunk(workspace);
   const int warp = in_step(warp_index());
   if (warp < shape.strips) {
-    carry_state<Element, kPanels>(problem, shape, task.sequence.read_slot, chunk != kUnprepared,
+    carry_state<Element, kPanels>(problem, shape, task.sequence.read_slot,
                                   warp);
   } else if (warp > shape.strips) {
     store_chunks(problem, shape, maps, task.slice(problem, shape));

@@ -29,7 +29,7 @@ __device__ __forceinline__ int in_step(int value) { return __shfl_sync(kFullWarp
 
 template <typename Element, int kPanels>
 __device__ __forceinline__ void carry_state(const Problem& problem, const ScanShape& shape,
-                                            int64_t read_slot, bool prepared, int strip) {
+                                            int64_t read_slot, int strip) {
   const int first_column = strip * kStripColumns;
   const auto own_column = [first_column] { return ptx::opaque(first_column) + 2 * quad_index(); };
   RingStage stage(shape);
@@ -43,15 +43,15 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
   }
 
   // A full chunk that needs nothing but its products.
-  const auto arrives_plain = [prepared](const RingStage& next) {
+  const auto arrives_plain = [](const RingStage& next) {
     next.head().loaded.wait(next.lap());
-    return prepared & (next.head().note.tokens == kChunk) & (next.record().grows == 0);
+    return (next.head().note.tokens == kChunk) & (next.record().grows == 0);
   };
   arrives_plain(stage);
 #pragma unroll 1
   for (;; stage = stage.next()) {
     const int tokens = in_step(stage.head().note.tokens);
-    bool steps = tokens == 0 || in_step(!prepared || stage.record().grows != 0);
+    bool steps = tokens == 0 || in_step(stage.record().grows != 0);
     if (!steps) {
       if (tokens < kChunk) {
         zero_rows_from(stage, tokens, shape.strips);

@@ -36,7 +36,7 @@ __device__ __forceinline__ void load_chunks(const Problem& problem, const Worksp
   const BoxOrigin values(problem.v, slice, slice.first_column);
   const BoxOrigin write_gates(problem.w, slice, slice.first_column);
   const int bytes = shape.record_bytes() + layout.bytes - layout.erasing_keys;
-  const int64_t record_step = chunk == kUnprepared ? 0 : problem.value_heads * shape.record_bytes();
+  const int64_t record_step = int64_t{problem.value_heads} * shape.record_bytes();
   const std::byte* record =
       workspace.records + chunk * record_step + int64_t{slice.head} * shape.record_bytes();
 

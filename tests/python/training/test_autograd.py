@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import deltarule
-from deltarule import _gradients
+from deltarule import _gradients, _options
 from deltarule.compat import fla, tilegym
 from deltarule.compat.transformers import patch
 from gradient_harness import assert_gradients_close, fuse, make_case, reference_gradients, widened
@@ -27,7 +27,7 @@ def _fresh_compiler():
 def with_leaves(case, device="cpu"):
     """The call, with every differentiable tensor a leaf, and the gradients of its results."""
     call = to_device(case, device)
-    for name in set(_gradients.DIFFERENTIABLE) & call.keys():
+    for name in set(_options.DIFFERENTIABLE) & call.keys():
         call[name].requires_grad_()
     return call, [call.pop("d_out"), call.pop("d_final_state")]
 
@@ -35,7 +35,7 @@ def with_leaves(case, device="cpu"):
 def gradients_through(function, case, device):
     call, result_gradients = with_leaves(case, device)
     torch.autograd.backward(function(**call), result_gradients)
-    return {name: call[name].grad for name in _gradients.DIFFERENTIABLE if name in call}
+    return {name: call[name].grad for name in _options.DIFFERENTIABLE if name in call}
 
 
 def assert_differentiates(function, case, device):
@@ -50,7 +50,7 @@ def test_every_gradient(variant, dtype, device):
 
 def test_float64_passes_gradcheck():
     call, _ = with_leaves(widened(fuse(make_case("gdn2", tokens=3, heads=(1, 2), dims=(3, 2)))))
-    leaves = {name: call[name] for name in _gradients.DIFFERENTIABLE}
+    leaves = {name: call[name] for name in _options.DIFFERENTIABLE}
 
     def function(*tensors):
         changes = dict(zip(leaves, tensors, strict=True))
@@ -126,8 +126,8 @@ def test_compiled_decode_updates_a_pool_in_place(device):
 
 def test_opcheck(device):
     call, result_gradients = with_leaves(fuse(make_case("gdn2", lengths=[9, 2], **SMALL)), device)
-    tensors = [call[name] for name in _gradients.TENSORS]
-    settings = {name: call[name] for name in _gradients.SETTINGS if name in call}
+    tensors = [call[name] for name in _options.TENSORS]
+    settings = {name: call[name] for name in _options.SETTINGS if name in call}
     operators = torch.ops.deltarule
     for output_final_state in (True, False):
         torch.library.opcheck(operators.forward, (*tensors, output_final_state), settings)
@@ -141,15 +141,15 @@ def test_opcheck(device):
 def test_a_cuda_graph_captures_the_backward(backend):
     case = make_case("kda", lengths=[70, 30], **SMALL)
     live = to_device(case, "cuda")
-    tensors = [live.get(name) for name in _gradients.TENSORS]
-    wanted = [name in case for name in _gradients.DIFFERENTIABLE]
+    tensors = [live.get(name) for name in _options.TENSORS]
+    wanted = [name in case for name in _options.DIFFERENTIABLE]
     gradients = _gradients.allocate_gradients(tensors, wanted)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         _gradients.backward(tensors, {}, live["d_out"], live["d_final_state"], gradients)
     case["cu_seqlens"] = live["cu_seqlens"].copy_(torch.tensor([0, 3, 90])).cpu()
     graph.replay()
-    actual = dict(zip(_gradients.DIFFERENTIABLE, gradients, strict=True))
+    actual = dict(zip(_options.DIFFERENTIABLE, gradients, strict=True))
     actual = {name: x for name, x in actual.items() if x is not None}
     assert_gradients_close(actual, reference_gradients(case), 2 * BOUND[BF16])
 
@@ -160,11 +160,11 @@ def test_peak_memory_is_within_budget_and_linear(variant, heads, budget, backend
     case = to_device(make_case(variant, tokens=128, heads=(heads, 32)), "cuda")
     for copies in (64, 640):
         long = {
-            name: x.repeat_interleave(copies, 1) if name in (*_gradients.INPUTS, "d_out") else x
+            name: x.repeat_interleave(copies, 1) if name in (*_options.INPUTS, "d_out") else x
             for name, x in case.items()
         }
         result_gradients = [long.pop("d_out"), long.pop("d_final_state")]
-        leaves = [long[name].requires_grad_() for name in _gradients.INPUTS if name in long]
+        leaves = [long[name].requires_grad_() for name in _options.INPUTS if name in long]
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         torch.autograd.grad(deltarule.gated_delta_rule(**long), leaves, result_gradients)

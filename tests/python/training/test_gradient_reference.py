@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from deltarule._gradients import DIFFERENTIABLE
+from deltarule._options import DIFFERENTIABLE
 from gradient_harness import fuse, make_case, reference_gradients, widened
 from harness import F32, relative_error
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import deltarule
-from deltarule._gradients import DIFFERENTIABLE
+from deltarule._options import DIFFERENTIABLE
 from gradient_harness import (
     assert_gradients_close,
     check_backward,

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from deltarule import distributed
-from deltarule._gradients import DIFFERENTIABLE
+from deltarule._options import DIFFERENTIABLE
 from gradient_harness import assert_gradients_close, fuse, make_case, reference_gradients, widened
 from harness import BF16, BOUND, F32, TOKEN_INPUTS, VARIANTS, reference, relative_error, to_device
 

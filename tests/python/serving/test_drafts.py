@@ -229,7 +229,7 @@ def test_a_recycled_slot_forgets_its_state_and_its_log(mode, backend):
         ({"accepted": [4, 1]}, Fault.ACCEPTED),
         ({"parents": [[-1, 1, 0, 0], chain(4)]}, Fault.DRAFTS),
         ({"parents": [[-1, 0, -2, 0], chain(4)]}, Fault.DRAFTS),
-        ({"cu_seqlens": [0, 5, 6]}, Fault.DRAFTS),
+        ({"cu_seqlens": [0, 5, 6], "parents": [chain(5)] * 2}, Fault.DRAFTS),
         ({"read_slots": [2, 1]}, Fault.SLOT),
         ({"read_slots": [-1, 1]}, 0),
         ({"corrupt": 1e9}, Fault.DRAFTS),
@@ -295,25 +295,22 @@ def test_a_log_does_not_drift_over_100000_tokens(variant, device):
 POOL = torch.zeros(2, 2, 8, 8)
 LOG = deltarule.new_log(POOL, 4)
 LOGGED = {"initial_state": POOL, "final_state": POOL, "log": LOG}
-CHECKPOINTS = {"checkpoint_positions": [[1], [1]], "checkpoint_slots": [[0], [1]]}
+SHORT_LOG = deltarule.new_log(POOL.clone(), 2)
 
 
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"log": LOG}, "log: .*one pool"),
+        ({"log": LOG, "initial_state": None, "output_final_state": False}, "log: .*a pool"),
         (LOGGED | {"log": LOG[..., :-4]}, "log: expected a last axis"),
         (LOGGED | {"log": LOG[:1]}, "log: expected shape"),
         (LOGGED | {"log": torch.zeros(LOG.numel() + 1)[1:].view_as(LOG)}, "log: .*aligned"),
-        (LOGGED | {"log": deltarule.new_log(POOL, 2)}, "log: expected a capacity of at least T=3"),
-        (LOGGED | {"write_slots": [0, 1]}, "write_slots: not supported"),
-        (LOGGED | {"token_states": torch.zeros(2, 3, 2, 8, 8)}, "token_states: not supported"),
-        (LOGGED | CHECKPOINTS | {"checkpoints": POOL.clone()}, "checkpoints: not supported"),
-        (LOGGED | {"state_limit": 1.0}, "state_limit: not supported"),
+        (LOGGED | {"log": SHORT_LOG, "parents": [chain(3)] * 2}, "log: .*tree.*capacity"),
+        (LOGGED | {"write_slots": [0, 1], "parents": [chain(3)] * 2}, "log: .*tree.*write_slots"),
         (LOGGED | {"log_mode": "decode", "parents": [chain(3)] * 2}, "parents: not supported"),
-        (LOGGED | {"log_mode": "flush"}, "log_mode: expected"),
-        (LOGGED | {"algorithm": "chunked"}, "algorithm: expected"),
-        (LOGGED | {"algorithm": "reference"}, "algorithm: "),
+        (LOGGED | {"log_mode": "prefill"}, "log_mode: expected"),
+        ({"algorithm": "chunked", "parents": [chain(3)] * 2}, "algorithm: "),
+        ({"algorithm": "reference", "parents": [chain(3)] * 2}, "algorithm: "),
         (LOGGED | {"accepted": [1]}, "accepted: expected shape"),
         ({"accepted": [1, 1]}, "accepted: .*log or token_states"),
         ({"accepted": [1, 1], "token_states": torch.zeros(2, 3, 2, 8, 8)}, "initial_state: "),

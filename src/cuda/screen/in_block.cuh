@@ -1,0 +1,44 @@
+// A decode step is too short for a screening kernel, so each block screens its own sequence.
+#pragma once
+
+#include "cuda/screen/clashes.cuh"
+
+namespace deltarule::detail::gpu {
+
+__device__ __forceinline__ Sharers whole_block() {
+  return {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x)};
+}
+
+// The whole block calls these, and may meet at a barrier.
+
+__device__ __forceinline__ bool block_suspects_clash(const Problem& problem, int64_t index) {
+  const bool compares_rows = problem.cu_seqlens.present() && problem.sequences > 1;
+  return (compares_rows || compares_slots(problem)) &&
+         __syncthreads_or(
+             may_clash(problem, static_cast<int>(index), compares_rows, whole_block())) != 0;
+}
+
+__device__ __forceinline__ uint32_t clashes_of_block(const Problem& problem, int64_t index) {
+  if (__builtin_expect(!block_suspects_clash(problem, index), 1)) {
+    return 0;
+  }
+  const uint32_t found =
+      find_clashes(problem, static_cast<int>(index), problem.cu_seqlens.present(), whole_block());
+  const bool overlaps = __syncthreads_or(static_cast<int>(found & kOverlappingRows)) != 0;
+  const bool conflicts = __syncthreads_or(static_cast<int>(found & kSlotConflict)) != 0;
+  return (overlaps ? kOverlappingRows : 0U) | (conflicts ? kSlotConflict : 0U);
+}
+
+// Leaves out the faults of a log. kPlain: the call has no checkpoints, token states or tree.
+template <bool kPlain = false>
+__device__ __forceinline__ Sequence screen_in_block(const Problem& problem, int64_t index) {
+  if (problem.screened != nullptr) {
+    return resolve_sequence(problem, index);
+  }
+  const uint32_t clashes = clashes_of_block(problem, index);
+  Sequence sequence = kPlain ? read_plain_sequence(problem, index) : read_sequence(problem, index);
+  add_faults(sequence, clashes);
+  return sequence;
+}
+
+}  // namespace deltarule::detail::gpu
