@@ -2,9 +2,12 @@
 
 # For every GPU from sm_80 on.
 set(portable_sources
+    backward/common/clear_uncovered.cu
+    backward/common/copy_inputs.cu
+    backward/common/list_chunks.cu
     backward/common/prepare_channels.cu
     backward/common/prepare_scalar.cu
-    backward/common/rows.cu
+    backward/common/sum_gates.cu
     backward/launch.cu
     backward/sm80/channel_gradients.cu
     backward/sm80/scalar_gradients.cu
@@ -31,6 +34,7 @@ set(sm90_sources
     backward/sm90/row_map.cu
     backward/sm90/scalar_gradients.cu
     backward/sm90/scan.cu
+    backward/sm90/write_gate_gradients.cu
     prefill/fused_sm90/instances/gdn2_bf16.cu
     prefill/fused_sm90/instances/gdn_bf16.cu
     prefill/fused_sm90/instances/gdn_bf16_few_keys.cu

@@ -91,7 +91,7 @@ deltarule_tensor Inputs::uniform(int32_t dtype, const std::vector<int64_t>& shap
   std::mt19937 random(memory_.size());
   std::uniform_real_distribution<double> draw(low, high);
   for (int64_t index = 0; index < period; ++index) {
-    detail::reference::store(tensor.data, dtype, index, draw(random));
+    detail::store_double(tensor.data, dtype, index, draw(random));
   }
   repeat(tensor, period, elements_of(tensor));
   return tensor;
@@ -136,8 +136,8 @@ double Inputs::error_of(const void* output) const {
   double size = 0;
   for (int64_t index = 0; index < elements_of(expected_); ++index) {
     const int64_t offset = index / kDim * args_.out.stride[1] + index % kDim;
-    const double expected = detail::reference::load(expected_.data, expected_.dtype, index);
-    error += std::pow(detail::reference::load(output, expected_.dtype, offset) - expected, 2);
+    const double expected = detail::load_double(expected_.data, expected_.dtype, index);
+    error += std::pow(detail::load_double(output, expected_.dtype, offset) - expected, 2);
     size += expected * expected;
   }
   // Denormals are flushed, so such a row's error is absolute.

@@ -155,12 +155,13 @@ Status choose_kernel(BackwardCall& call) {
       return {DELTARULE_UNSUPPORTED,
               "algorithm: expected a GPU algorithm, got the CPU's reference"};
     }
-    backward::Plan plan;
+    gpu::backward::Plan plan;
     DELTARULE_TRY(select_chip(call.context, call.chip));
-    DELTARULE_TRY(backward::make_plan(call.problem, call.gradients, call.chip, isa, nullptr, plan));
+    DELTARULE_TRY(
+        gpu::backward::make_plan(call.problem, call.gradients, call.chip, isa, nullptr, plan));
     call.workspace_bytes = plan.workspace_bytes;
     call.plan.workspace_bytes = padded_workspace(plan.workspace_bytes);
-    call.plan.kernel = backward::kernel_name(plan);
+    call.plan.kernel = gpu::backward::kernel_name(plan);
   } else if (by_reference) {
     call.plan.kernel = "reference";
   } else {
@@ -188,8 +189,8 @@ Status run(const BackwardCall& call) {
   if (call.context.device == DELTARULE_CUDA) {
     return run_on_gpu(
         call.context, call.chip, call.workspace_bytes, call.regions, [&](const auto& queue) {
-          return gpu::launch_backward(call.problem, call.gradients,
-                                      static_cast<deltarule_isa>(call.context.isa), queue);
+          return gpu::backward::launch_backward(
+              call.problem, call.gradients, static_cast<deltarule_isa>(call.context.isa), queue);
         });
   }
   if (call.plan.algorithm == DELTARULE_ALGORITHM_REFERENCE) {

@@ -54,9 +54,9 @@ Status launch_on_gpu(const Problem& problem, const CudaPlan& plan, const gpu::Qu
   }
   Problem prompts = problem;
   prompts.stepped_length = plan.stepped_length;
-  DELTARULE_TRY(plan.kernel == CudaKernel::kSm90Chunked
-                    ? gpu::launch_sm90(prompts, plan.sm90, queue)
-                    : gpu::launch_sm80(prompts, plan.sm80, queue));
+  DELTARULE_TRY(plan.kernel == CudaKernel::kFused
+                    ? gpu::prefill::fused_sm90::launch_prefill(prompts, plan.fused, queue)
+                    : gpu::prefill::two_pass::launch_prefill(prompts, plan.two_pass, queue));
   return plan.stepped_length < 0 ? Status{} : gpu::launch_step(problem, queue, plan.stepped_length);
 }
 #endif

@@ -70,15 +70,6 @@ bool span_fits(const deltarule_tensor& tensor) {
 
 }  // namespace
 
-Status invalid(std::string_view name, std::string_view expected, std::string_view got) {
-  return {DELTARULE_INVALID_VALUE,
-          std::string(name).append(": expected ").append(expected).append(", got ").append(got)};
-}
-
-Status invalid(std::string_view name, std::string_view expected, int64_t got) {
-  return invalid(name, expected, std::to_string(got));
-}
-
 Status check_tensor(const char* name, const deltarule_tensor& tensor, TypeSet types,
                     std::initializer_list<Axis> axes) {
   if (!present(tensor)) {

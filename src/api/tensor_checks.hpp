@@ -1,5 +1,4 @@
-// Checks of one tensor, and the views that kernels take of it. Every refusal reads
-// "name: expected ..., got ...".
+// Checks of one tensor, and the views that kernels take of it.
 #pragma once
 
 #include <cstdint>
@@ -36,9 +35,6 @@ struct Axis {
 };
 
 inline bool present(const deltarule_tensor& tensor) { return tensor.dtype != 0; }
-
-Status invalid(std::string_view name, std::string_view expected, std::string_view got);
-Status invalid(std::string_view name, std::string_view expected, int64_t got);
 
 // Presence, type, shape, the pointer's alignment and the span.
 Status check_tensor(const char* name, const deltarule_tensor& tensor, TypeSet types,

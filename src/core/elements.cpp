@@ -6,7 +6,7 @@
 
 #include "deltarule/deltarule.h"
 
-namespace deltarule::detail::reference {
+namespace deltarule::detail {
 namespace {
 
 // A 16-bit IEEE format: a sign, then an exponent, then `FractionBits` of fraction.
@@ -50,7 +50,7 @@ using Float16 = Narrow<10>;
 
 }  // namespace
 
-double load(const void* data, int32_t dtype, int64_t index) {
+double load_double(const void* data, int32_t dtype, int64_t index) {
   switch (dtype) {
     case DELTARULE_F32:
       return static_cast<const float*>(data)[index];
@@ -63,7 +63,7 @@ double load(const void* data, int32_t dtype, int64_t index) {
   }
 }
 
-void store(void* data, int32_t dtype, int64_t index, double value) {
+void store_double(void* data, int32_t dtype, int64_t index, double value) {
   switch (dtype) {
     case DELTARULE_F32:
       static_cast<float*>(data)[index] = static_cast<float>(value);
@@ -79,4 +79,4 @@ void store(void* data, int32_t dtype, int64_t index, double value) {
   }
 }
 
-}  // namespace deltarule::detail::reference
+}  // namespace deltarule::detail

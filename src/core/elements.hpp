@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-namespace deltarule::detail::reference {
+namespace deltarule::detail {
 
-double load(const void* data, int32_t dtype, int64_t index);
+double load_double(const void* data, int32_t dtype, int64_t index);
 // Rounds once, to nearest even.
-void store(void* data, int32_t dtype, int64_t index, double value);
+void store_double(void* data, int32_t dtype, int64_t index, double value);
 
-}  // namespace deltarule::detail::reference
+}  // namespace deltarule::detail

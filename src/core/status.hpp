@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "deltarule/deltarule.h"
 
@@ -13,6 +15,10 @@ struct [[nodiscard]] Status {
 
   [[nodiscard]] bool ok() const { return code == DELTARULE_OK; }
 };
+
+// Every refusal reads "name: expected ..., got ...".
+Status invalid(std::string_view name, std::string_view expected, std::string_view got);
+Status invalid(std::string_view name, std::string_view expected, int64_t got);
 
 }  // namespace deltarule::detail
 

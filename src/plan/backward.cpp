@@ -4,7 +4,7 @@
 #include <array>
 #include <string>
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 namespace {
 
 constexpr int kMostStages = 4;
@@ -307,4 +307,4 @@ Status make_plan(const Problem& problem, const Gradients& gradients, const Chip&
   return {};
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

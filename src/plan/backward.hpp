@@ -9,7 +9,7 @@
 #include "plan/backward_layout.hpp"
 #include "plan/plan.hpp"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 
 // bf16 rows of whole, aligned pieces: the caller's tensor if it is like that, else workspace.
 struct Rows {
@@ -83,4 +83,4 @@ const char* kernel_name(const Plan& plan);
 Status make_plan(const Problem& problem, const Gradients& gradients, const Chip& chip,
                  deltarule_isa isa, void* workspace, Plan& plan);
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

@@ -6,7 +6,7 @@
 #include "core/host_device.hpp"
 #include "core/views.hpp"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 
 inline constexpr int kChunk = 64;  // tokens
 inline constexpr int kBlock = 16;  // the side of a tensor-core block
@@ -108,4 +108,4 @@ struct GradientShape {
   }
 };
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

@@ -3,6 +3,9 @@
 namespace deltarule::detail {
 namespace {
 
+namespace fused = gpu::prefill::fused_sm90;
+namespace two_pass = gpu::prefill::two_pass;
+
 // Up to this mean length, stepping through the tokens beats filling a 64-token chunk.
 constexpr int64_t kLongestSteppedSequence = 8;
 constexpr int64_t kLongestSteppedFp32Sequence = 16;  // its chunks take three products for one
@@ -38,17 +41,17 @@ bool has_no_tokens(const Problem& problem) {
 
 bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, CudaPlan& plan) {
   const bool hopper = isa != DELTARULE_ISA_SM80 && chip.capability == 90;
-  if (hopper && sm90_accepts(problem, chip) &&
-      !(sm90_pads_too_much(problem, chip) && sm80_accepts(problem, chip))) {
-    plan.kernel = CudaKernel::kSm90Chunked;
-    plan.sm90 = plan_sm90(problem, chip);
-    plan.workspace_bytes = plan.sm90.workspace_bytes;
+  if (hopper && fused::accepts(problem, chip) &&
+      !(fused::pads_too_much(problem, chip) && two_pass::accepts(problem, chip))) {
+    plan.kernel = CudaKernel::kFused;
+    plan.fused = fused::make_plan(problem, chip);
+    plan.workspace_bytes = plan.fused.workspace_bytes;
     return true;
   }
-  if (sm80_accepts(problem, chip)) {
-    plan.kernel = CudaKernel::kSm80Chunked;
-    plan.sm80 = plan_sm80(problem, chip, hopper);
-    plan.workspace_bytes = plan.sm80.workspace_bytes;
+  if (two_pass::accepts(problem, chip)) {
+    plan.kernel = CudaKernel::kTwoPass;
+    plan.two_pass = two_pass::make_plan(problem, chip, hopper);
+    plan.workspace_bytes = plan.two_pass.workspace_bytes;
     return true;
   }
   return false;
@@ -93,10 +96,10 @@ const char* kernel_name(const CudaPlan& plan) {
   if (plan.kernel == CudaKernel::kStep) {
     return "cuda_step";
   }
-  if (plan.kernel == CudaKernel::kSm90Chunked) {
+  if (plan.kernel == CudaKernel::kFused) {
     return "sm90_chunked";
   }
-  return plan.sm80.scan.wgmma ? "sm90_scan" : "sm80_chunked";
+  return plan.two_pass.scan.wgmma ? "sm90_scan" : "sm80_chunked";
 }
 
 }  // namespace deltarule::detail

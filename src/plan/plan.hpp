@@ -18,7 +18,7 @@ struct Chip {
   int32_t shared_bytes = 0;  // the most that one block can opt in to
 };
 
-enum class CudaKernel : uint8_t { kStep, kSm80Chunked, kSm90Chunked };
+enum class CudaKernel : uint8_t { kStep, kTwoPass, kFused };
 
 inline constexpr size_t kWorkspaceAlignment = 256;
 
@@ -26,8 +26,8 @@ struct CudaPlan {
   CudaKernel kernel = CudaKernel::kStep;
   size_t workspace_bytes = 0;   // from a pointer aligned to kWorkspaceAlignment
   int64_t stepped_length = -1;  // as Problem's: the step kernel takes those, beside the prefill
-  Sm80Plan sm80;
-  Sm90Plan sm90;
+  gpu::prefill::two_pass::Plan two_pass;
+  gpu::prefill::fused_sm90::Plan fused;
 };
 
 Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,

@@ -8,12 +8,8 @@
 #include "plan/alignment.hpp"
 #include "plan/plan.hpp"
 
-namespace deltarule::detail {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
-
-using sm90::CostModel;
-using sm90::kChunk;
-using sm90::kHeadDim;
 
 constexpr int64_t kIndexLimit = int64_t{1} << 30;  // rows, slots and items are counted in 32 bits
 constexpr size_t kStateBytes = sizeof(float) * kHeadDim * kHeadDim;
@@ -57,7 +53,7 @@ CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_g
   model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
   const auto outputs = [&](int32_t groups, float chunk_us, float item_us) {
     const int32_t items = heads * column_parts(problem, groups);
-    return sm90::PassCost{items, chunk_us, item_us, std::gcd(items, model.blocks)};
+    return PassCost{items, chunk_us, item_us, std::gcd(items, model.blocks)};
   };
   if (has_few_keys(problem)) {
     model.outputs[0] = outputs(1, 1.2F, 4.0F);
@@ -73,7 +69,7 @@ CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_g
   // Past two waves of segments, more of them cannot fill the chip any better.
   const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);
   model.boundary_capacity = static_cast<int32_t>(
-      std::min<int64_t>(2 * chip.multiprocessors / heads, chunks / sm90::kFewestPieceChunks));
+      std::min<int64_t>(2 * chip.multiprocessors / heads, chunks / kFewestPieceChunks));
   return model;
 }
 
@@ -99,18 +95,18 @@ Lengths one_long_sequence(const Problem& problem) {
   return {chunks_in(problem.tokens), 1, 1, static_cast<int32_t>(others)};
 }
 
-sm90::Cut cut_into(const Lengths& lengths, int32_t pieces) {
-  sm90::Cut cut{.limit = ceil_div(lengths.longest, pieces)};
+Cut cut_into(const Lengths& lengths, int32_t pieces) {
+  Cut cut{.limit = ceil_div(lengths.longest, pieces)};
   cut.add(lengths.longest, lengths.count);
   cut.add(lengths.other, lengths.other_count);
   return cut;
 }
 
 float fastest_us(const CostModel& model, int32_t groups, const Lengths& lengths, bool split) {
-  const int32_t most_pieces = split ? std::min(sm90::kMostPieces, model.boundary_capacity) : 1;
+  const int32_t most_pieces = split ? std::min(kMostPieces, model.boundary_capacity) : 1;
   float fastest = std::numeric_limits<float>::infinity();
   for (int32_t pieces = 1; pieces <= std::max(1, most_pieces); ++pieces) {
-    fastest = std::min(fastest, sm90::predicted_us(model, groups, cut_into(lengths, pieces)));
+    fastest = std::min(fastest, predicted_us(model, groups, cut_into(lengths, pieces)));
   }
   return fastest;
 }
@@ -144,7 +140,7 @@ float lead_share(const CostModel& half_heads) {
 float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths) {
   constexpr float kCopyUs = 2;
   const CostModel model = cost_model(problem, chip, 1);
-  const sm90::PassCost& pass = model.outputs[0];
+  const PassCost& pass = model.outputs[0];
   if (2 * problem.sequences * pass.items_per_segment > model.blocks ||
       !may_cut_between_chunks(problem)) {
     return std::numeric_limits<float>::infinity();
@@ -153,8 +149,8 @@ float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths
   return chunks * pass.chunk_us + pass.item_us + kCopyUs;
 }
 
-Sm90Plan shared_plan(const Problem& problem, const Chip& chip) {
-  Sm90Plan plan;
+Plan shared_plan(const Problem& problem, const Chip& chip) {
+  Plan plan;
   plan.model = cost_model(problem, chip, 1);
   plan.model.boundary_capacity = 0;
   plan.model.outputs[1] = {};
@@ -166,20 +162,20 @@ Sm90Plan shared_plan(const Problem& problem, const Chip& chip) {
   return plan;
 }
 
-void lay_out_workspace(const Problem& problem, Sm90Plan& plan) {
+void lay_out_workspace(const Problem& problem, Plan& plan) {
   const auto capacity = static_cast<size_t>(plan.model.boundary_capacity);
-  size_t used = sizeof(Sm90Counts);
+  size_t used = sizeof(Counts);
   const auto reserve = [&](size_t bytes) {
     const size_t at = ceil_div(used, kWorkspaceAlignment) * kWorkspaceAlignment;
     used = at + bytes;
     return at;
   };
-  plan.segments_at = reserve((problem.sequences + capacity) * sizeof(Sm90Segment));
-  plan.summaries_at = reserve(capacity * sizeof(Sm90Segment));
-  plan.splits_at = reserve(capacity * sizeof(Sm90Split));
+  plan.segments_at = reserve((problem.sequences + capacity) * sizeof(Segment));
+  plan.summaries_at = reserve(capacity * sizeof(Segment));
+  plan.splits_at = reserve(capacity * sizeof(Split));
   const auto blocks = static_cast<size_t>(plan.model.blocks);
-  plan.marks_at = reserve((blocks + 1) * sizeof(Sm90Mark));
-  plan.batons_at = reserve(blocks * kBlockBatons * sizeof(Sm90Baton));
+  plan.marks_at = reserve((blocks + 1) * sizeof(Mark));
+  plan.batons_at = reserve(blocks * kBlockBatons * sizeof(Baton));
   plan.boundaries_at = reserve(2 * capacity * problem.value_heads * kStateBytes);
   plan.workspace_bytes = used;
 }
@@ -187,7 +183,7 @@ void lay_out_workspace(const Problem& problem, Sm90Plan& plan) {
 }  // namespace
 
 // The scale joins an exponent, so it must be positive.
-bool sm90_accepts(const Problem& problem, const Chip& /*chip*/) {
+bool accepts(const Problem& problem, const Chip& /*chip*/) {
   return accepts_sizes(problem) && element_bytes(problem.q.dtype) == 2 &&
          problem.state_limit == 0 && problem.scale > 0 &&
          problem.batch * problem.tokens < kIndexLimit &&
@@ -199,7 +195,7 @@ bool sm90_accepts(const Problem& problem, const Chip& /*chip*/) {
 }
 
 // Padding costs the same in every item, and shows once short sequences keep the chip full.
-bool sm90_pads_too_much(const Problem& problem, const Chip& chip) {
+bool pads_too_much(const Problem& problem, const Chip& chip) {
   constexpr int32_t kFewestPaddedChunks = 20;
   return !problem.invariant && problem.value_dim % kHeadDim != 0 &&
          problem.sequences * problem.value_heads * column_parts(problem, 1) >
@@ -210,11 +206,11 @@ bool sm90_pads_too_much(const Problem& problem, const Chip& chip) {
 // The host cannot see a packed batch's lengths, so it plans for even ones, and lets the device
 // choose among more if one long sequence would gain much by it. Each option costs a few
 // microseconds of launches even when it is not taken.
-Sm90Plan plan_sm90(const Problem& problem, const Chip& chip) {
+Plan make_plan(const Problem& problem, const Chip& chip) {
   constexpr float kGainWorthASplit = 2;
   constexpr float kGainWorthAShape = 1.2F;
   constexpr float kSchedulerUs = 9;
-  const bool can_order = problem.sequences <= sm90::kMostOrderedSequences;
+  const bool can_order = problem.sequences <= kMostOrderedSequences;
   const bool can_split = can_order && !problem.invariant && problem.value_dim <= kHeadDim;
   const bool uneven = can_order && problem.cu_seqlens.present() && problem.sequences > 1;
   const Lengths even = even_lengths(problem);
@@ -230,7 +226,7 @@ Sm90Plan plan_sm90(const Problem& problem, const Chip& chip) {
   const bool split = splits_even || splits_lopsided;
   const Candidate other = best_shape(problem, chip, lopsided, split);
 
-  Sm90Plan plan;
+  Plan plan;
   plan.summary_state_groups = (splits_even ? expected : other).summary_groups;
   plan.model = cost_model(problem, chip, plan.summary_state_groups);
   if (!split) {
@@ -241,11 +237,11 @@ Sm90Plan plan_sm90(const Problem& problem, const Chip& chip) {
   if (!both_shapes) {
     plan.model.outputs[2 - expected.groups] = {};
   }
-  const sm90::PassCost& pass = plan.model.outputs[expected.groups - 1];
+  const PassCost& pass = plan.model.outputs[expected.groups - 1];
   const bool crowded = problem.sequences * pass.items_per_segment > plan.model.blocks;
   const bool relays =
-      can_order && sm90::relay_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <
-                       sm90::waves_us(pass, even.count, even.longest, plan.model.blocks);
+      can_order && relay_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <
+                       waves_us(pass, even.count, even.longest, plan.model.blocks);
   plan.scheduled = split || both_shapes || relays || (uneven && crowded);
   if (plan.scheduled) {
     lay_out_workspace(problem, plan);
@@ -253,4 +249,4 @@ Sm90Plan plan_sm90(const Problem& problem, const Chip& chip) {
   return plan;
 }
 
-}  // namespace deltarule::detail
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -8,37 +8,39 @@
 #include "plan/prefill_fused_cost.hpp"
 
 namespace deltarule::detail {
-
 struct Chip;
+}  // namespace deltarule::detail
+
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Tokens [begin, end) of a sequence.
-struct Sm90Segment {
+struct Segment {
   int32_t sequence;
   int32_t begin;
   int32_t end;
   int32_t boundary;  // its place among the boundary states, or -1 if the sequence is whole
 };
 
-struct Sm90Split {
+struct Split {
   int32_t sequence;
   int32_t first_boundary;
   int32_t pieces;
 };
 
 // Where a team's stint starts: before this chunk of this lot of items.
-struct Sm90Mark {
+struct Mark {
   int32_t lot;
   int32_t chunk;
 };
 
 // One warp's part of a state, on its way to the team that finishes the item.
-struct alignas(128) Sm90Baton {
+struct alignas(128) Baton {
   float entries[64][32];
   uint32_t ready;
 };
 inline constexpr int kBlockBatons = 8;
 
-struct Sm90Counts {
+struct Counts {
   int32_t state_groups;  // of each block that gives outputs
   int32_t relays;        // 0: they take the items in waves, and there are no marks
   int32_t segments;
@@ -46,15 +48,15 @@ struct Sm90Counts {
   int32_t splits;
 };
 
-struct Sm90Plan {
+struct Plan {
   // Warpgroups that hold state in each block: 2 for a whole head, 1 for half its value columns.
   int32_t summary_state_groups = 1;
   // If not zero, two blocks share each item, and the first gives this share of its outputs.
   float lead_share = 0;
   bool scheduled = false;  // a first kernel shares out the work, and splits sequences if that pays
-  sm90::CostModel model;
+  CostModel model;
 
-  // Offsets in the workspace, which starts with Sm90Counts.
+  // Offsets in the workspace, which starts with Counts.
   size_t segments_at = 0;
   size_t summaries_at = 0;
   size_t splits_at = 0;
@@ -76,16 +78,16 @@ DELTARULE_SHARED bool may_cut_between_chunks(const Problem& problem) {
 }
 
 // Such heads have a kernel of their own, which leaves out the products with the padding.
-inline bool has_few_keys(const Problem& problem) { return problem.key_dim <= sm90::kGroupColumns; }
+inline bool has_few_keys(const Problem& problem) { return problem.key_dim <= kGroupColumns; }
 
 // Blocks that share the value columns of one head.
 inline int32_t column_parts(const Problem& problem, int32_t state_groups) {
-  return ceil_div(problem.value_dim, sm90::kHeadDim) * 2 / state_groups;
+  return ceil_div(problem.value_dim, kHeadDim) * 2 / state_groups;
 }
 
-bool sm90_accepts(const Problem& problem, const Chip& chip);
+bool accepts(const Problem& problem, const Chip& chip);
 // Whether padding the heads costs more than the general prefill does.
-bool sm90_pads_too_much(const Problem& problem, const Chip& chip);
-Sm90Plan plan_sm90(const Problem& problem, const Chip& chip);
+bool pads_too_much(const Problem& problem, const Chip& chip);
+Plan make_plan(const Problem& problem, const Chip& chip);
 
-}  // namespace deltarule::detail
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

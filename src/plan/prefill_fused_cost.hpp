@@ -6,7 +6,7 @@
 
 #include "core/views.hpp"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kChunk = 64;     // tokens
 inline constexpr int kHeadDim = 128;  // keys, and value columns of a cluster; zeros pad fewer
@@ -92,4 +92,4 @@ DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t groups, cons
          kExtraLaunchesUs + kCombineStepUs * static_cast<float>(cut.most_pieces - 1);
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

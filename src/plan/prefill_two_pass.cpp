@@ -7,8 +7,7 @@
 #include "plan/alignment.hpp"
 #include "plan/plan.hpp"
 
-namespace deltarule::detail {
-namespace sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 namespace {
 
 constexpr int kFloatBytes = sizeof(float);
@@ -202,38 +201,37 @@ int32_t count_siblings(const Problem& problem, const Chip& chip, int64_t chunks)
 }
 
 }  // namespace
-}  // namespace sm80
 
-bool sm80_accepts(const Problem& problem, const Chip& chip) {
-  constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() - sm80::kChunk;
+bool accepts(const Problem& problem, const Chip& chip) {
+  constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() - kChunk;
   const int64_t heads = std::max(problem.value_heads, 1);
-  const int64_t strips = std::max(ceil_div(problem.value_dim, sm80::kStripColumns), 1);
-  return chip.capability >= 80 && chip.shared_bytes >= sm80::kMaxSharedBytes &&
+  const int64_t strips = std::max(ceil_div(problem.value_dim, kStripColumns), 1);
+  return chip.capability >= 80 && chip.shared_bytes >= kMaxSharedBytes &&
          !problem.token_states.present() && problem.tokens <= kMaxCount &&
          problem.sequences <= kMaxCount / heads / strips &&
-         sm80::chunk_bound(problem) <= kMaxCount / heads;
+         chunk_bound(problem) <= kMaxCount / heads;
 }
 
-Sm80Plan plan_sm80(const Problem& problem, const Chip& chip, bool hopper) {
-  Sm80Plan plan;
-  plan.scan = hopper && sm80::suits_wgmma(problem) ? sm80::plan_wgmma_scan(problem, chip)
-                                                   : sm80::plan_scan(problem, chip);
-  plan.indexed = sm80::is_indexed(problem);
-  plan.chunks = sm80::chunk_bound(problem);
-  plan.siblings = sm80::count_siblings(problem, chip, plan.chunks);
+Plan make_plan(const Problem& problem, const Chip& chip, bool hopper) {
+  Plan plan;
+  plan.scan =
+      hopper && suits_wgmma(problem) ? plan_wgmma_scan(problem, chip) : plan_scan(problem, chip);
+  plan.indexed = is_indexed(problem);
+  plan.chunks = chunk_bound(problem);
+  plan.siblings = count_siblings(problem, chip, plan.chunks);
 
   const auto reserve = [&plan](int64_t bytes) {
     const size_t offset = plan.workspace_bytes;
-    plan.workspace_bytes += sm80::round_up(static_cast<size_t>(bytes), kWorkspaceAlignment);
+    plan.workspace_bytes += round_up(static_cast<size_t>(bytes), kWorkspaceAlignment);
     return offset;
   };
   reserve(plan.chunks * problem.value_heads * plan.scan.record_bytes());
   if (plan.indexed) {
-    plan.chunk_table = reserve(plan.chunks * int64_t{sizeof(sm80::ChunkRows)});
+    plan.chunk_table = reserve(plan.chunks * int64_t{sizeof(ChunkRows)});
     plan.first_chunks = reserve(problem.sequences * int64_t{sizeof(int32_t)});
   }
   if (problem.variant != Variant::kScalar) {
-    plan.operand_keys = sm80::round_up(problem.key_dim, sm80::kSlabKeys);
+    plan.operand_keys = round_up(problem.key_dim, kSlabKeys);
     const int64_t bytes = problem.value_heads * problem.batch * problem.tokens * plan.operand_keys *
                           element_bytes(problem.q.dtype);
     plan.operand_bytes = static_cast<size_t>(bytes);
@@ -248,4 +246,4 @@ Sm80Plan plan_sm80(const Problem& problem, const Chip& chip, bool hopper) {
   return plan;
 }
 
-}  // namespace deltarule::detail
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -8,10 +8,10 @@
 #include "core/problem.hpp"
 
 namespace deltarule::detail {
-
 struct Chip;
+}  // namespace deltarule::detail
 
-namespace sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 inline constexpr int kChunk = 32;         // tokens
 inline constexpr int kStripColumns = 16;  // value columns of the state that one warp holds
@@ -103,11 +103,9 @@ struct ScanShape {
   }
 };
 
-}  // namespace sm80
-
-struct Sm80Plan {
+struct Plan {
   size_t workspace_bytes = 0;
-  sm80::ScanShape scan;
+  ScanShape scan;
 
   // Chunks depend on index data, so a kernel lists them first.
   bool indexed = false;
@@ -123,8 +121,8 @@ struct Sm80Plan {
   int32_t operand_keys = 0;
 };
 
-bool sm80_accepts(const Problem& problem, const Chip& chip);
+bool accepts(const Problem& problem, const Chip& chip);
 // `hopper` allows the wgmma scan.
-Sm80Plan plan_sm80(const Problem& problem, const Chip& chip, bool hopper);
+Plan make_plan(const Problem& problem, const Chip& chip, bool hopper);
 
-}  // namespace deltarule::detail
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -33,7 +33,7 @@ class TokenSum {
       const int64_t offset = row / tokens_ * view_.batch_stride +
                              row % tokens_ * view_.token_stride +
                              index / width_ % view_.heads * view_.head_stride + index % width_;
-      store(view_.data, view_.dtype, offset, sums_[index]);
+      store_double(view_.data, view_.dtype, offset, sums_[index]);
     }
   }
 
@@ -57,8 +57,8 @@ class ParameterSum {
 
   void write() const {
     for (int64_t index = 0; view_.present() && index < std::ssize(sums_); ++index) {
-      store(const_cast<void*>(view_.data), view_.dtype,
-            index / width_ * view_.head_stride + index % width_, sums_[index]);
+      store_double(const_cast<void*>(view_.data), view_.dtype,
+                   index / width_ * view_.head_stride + index % width_, sums_[index]);
     }
   }
 

@@ -27,7 +27,7 @@ double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 
 double parameter(const ParameterView& view, int32_t head, int32_t channel) {
   const int64_t index = head * view.head_stride + channel * view.channel_stride;
-  return view.present() ? load(view.data, view.dtype, index) : 0;
+  return view.present() ? load_double(view.data, view.dtype, index) : 0;
 }
 
 double uncapped_gate(const Problem& problem, double g, int32_t value_head, int32_t channel) {
@@ -45,18 +45,19 @@ double uncapped_gate(const Problem& problem, double g, int32_t value_head, int32
 void read_row(const TokenView& view, Place place, int32_t count, double absent, Row& row) {
   const int64_t offset = view.offset(place.batch, place.row, place.head);
   if (!view.per_channel) {
-    std::fill_n(row.begin(), count, view.present() ? load(view.data, view.dtype, offset) : absent);
+    std::fill_n(row.begin(), count,
+                view.present() ? load_double(view.data, view.dtype, offset) : absent);
     return;
   }
   for (int32_t channel = 0; channel < count; ++channel) {
-    row[channel] = load(view.data, view.dtype, offset + channel);
+    row[channel] = load_double(view.data, view.dtype, offset + channel);
   }
 }
 
 void write_row(const TokenView& view, Place place, int32_t count, const Row& row) {
   const int64_t offset = view.offset(place.batch, place.row, place.head);
   for (int32_t channel = 0; channel < count; ++channel) {
-    store(view.data, view.dtype, offset + channel, row[channel]);
+    store_double(view.data, view.dtype, offset + channel, row[channel]);
   }
 }
 
@@ -98,7 +99,7 @@ void read_state(const Problem& problem, const StateView& view, int64_t offset, S
   for (int64_t i = 0; i < problem.key_dim; ++i) {
     for (int64_t j = 0; j < problem.value_dim; ++j) {
       state[i * problem.value_dim + j] =
-          load(view.data, view.dtype, offset + i * view.key_stride + j * view.value_stride);
+          load_double(view.data, view.dtype, offset + i * view.key_stride + j * view.value_stride);
     }
   }
 }
@@ -106,8 +107,8 @@ void read_state(const Problem& problem, const StateView& view, int64_t offset, S
 void write_state(const Problem& problem, const StateView& view, int64_t offset, State state) {
   for (int64_t i = 0; i < problem.key_dim; ++i) {
     for (int64_t j = 0; j < problem.value_dim; ++j) {
-      store(view.data, view.dtype, offset + i * view.key_stride + j * view.value_stride,
-            state[i * problem.value_dim + j]);
+      store_double(view.data, view.dtype, offset + i * view.key_stride + j * view.value_stride,
+                   state[i * problem.value_dim + j]);
     }
   }
 }

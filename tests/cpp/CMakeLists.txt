@@ -16,6 +16,10 @@ add_test(NAME Abi.ExportsOnlyItsOwnSymbols
          COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DOBJDUMP=${CMAKE_OBJDUMP}
                  -DLIBRARY=$<TARGET_FILE:deltarule> -P ${CMAKE_CURRENT_SOURCE_DIR}/exports.cmake)
 
+add_test(NAME Tree.IncludesPointDown
+         COMMAND ${CMAKE_COMMAND} -DSOURCES=${PROJECT_SOURCE_DIR}/src
+                 -P ${CMAKE_CURRENT_SOURCE_DIR}/layers.cmake)
+
 include(snippets.cmake)
 deltarule_test_snippets(c-api)
 deltarule_test_snippets(switching)

@@ -35,7 +35,7 @@ class Tensors {
   deltarule_tensor add(int32_t dtype, const std::vector<int64_t>& shape, const Floats& values) {
     const deltarule_tensor tensor = add(dtype, shape);
     for (size_t index = 0; index < values.size(); ++index) {
-      detail::reference::store(tensor.data, dtype, static_cast<int64_t>(index), values[index]);
+      detail::store_double(tensor.data, dtype, static_cast<int64_t>(index), values[index]);
     }
     return tensor;
   }
@@ -52,7 +52,7 @@ Floats values_of(const deltarule_tensor& tensor) {
   Floats values(tensor.dtype == 0 ? 0 : tensor.shape[0] * tensor.stride[0]);
   for (size_t index = 0; index < values.size(); ++index) {
     values[index] = static_cast<float>(
-        detail::reference::load(tensor.data, tensor.dtype, static_cast<int64_t>(index)));
+        detail::load_double(tensor.data, tensor.dtype, static_cast<int64_t>(index)));
   }
   return values;
 }

@@ -103,7 +103,9 @@ TEST(Plan, MmaTakesEveryOtherLongInput) {
   EXPECT_EQ(kernel_for(reversed, kH100), "sm80_chunked");
 }
 
-detail::Sm90Plan hopper_plan(const Args& args) { return plan_sm90(checked(args), kH100); }
+auto hopper_plan(const Args& args) {
+  return detail::gpu::prefill::fused_sm90::make_plan(checked(args), kH100);
+}
 
 Args few_heads(int64_t tokens) {
   const View<Bfloat16, 4> heads(nullptr, {1, tokens, 4, 128});

@@ -76,7 +76,7 @@ class SeededCall {
     copy(device_, words.data(), result.data, result.elements * detail::element_bytes(result.dtype));
     Floats values(words.begin(), words.end());
     for (int64_t index = 0; result.dtype != DELTARULE_I32 && index < result.elements; ++index) {
-      values[index] = detail::reference::load(words.data(), result.dtype, index);
+      values[index] = detail::load_double(words.data(), result.dtype, index);
     }
     return values;
   }

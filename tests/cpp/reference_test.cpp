@@ -8,8 +8,8 @@
 namespace deltarule::test {
 namespace {
 
-using detail::reference::load;
-using detail::reference::store;
+using detail::load_double;
+using detail::store_double;
 
 // One token, one head, K = V = 2.
 struct OneToken {
@@ -104,11 +104,11 @@ TEST_P(NarrowFloats, RoundToNearestEven) {
   const int32_t dtype = GetParam();
   const auto decode = [&](int bits) {
     const auto narrow = static_cast<uint16_t>(bits);
-    return load(&narrow, dtype, 0);
+    return load_double(&narrow, dtype, 0);
   };
   const auto encode = [&](double value) -> int {
     uint16_t bits = 0;
-    store(&bits, dtype, 0, value);
+    store_double(&bits, dtype, 0, value);
     return bits;
   };
   const int infinity = dtype == DELTARULE_F16 ? 0x7C00 : 0x7F80;

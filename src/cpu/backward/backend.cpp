@@ -32,8 +32,8 @@ void sum_parameter(const Problem& problem, const std::vector<double>& terms,
     sums[problem.g.head_of(head) * width + index % width] += terms[index];
   }
   for (int64_t index = 0; gradient.present() && index < std::ssize(sums); ++index) {
-    reference::store(const_cast<void*>(gradient.data), gradient.dtype,
-                     index / width * gradient.head_stride + index % width, sums[index]);
+    store_double(const_cast<void*>(gradient.data), gradient.dtype,
+                 index / width * gradient.head_stride + index % width, sums[index]);
   }
 }
 

@@ -3,41 +3,40 @@
 #include "cuda/backward/common/work.cuh"
 #include "cuda/backward/launch.hpp"
 
-namespace deltarule::detail::gpu {
+namespace deltarule::detail::gpu::backward {
 namespace {
 
-Status launch_gradients(const backward::Work& work, const Queue& queue) {
+Status launch_gradients(const Work& work, const Queue& queue) {
   if (!work.plan.per_channel) {
-    return work.plan.wide ? launch_stretch_gradients(work, queue)
-                          : launch_scalar_gradients(work, queue);
+    return work.plan.wide ? sm90::launch_scalar_gradients(work, queue)
+                          : sm80::launch_scalar_gradients(work, queue);
   }
   if (!work.plan.wide) {
-    return launch_channel_gradients(work, queue);
+    return sm80::launch_channel_gradients(work, queue);
   }
-  DELTARULE_TRY(launch_wide_channel_gradients(work, queue));
-  return work.problem.w.present() ? launch_write_gate(work, queue) : Status{};
+  DELTARULE_TRY(sm90::launch_channel_gradients(work, queue));
+  return work.problem.w.present() ? sm90::launch_write_gate_gradients(work, queue) : Status{};
 }
 
 }  // namespace
 
 Status launch_backward(const Problem& problem, const Gradients& gradients, deltarule_isa isa,
                        const Queue& queue) {
-  backward::Work work{problem, gradients, {}};
-  DELTARULE_TRY(
-      backward::make_plan(problem, gradients, queue.chip, isa, queue.workspace, work.plan));
+  Work work{problem, gradients, {}};
+  DELTARULE_TRY(make_plan(problem, gradients, queue.chip, isa, queue.workspace, work.plan));
   const bool per_channel = work.plan.per_channel;
   const bool has_chunks = work.plan.chunk_slots > 0;
   const bool packed = problem.cu_seqlens.present();
   if (packed) {
-    DELTARULE_TRY(launch_index(work, queue));
+    DELTARULE_TRY(launch_list_chunks(work, queue));
   }
   if (has_chunks) {
-    DELTARULE_TRY(launch_copies(work, queue));
-    DELTARULE_TRY(per_channel ? launch_channel_prepare(work, queue)
-                              : launch_scalar_prepare(work, queue));
+    DELTARULE_TRY(launch_copy_inputs(work, queue));
+    DELTARULE_TRY(per_channel ? launch_prepare_channels(work, queue)
+                              : launch_prepare_scalar(work, queue));
   }
   if (problem.sequences > 0) {
-    DELTARULE_TRY(work.plan.wide ? launch_wide_scans(work, queue) : launch_scans(work, queue));
+    DELTARULE_TRY(work.plan.wide ? sm90::launch_scan(work, queue) : sm80::launch_scan(work, queue));
   }
   if (!gradients.needs_states()) {
     return {};
@@ -46,9 +45,9 @@ Status launch_backward(const Problem& problem, const Gradients& gradients, delta
     DELTARULE_TRY(launch_gradients(work, queue));
   }
   if (packed) {
-    DELTARULE_TRY(launch_clear(work, queue));
+    DELTARULE_TRY(launch_clear_uncovered(work, queue));
   }
-  return launch_sums(work, queue);
+  return launch_sum_gates(work, queue);
 }
 
-}  // namespace deltarule::detail::gpu
+}  // namespace deltarule::detail::gpu::backward

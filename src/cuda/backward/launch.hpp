@@ -2,11 +2,12 @@
 #pragma once
 
 #include "core/gradients.hpp"
-#include "cuda/backend.hpp"
+#include "core/status.hpp"
+#include "cuda/runtime/queue.hpp"
 
-namespace deltarule::detail::gpu {
+namespace deltarule::detail::gpu::backward {
 
 Status launch_backward(const Problem& problem, const Gradients& gradients, deltarule_isa isa,
                        const Queue& queue);
 
-}  // namespace deltarule::detail::gpu
+}  // namespace deltarule::detail::gpu::backward

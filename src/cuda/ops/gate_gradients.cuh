@@ -4,7 +4,7 @@
 #include "core/gradients.hpp"
 #include "cuda/ops/gates.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu {
 
 __device__ __forceinline__ bool is_plain_gate(const Problem& problem) {
   return problem.gate_activation == DELTARULE_GATE_LOG_DECAY && isinf(problem.gate_cap);
@@ -23,8 +23,8 @@ struct DecayGate {
   __device__ __forceinline__ DecayGate(const Problem& problem, int value_head, int channel) {
     if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && channel < problem.key_dim) {
       const int head = problem.g.head_of(value_head);
-      rate = gpu::gate_rate(problem, head);
-      bias = gpu::load_parameter(problem.dt_bias, head, channel);
+      rate = gate_rate(problem, head);
+      bias = load_parameter(problem.dt_bias, head, channel);
     }
   }
 
@@ -40,10 +40,10 @@ struct DecayGate {
     Slopes result{1, 0};
     bool capped = raw > g;
     if (problem.gate_activation == DELTARULE_GATE_SOFTPLUS) {
-      result = {-rate * gpu::sigmoid(biased), g};
+      result = {-rate * sigmoid(biased), g};
       capped = problem.gate_cap < 0 && g == problem.gate_cap;
     } else if (problem.gate_activation == DELTARULE_GATE_BOUNDED) {
-      const float slope = g * gpu::sigmoid(-rate * biased) * rate;
+      const float slope = g * sigmoid(-rate * biased) * rate;
       result = {slope, slope == 0 ? 0 : slope * biased};
       capped = problem.gate_cap < 0 && g == problem.gate_cap;
     }
@@ -72,4 +72,4 @@ __device__ __forceinline__ float inverse_norm(const Problem& problem, float squa
   return problem.l2_norm ? ptx::rsqrt(squares + static_cast<float>(kL2NormEpsilon)) : 1.0F;
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu

@@ -5,7 +5,7 @@
 
 #include "cuda/ptx/grid.cuh"
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -72,4 +72,4 @@ __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -1,7 +1,7 @@
 // A barrier across the blocks of a cluster.
 #pragma once
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 // Both are for every thread that has not exited, and do nothing before sm_90. The arrival orders
 // no memory: it serves to say that values have been read, once they are in use.
@@ -22,4 +22,4 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

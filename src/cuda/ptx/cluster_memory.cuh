@@ -3,7 +3,7 @@
 
 #include "cuda/ptx/barrier.cuh"
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 __device__ __forceinline__ int cluster_rank() {
   int rank;
@@ -62,4 +62,4 @@ class RemoteBlock {
   int rank_;
 };
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 // Copies 16 aligned bytes, of which those from `source_bytes` on are zeros and are not read.
 __device__ __forceinline__ void copy_async_16(uint32_t destination, const void* source,
@@ -38,4 +38,4 @@ __device__ __forceinline__ void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 __device__ __forceinline__ void raise_flag(uint32_t* flag) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(flag), "r"(1U) : "memory");
@@ -15,4 +15,4 @@ __device__ __forceinline__ bool is_raised(const uint32_t* flag) {
   return raised != 0;
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

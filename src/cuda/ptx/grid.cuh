@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 // Kernels that ask for over 48 KB keep no static shared memory beside this.
 __device__ __forceinline__ std::byte* dynamic_shared() {
@@ -41,4 +41,4 @@ __device__ __forceinline__ void allow_next_grid() {
 #endif
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -1,7 +1,7 @@
 // The special-function unit. Each is within 2 ulp and flushes denormals.
 #pragma once
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 __device__ __forceinline__ float exp2(float x) {
   float result;
@@ -28,4 +28,4 @@ __device__ __forceinline__ float rsqrt(float x) {
   return result;
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

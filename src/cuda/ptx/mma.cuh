@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 // d[16x8] += a[16x16] b[16x8], for Element = __nv_bfloat16 or __half.
 template <typename Element>
@@ -73,4 +73,4 @@ __device__ __forceinline__ uint32_t transpose_matrix(uint32_t matrix) {
   return result;
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -1,7 +1,7 @@
 // A barrier to the optimiser.
 #pragma once
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 // The same value, of unknown origin. Addresses derived from it cannot be hoisted out of a rarely
 // repeated loop, where they would hold registers throughout.
@@ -10,4 +10,4 @@ __device__ __forceinline__ int opaque(int value) {
   return value;
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 // `address` and `bytes` are multiples of 16. Does nothing before sm_90.
 __device__ __forceinline__ void prefetch_range([[maybe_unused]] const void* address,
@@ -13,4 +13,4 @@ __device__ __forceinline__ void prefetch_range([[maybe_unused]] const void* addr
 #endif
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -7,7 +7,7 @@
 
 #include "cuda/ptx/barrier.cuh"
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 // True in one lane of a whole warp, the same each time. Unlike a test of the lane, it tells ptxas
 // that one thread issues the copies that follow.
@@ -142,4 +142,4 @@ __device__ __forceinline__ void wait_box_stores() {
                : "memory");
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 // Describes an operand in shared memory: panels of 64 rows of 128 bytes with the 128-byte swizzle.
 struct Operand {
@@ -223,4 +223,4 @@ __device__ __forceinline__ void set_register_limit() {
   }
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

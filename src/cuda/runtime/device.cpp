@@ -6,7 +6,6 @@
 #include <mutex>
 #include <vector>
 
-#include "api/tensor_checks.hpp"
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/launch.cuh"
 

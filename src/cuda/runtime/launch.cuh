@@ -6,7 +6,8 @@
 #include <cstddef>
 #include <string>
 
-#include "cuda/backend.hpp"
+#include "core/status.hpp"
+#include "cuda/runtime/queue.hpp"
 
 namespace deltarule::detail::gpu {
 

@@ -28,7 +28,7 @@ struct PackedCall : Call {
       const Floats values = input->read();
       Floats narrowed(values.size());
       for (int64_t index = 0; index < std::ssize(values); ++index) {
-        detail::reference::store(narrowed.data(), kernel.dtype, index, values[index]);
+        detail::store_double(narrowed.data(), kernel.dtype, index, values[index]);
       }
       input->write(narrowed);
     }
@@ -54,7 +54,7 @@ struct PackedCall : Call {
     const Floats stored = out.read();
     Floats values(stored.size());
     for (int64_t index = 0; index < std::ssize(values); ++index) {
-      values[index] = detail::reference::load(stored.data(), args.out.dtype, index);
+      values[index] = detail::load_double(stored.data(), args.out.dtype, index);
     }
     return values;
   }

@@ -57,7 +57,7 @@ deltarule_tensor Tensors::make(int32_t dtype, const Shape& shape, bool may_have_
 deltarule_tensor Tensors::uniform(int32_t dtype, const Shape& shape, double low, double high) {
   return make(dtype, shape, true, [&](void* data, int64_t offset) {
     noise_ = noise_ * 1664525U + 1013904223U;
-    detail::reference::store(data, dtype, offset, low + (high - low) * 0x1p-32 * noise_);
+    detail::store_double(data, dtype, offset, low + (high - low) * 0x1p-32 * noise_);
   });
 }
 

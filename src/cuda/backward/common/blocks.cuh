@@ -9,10 +9,7 @@
 #include "cuda/tile/element.cuh"
 #include "plan/backward_layout.hpp"
 
-namespace deltarule::detail::backward {
-
-using gpu::Bf16;
-using gpu::kFullWarp;
+namespace deltarule::detail::gpu::backward {
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int lane_index() { return thread_index() % 32; }
@@ -91,8 +88,8 @@ __device__ __forceinline__ void add_product(Block& sum, const Left<kLeftPlanes>&
 
 // Rounds a pair to bf16, and leaves in it what the rounding lost.
 __device__ __forceinline__ uint32_t take_plane(float& low, float& high) {
-  const uint32_t bits = gpu::pack<Bf16>(low, high);
-  const float2 taken = gpu::unpack<Bf16>(bits);
+  const uint32_t bits = pack<Bf16>(low, high);
+  const float2 taken = unpack<Bf16>(bits);
   low = __fadd_rn(low, -taken.x);
   high = __fadd_rn(high, -taken.y);
   return bits;
@@ -112,10 +109,10 @@ __device__ __forceinline__ Left<kPlanes> narrow(Block block) {
 // The pair whose planes are bits_of(0), bits_of(1) and so on.
 template <int kPlanes, typename BitsOf>
 __device__ __forceinline__ float2 sum_planes(const BitsOf& bits_of) {
-  float2 sum = gpu::unpack<Bf16>(bits_of(0));
+  float2 sum = unpack<Bf16>(bits_of(0));
 #pragma unroll
   for (int plane = 1; plane < kPlanes; ++plane) {
-    const float2 part = gpu::unpack<Bf16>(bits_of(plane));
+    const float2 part = unpack<Bf16>(bits_of(plane));
     sum = make_float2(sum.x + part.x, sum.y + part.y);
   }
   return sum;
@@ -280,4 +277,4 @@ struct Packed {
   }
 };
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

@@ -5,7 +5,7 @@
 #include "cuda/backward/common/moves.cuh"
 #include "cuda/ops/gate_gradients.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 
 struct Column {
   float at[kBlock] = {};
@@ -103,7 +103,7 @@ struct RawColumn {
 #pragma unroll
     for (int token = 0; token < kBlock; ++token) {
       column[token] = kPlanes == 2 && dtype == DELTARULE_F16
-                          ? gpu::unpack<gpu::Half>(bits[token]).x
+                          ? unpack<Half>(bits[token]).x
                           : __uint_as_float(bits[token] << shift);
     }
     return column;
@@ -153,11 +153,11 @@ struct RawColumns {
     if (problem.beta_activation != DELTARULE_BETA_IDENTITY) {
 #pragma unroll
       for (int token = 0; token < kBlock; ++token) {
-        column[token] = gpu::erase_gate(problem, column[token]);
+        column[token] = erase_gate(problem, column[token]);
       }
     }
     return column;
   }
 };
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

@@ -3,7 +3,7 @@
 
 #include "cuda/backward/common/moves.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 
 struct InverseMemory {
   alignas(16) std::byte blocks[triangle_bytes(2)];  // A; on the diagonal, T transposed
@@ -76,4 +76,4 @@ __device__ __forceinline__ Packed<kPlanes> attention_of(const Plan& plan, int64_
   return {plan.attention + record * triangle_bytes(kPlanes)};
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

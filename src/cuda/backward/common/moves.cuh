@@ -5,7 +5,7 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 
 // Eight neighbouring channels of one row.
 struct Piece {
@@ -70,11 +70,11 @@ struct TokenWindow {
   }
 
   [[nodiscard]] __device__ __forceinline__ float load(int row, int channel) const {
-    return holds(row, channel) ? gpu::load_element(at(row, channel), dtype, 0) : 0.0F;
+    return holds(row, channel) ? load_element(at(row, channel), dtype, 0) : 0.0F;
   }
   __device__ __forceinline__ void store(int row, int channel, float value) const {
     if (holds(row, channel)) {
-      gpu::store_element(at(row, channel), dtype, 0, value);
+      store_element(at(row, channel), dtype, 0, value);
     }
   }
 
@@ -124,7 +124,7 @@ struct TokenWindow {
     } else if (type == DELTARULE_BF16) {
       body(Bf16{});
     } else {
-      body(gpu::Half{});
+      body(Half{});
     }
   }
 };
@@ -255,4 +255,4 @@ __device__ __forceinline__ void turn_ring(int stages, bool only_refill, const Re
   }
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

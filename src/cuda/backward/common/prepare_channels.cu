@@ -6,7 +6,7 @@
 #include "cuda/backward/common/columns.cuh"
 #include "cuda/backward/common/inverse.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 namespace {
 
 constexpr int kThreads = 32 * kChunkBlocks;
@@ -82,7 +82,7 @@ __device__ __forceinline__ void prepare_rows(const Work& work, const ChunkHead& 
     TokenGates& gates = work.plan.gates[record];
     ScanScales& scales = scan_scales_of(work.plan, record);
     shared.beta[token] = gates.beta[token] = scales.write[token] =
-        has_beta ? nonzero(gpu::erase_gate(problem, raw_beta)) : 1.0F;
+        has_beta ? nonzero(erase_gate(problem, raw_beta)) : 1.0F;
     shared.query_norm[token] = gates.query_norm[token] = scales.query[token] = query_norm;
     shared.key_norm[token] = gates.key_norm[token] = scales.key[token] = key_norm;
     scales.erase[token] = -key_norm;
@@ -303,7 +303,7 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
 #pragma unroll
     for (int token = 0; token < kBlock; ++token) {
       columns.erase[token] *= columns.key[token];
-      columns.decay[token] = ptx::exp2(gpu::kLog2E * columns.decay[token]);
+      columns.decay[token] = ptx::exp2(kLog2E * columns.decay[token]);
     }
     take_round(work, place, row, round, columns, memory, gram);
   }
@@ -314,15 +314,15 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
 }
 
 template <int kPlanes>
-Status launch(const Work& work, const gpu::Queue& queue) {
+Status launch(const Work& work, const Queue& queue) {
   const auto grid = chunk_grid(work, work.problem.value_heads, kThreads, sizeof(Memory<kPlanes>));
   return gpu::launch(prepare_channels<kPlanes>, grid, queue, work);
 }
 
 }  // namespace
 
-Status launch_channel_prepare(const Work& work, const gpu::Queue& queue) {
+Status launch_prepare_channels(const Work& work, const Queue& queue) {
   return with_planes(work.plan, [&]<int kPlanes>() { return launch<kPlanes>(work, queue); });
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

@@ -3,7 +3,7 @@
 #include "cuda/backward/common/inverse.cuh"
 #include "cuda/ops/gate_gradients.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 namespace {
 
 constexpr int kThreads = 32 * kChunkBlocks;
@@ -97,7 +97,7 @@ __device__ __forceinline__ void activate_gates(const Work& work, const ChunkHead
     gates.gate_slope[first + index] = slopes.by_gate;
     gates.rate_slope[first + index] = slopes.by_a_log;
     // The floor keeps the running sum finite, and small enough to register later steps.
-    step[index] = gpu::kLog2E * (g < kNegligibleLogDecay ? kNegligibleLogDecay : g);
+    step[index] = kLog2E * (g < kNegligibleLogDecay ? kNegligibleLogDecay : g);
   }
   float running = step[0] + step[1];
 #pragma unroll
@@ -113,7 +113,7 @@ __device__ __forceinline__ void activate_gates(const Work& work, const ChunkHead
     const float log2_decay = index == 0 ? running - step[1] : running;
     const float decay = ptx::exp2(log2_decay);
     const float beta =
-        problem.beta.present() ? nonzero(gpu::erase_gate(problem, raw_beta[index])) : 1.0F;
+        problem.beta.present() ? nonzero(erase_gate(problem, raw_beta[index])) : 1.0F;
     const float query_norm = gates.query_norm[token] = memory.query_norm[token];
     const float key_norm = gates.key_norm[token] = memory.key_norm[token];
     memory.log2_decay[entry][token] = gates.log2_decay[token] = log2_decay;
@@ -198,15 +198,15 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_scalar(const __grid_const
 }
 
 template <int kPlanes>
-Status launch(const Work& work, const gpu::Queue& queue) {
+Status launch(const Work& work, const Queue& queue) {
   const auto grid = chunk_grid(work, work.problem.qk_heads, kThreads, sizeof(Memory<kPlanes>));
   return gpu::launch(prepare_scalar<kPlanes>, grid, queue, work);
 }
 
 }  // namespace
 
-Status launch_scalar_prepare(const Work& work, const gpu::Queue& queue) {
+Status launch_prepare_scalar(const Work& work, const Queue& queue) {
   return with_planes(work.plan, [&]<int kPlanes>() { return launch<kPlanes>(work, queue); });
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

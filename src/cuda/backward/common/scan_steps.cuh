@@ -9,7 +9,7 @@
 
 #include "cuda/backward/common/inverse.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 
 // A lane's part of a caller's state. What does not exist reads as zero and is not written.
 struct StateStrip {
@@ -220,4 +220,4 @@ struct ChunkSolver {
   }
 };
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

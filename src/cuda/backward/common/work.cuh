@@ -5,7 +5,7 @@
 #include "cuda/runtime/launch.cuh"
 #include "plan/backward.hpp"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward {
 
 struct Work {
   Problem problem;
@@ -13,20 +13,27 @@ struct Work {
   Plan plan;
 };
 
-// In the order that they run.
-Status launch_index(const Work& work, const gpu::Queue& queue);
-Status launch_copies(const Work& work, const gpu::Queue& queue);
-Status launch_scalar_prepare(const Work& work, const gpu::Queue& queue);
-Status launch_channel_prepare(const Work& work, const gpu::Queue& queue);
-Status launch_scans(const Work& work, const gpu::Queue& queue);
-Status launch_wide_scans(const Work& work, const gpu::Queue& queue);
-Status launch_stretch_gradients(const Work& work, const gpu::Queue& queue);
-Status launch_wide_channel_gradients(const Work& work, const gpu::Queue& queue);
-Status launch_write_gate(const Work& work, const gpu::Queue& queue);
-Status launch_clear(const Work& work, const gpu::Queue& queue);
-Status launch_scalar_gradients(const Work& work, const gpu::Queue& queue);
-Status launch_channel_gradients(const Work& work, const gpu::Queue& queue);
-Status launch_sums(const Work& work, const gpu::Queue& queue);
+// Each is in the file of its name. These come before the scan, and the last two after the
+// gradients.
+Status launch_list_chunks(const Work& work, const Queue& queue);
+Status launch_copy_inputs(const Work& work, const Queue& queue);
+Status launch_prepare_scalar(const Work& work, const Queue& queue);
+Status launch_prepare_channels(const Work& work, const Queue& queue);
+Status launch_clear_uncovered(const Work& work, const Queue& queue);
+Status launch_sum_gates(const Work& work, const Queue& queue);
+
+namespace sm80 {
+Status launch_scan(const Work& work, const Queue& queue);
+Status launch_scalar_gradients(const Work& work, const Queue& queue);
+Status launch_channel_gradients(const Work& work, const Queue& queue);
+}  // namespace sm80
+
+namespace sm90 {
+Status launch_scan(const Work& work, const Queue& queue);
+Status launch_scalar_gradients(const Work& work, const Queue& queue);
+Status launch_channel_gradients(const Work& work, const Queue& queue);
+Status launch_write_gate_gradients(const Work& work, const Queue& queue);
+}  // namespace sm90
 
 // Of each sequence in a dense batch.
 __device__ __forceinline__ int dense_slots(const Work& work) {
@@ -63,7 +70,7 @@ struct ChunkHead {
         chunk(find_chunk(work, slot)) {}
 };
 
-inline gpu::Grid chunk_grid(const Work& work, int heads, int threads, int shared_bytes = 0) {
+inline Grid chunk_grid(const Work& work, int heads, int threads, int shared_bytes = 0) {
   return {.blocks = dim3(static_cast<unsigned>(work.plan.chunk_slots * heads)),
           .threads = static_cast<unsigned>(threads),
           .shared_bytes = static_cast<size_t>(shared_bytes)};
@@ -90,4 +97,4 @@ auto with_planes(const Plan& plan, const Visit& visit) {
   return plan.planes == 2 ? visit.template operator()<2>() : visit.template operator()<3>();
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward

@@ -7,7 +7,7 @@
 #include "cuda/backward/common/columns.cuh"
 #include "cuda/backward/sm80/gradients.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm80 {
 namespace {
 
 template <int kPlanes>
@@ -122,7 +122,7 @@ class ChannelPolicy {
       tokens.key[token] *= key_norm(token);
       // Negated, since dR S^T and dR U^T are minus the gradients that they stand for.
       tokens.erase[token] = -tokens.beta[token] * tokens.key[token];
-      tokens.decay[token] = ptx::exp2(gpu::kLog2E * log_decay[token]);
+      tokens.decay[token] = ptx::exp2(kLog2E * log_decay[token]);
     }
     return tokens;
   }
@@ -350,10 +350,10 @@ class ChannelPolicy {
 
 }  // namespace
 
-Status launch_channel_gradients(const Work& work, const gpu::Queue& queue) {
+Status launch_channel_gradients(const Work& work, const Queue& queue) {
   return with_planes(work.plan, [&]<int kPlanes>() {
     return launch_gradients<ChannelPolicy<kPlanes>>(work, queue);
   });
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm80

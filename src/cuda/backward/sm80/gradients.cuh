@@ -9,7 +9,7 @@
 #include "cuda/backward/common/moves.cuh"
 #include "cuda/ops/gate_gradients.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm80 {
 
 inline constexpr int kGradientThreads = 256;
 
@@ -328,10 +328,10 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
 }
 
 template <typename Policy>
-Status launch_gradients(const Work& work, const gpu::Queue& queue) {
+Status launch_gradients(const Work& work, const Queue& queue) {
   const int bytes = Policy::Size::kShape.shared_bytes(work.plan.gradient_stages);
   return gpu::launch(chunk_gradients<Policy>,
                      chunk_grid(work, work.problem.qk_heads, kGradientThreads, bytes), queue, work);
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm80

@@ -5,7 +5,7 @@
 // signs. Both entries come from the same rounded matrix, so they cancel to fp32's precision.
 #include "cuda/backward/sm80/gradients.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm80 {
 namespace {
 
 // For each token, dot products with its own q or k.
@@ -286,10 +286,10 @@ class ScalarPolicy {
 
 }  // namespace
 
-Status launch_scalar_gradients(const Work& work, const gpu::Queue& queue) {
+Status launch_scalar_gradients(const Work& work, const Queue& queue) {
   return with_planes(work.plan, [&]<int kPlanes>() {
     return launch_gradients<ScalarPolicy<kPlanes>>(work, queue);
   });
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm80

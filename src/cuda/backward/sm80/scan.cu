@@ -1,7 +1,7 @@
 // The scans with mma.sync. No warp waits for another's results, and the last four only move data.
 #include "cuda/backward/common/scan_steps.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm80 {
 namespace {
 
 constexpr int kMovers = 128;
@@ -203,18 +203,18 @@ __global__ void __launch_bounds__(Shape::kMostThreads, 1)
 }
 
 template <int kPlanes, int kKeys>
-Status launch(const Work& work, const gpu::Queue& queue) {
+Status launch(const Work& work, const Queue& queue) {
   const Plan& plan = work.plan;
   const ScanStage layout(kPlanes, kKeys, plan.scan.warps * kBlock, plan.per_channel);
-  const gpu::Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
-                       .threads = static_cast<unsigned>(plan.scan.warps * 32 + kMovers),
-                       .shared_bytes = static_cast<size_t>(plan.scan.stages * layout.bytes)};
+  const Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
+                  .threads = static_cast<unsigned>(plan.scan.warps * 32 + kMovers),
+                  .shared_bytes = static_cast<size_t>(plan.scan.stages * layout.bytes)};
   return gpu::launch(scan_chunks<ScanShape<kPlanes, kKeys>>, grid, queue, work);
 }
 
 }  // namespace
 
-Status launch_scans(const Work& work, const gpu::Queue& queue) {
+Status launch_scan(const Work& work, const Queue& queue) {
   return with_planes(work.plan, [&]<int kPlanes>() {
     constexpr int kMoreKeys = kPlanes == 1 ? 256 : 0;
     return work.plan.scan.keys == 128 ? launch<kPlanes, 128>(work, queue)
@@ -222,4 +222,4 @@ Status launch_scans(const Work& work, const gpu::Queue& queue) {
   });
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm80

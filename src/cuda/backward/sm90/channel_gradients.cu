@@ -11,7 +11,7 @@
 
 #include "cuda/backward/sm90/channel_moves.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 namespace {
 
 using Tokens = Sums<kChunkBlocks>;
@@ -285,7 +285,7 @@ auto kernel_for(const TokenView& gate) {
 
 }  // namespace
 
-Status launch_wide_channel_gradients(const Work& work, const gpu::Queue& queue) {
+Status launch_channel_gradients(const Work& work, const Queue& queue) {
   const Problem& problem = work.problem;
   const Plan& plan = work.plan;
   const int heads = problem.value_heads;
@@ -298,7 +298,7 @@ Status launch_wide_channel_gradients(const Work& work, const gpu::Queue& queue) 
   DELTARULE_TRY(maps.rows[0].describe(problem, plan.d_out, heads));
   DELTARULE_TRY(maps.rows[1].describe(problem, plan.d_residual, heads));
   DELTARULE_TRY(maps.rows[2].describe(problem, plan.update, heads));
-  const gpu::Grid grid{
+  const Grid grid{
       .blocks = dim3(std::min<int64_t>(plan.chunk_slots * heads, queue.chip.multiprocessors)),
       .threads = kChannelThreads,
       .shared_bytes = sizeof(ChannelMemory)};
@@ -307,4 +307,4 @@ Status launch_wide_channel_gradients(const Work& work, const gpu::Queue& queue) 
       queue, maps, work);
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

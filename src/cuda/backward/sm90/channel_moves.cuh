@@ -7,7 +7,7 @@
 #include "cuda/ops/gate_gradients.cuh"
 #include "cuda/ptx/copy.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 
 inline constexpr int kChannelThreads = 2 * kGroupThreads;
 inline constexpr int kHalfChunk = kChunk / 2;
@@ -166,7 +166,7 @@ class GateColumn {
       for (int index = 0; index < kStrip; ++index) {
         const float g = decay(memory, first + index);
         negligible_ = negligible_ << 1U | (g < kNegligibleLogDecay ? 1U : 0U);
-        sum += gpu::kLog2E * g < kStrongestLog2Decay ? kStrongestLog2Decay : gpu::kLog2E * g;
+        sum += kLog2E * g < kStrongestLog2Decay ? kStrongestLog2Decay : kLog2E * g;
         decay(memory, first + index) = sum;
       }
     }
@@ -294,4 +294,4 @@ __device__ __forceinline__ void write_key_gradients(const Work& work, const Chan
   }
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

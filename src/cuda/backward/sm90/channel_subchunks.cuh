@@ -7,7 +7,7 @@
 
 #include "cuda/backward/sm90/panels.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 
 inline constexpr int kStrip = 8;
 inline constexpr int kStrips = kChunk / kStrip;
@@ -105,7 +105,7 @@ class BlockSweep {
   }
 
   static __device__ __forceinline__ void multiply(uint32_t& pair, float factor) {
-    pair = gpu::pair_bits(__hmul2(gpu::as_pair<Bf16>(pair), __float2bfloat162_rn(factor)));
+    pair = pair_bits(__hmul2(as_pair<Bf16>(pair), __float2bfloat162_rn(factor)));
   }
 
   // In two steps, since the product of the two halves may underflow where the result does not.
@@ -130,4 +130,4 @@ class BlockSweep {
   PerRow reach_;
 };
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

@@ -7,7 +7,7 @@
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kPanelColumns = 64;
@@ -145,8 +145,8 @@ __device__ __forceinline__ PerRow diagonal_of(Sums<kChunkBlocks>& sums, int row)
 // Beside bf16 inputs, a gate has one of two types.
 __device__ __forceinline__ void store_gate_gradient(const TokenView& view, int64_t offset,
                                                     float value) {
-  gpu::store_element(view.data, view.dtype == DELTARULE_F32 ? DELTARULE_F32 : DELTARULE_BF16,
-                     offset, value);
+  store_element(view.data, view.dtype == DELTARULE_F32 ? DELTARULE_F32 : DELTARULE_BF16, offset,
+                value);
 }
 
 // Rows past a chunk's end read as zero and are not written. A dense batch's axes are channel,
@@ -210,4 +210,4 @@ struct Handover {
   }
 };
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

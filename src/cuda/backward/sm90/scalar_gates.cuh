@@ -4,7 +4,7 @@
 #include "cuda/backward/sm90/scalar_stretch.cuh"
 #include "cuda/ops/gate_gradients.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 
 // This lane's part of S . dS, which is the trace of a product.
 __device__ __forceinline__ float dot_states(StretchMemory& memory, int warp) {
@@ -106,4 +106,4 @@ __device__ __forceinline__ void write_gates(const Work& work, StretchMemory& mem
   });
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

@@ -13,7 +13,7 @@
 #include "cuda/backward/sm90/scalar_gates.cuh"
 #include "cuda/backward/sm90/scalar_producer.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 namespace {
 
 constexpr int kComputeRegisters = 224;
@@ -292,7 +292,7 @@ class ChunkGradients {
 };
 
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    stretch_gradients(const __grid_constant__ StretchMaps maps, const __grid_constant__ Work work) {
+    scalar_gradients(const __grid_constant__ StretchMaps maps, const __grid_constant__ Work work) {
   auto& memory = *reinterpret_cast<StretchMemory*>(ptx::dynamic_shared());
   if (thread_index() == 0) {
     constexpr int kProductThreads = 32 * kProductWarps;
@@ -326,7 +326,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 }  // namespace
 
-Status launch_stretch_gradients(const Work& work, const gpu::Queue& queue) {
+Status launch_scalar_gradients(const Work& work, const Queue& queue) {
   const Problem& problem = work.problem;
   const Plan& plan = work.plan;
   StretchMaps maps{};
@@ -340,10 +340,10 @@ Status launch_stretch_gradients(const Work& work, const gpu::Queue& queue) {
   DELTARULE_TRY(maps.gradients[kKeyTile].describe(
       problem, rows_in_place(work.gradients.k, problem.key_dim), problem.qk_heads));
   const int64_t items = plan.chunk_slots / kStretchChunks * problem.qk_heads;
-  const gpu::Grid grid{.blocks = dim3(std::min<int64_t>(items, queue.chip.multiprocessors)),
-                       .threads = kBlockThreads,
-                       .shared_bytes = sizeof(StretchMemory)};
-  return gpu::launch(stretch_gradients, grid, queue, maps, work);
+  const Grid grid{.blocks = dim3(std::min<int64_t>(items, queue.chip.multiprocessors)),
+                  .threads = kBlockThreads,
+                  .shared_bytes = sizeof(StretchMemory)};
+  return gpu::launch(scalar_gradients, grid, queue, maps, work);
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

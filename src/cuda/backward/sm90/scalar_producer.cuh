@@ -3,7 +3,7 @@
 
 #include "cuda/backward/sm90/scalar_stretch.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 
 // It fills the buffers in the order that they come free. The tiles are needed soon after that, so
 // they wait in L2, and whatever has been read makes room for them there.
@@ -125,4 +125,4 @@ class StretchMover {
   uint32_t units_ = 0;
 };
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

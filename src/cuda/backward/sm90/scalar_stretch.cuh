@@ -5,7 +5,7 @@
 
 #include "cuda/backward/sm90/panels.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 
 inline constexpr int kStretchChunks = 2;
 inline constexpr int kStretch = kStretchChunks * kChunk;
@@ -106,4 +106,4 @@ __device__ __forceinline__ void for_each_unit(const Work& work, const Item& item
   }
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

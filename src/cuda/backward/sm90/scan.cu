@@ -3,7 +3,7 @@
 #include "cuda/backward/common/scan_steps.cuh"
 #include "cuda/backward/sm90/panels.cuh"
 
-namespace deltarule::detail::backward {
+namespace deltarule::detail::gpu::backward::sm90 {
 namespace {
 
 constexpr int kComputeRegisters = 232;
@@ -208,7 +208,7 @@ __device__ __forceinline__ void compute(const ScanPlace& at, int warp) {
 }
 
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    scan_wide(const __grid_constant__ ScanMaps maps, const __grid_constant__ Work work) {
+    scan_with_wgmma(const __grid_constant__ ScanMaps maps, const __grid_constant__ Work work) {
   if (thread_index() == 0) {
     for (Ring ring(work.plan, ScanPlace::is_adjoint(work.plan)); ring.turn() == 0; ring.advance()) {
       ring.notes().handover.init(ring.groups() * kGroupThreads);
@@ -230,7 +230,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 }  // namespace
 
-Status launch_wide_scans(const Work& work, const gpu::Queue& queue) {
+Status launch_scan(const Work& work, const Queue& queue) {
   const Problem& problem = work.problem;
   const Plan& plan = work.plan;
   const int heads = problem.value_heads;
@@ -245,10 +245,10 @@ Status launch_wide_scans(const Work& work, const gpu::Queue& queue) {
   DELTARULE_TRY(maps.key.describe(problem, plan.key, key_heads));
   DELTARULE_TRY(maps.erase.describe(problem, plan.erase, key_heads));
   DELTARULE_TRY(maps.query.describe(problem, plan.query, key_heads));
-  const gpu::Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
-                       .threads = static_cast<unsigned>(plan.scan.warps * 32 + kGroupThreads),
-                       .shared_bytes = kWideSharedBytes};
-  return gpu::launch(scan_wide, grid, queue, maps, work);
+  const Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
+                  .threads = static_cast<unsigned>(plan.scan.warps * 32 + kGroupThreads),
+                  .shared_bytes = kWideSharedBytes};
+  return gpu::launch(scan_with_wgmma, grid, queue, maps, work);
 }
 
-}  // namespace deltarule::detail::backward
+}  // namespace deltarule::detail::gpu::backward::sm90

@@ -4,9 +4,10 @@
 #include <cuda.h>
 
 #include "core/divisor.hpp"
+#include "cuda/backend.hpp"
 #include "cuda/runtime/launch.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Boxes of 64 tokens by 64 channels, at (channel, token, head, batch).
 struct TensorMaps {
@@ -16,12 +17,12 @@ struct TensorMaps {
 
 // The work in order, as the scheduling kernel writes it. Null: one segment for each sequence.
 struct Schedule {
-  Sm90Counts* counts = nullptr;
-  Sm90Segment* segments = nullptr;
-  Sm90Segment* summaries = nullptr;
-  Sm90Split* splits = nullptr;
-  Sm90Mark* marks = nullptr;  // of each team, and then the line's end
-  Sm90Baton* batons = nullptr;
+  Counts* counts = nullptr;
+  Segment* segments = nullptr;
+  Segment* summaries = nullptr;
+  Split* splits = nullptr;
+  Mark* marks = nullptr;  // of each team, and then the line's end
+  Baton* batons = nullptr;
   // A segment maps S to M S + N. Slot 2b holds N of boundary b, and later its starting state;
   // slot 2b + 1 holds M.
   StateView boundaries;
@@ -49,7 +50,7 @@ struct Arguments {
   Numbering numbering;
   Pass pass = Pass::kOutputs;
   int32_t state_groups = 1;       // of each block, or kSchedulersChoice
-  float lead_share = 0;           // as in Sm90Plan
+  float lead_share = 0;           // as in Plan
   bool starts_from_copy = false;  // sequence s starts from boundary slot s
 };
 
@@ -57,11 +58,12 @@ struct Arguments {
 inline bool first_kernel_overlaps(const Problem& problem) { return problem.stepped_length < 0; }
 
 template <typename Element, Variant kVariant, int kKeyPanels = 2>
-Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& queue);
+Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue);
 
-Status launch_scheduler(const Arguments& arguments, const CostModel& model,
-                        const gpu::Queue& queue);
-Status launch_start_copies(const Arguments& arguments, const gpu::Queue& queue);
-Status launch_combine(const Arguments& arguments, const CostModel& model, const gpu::Queue& queue);
+Status launch_schedule_batch(const Arguments& arguments, const CostModel& model,
+                             const Queue& queue);
+Status launch_copy_initial_states(const Arguments& arguments, const Queue& queue);
+Status launch_chain_segments(const Arguments& arguments, const CostModel& model,
+                             const Queue& queue);
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

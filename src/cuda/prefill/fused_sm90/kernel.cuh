@@ -9,7 +9,7 @@
 #include "cuda/prefill/fused_sm90/state/role.cuh"
 #include "cuda/ptx/cluster_barrier.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 template <typename Shape>
 __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<Shape>& pipeline) {
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 }
 
 template <typename Element, Variant kVariant, int kKeyPanels>
-Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& queue) {
+Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
   constexpr int kMostGroups = kHasWholeHeads<kVariant, kKeyPanels> ? 2 : 1;
   constexpr size_t kSharedBytes =
       std::max(sizeof(Pipeline<Shape<Element, kVariant, 1, kKeyPanels>>),
@@ -109,4 +109,4 @@ Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& que
                      queue, arguments);
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

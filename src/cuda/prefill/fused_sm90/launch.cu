@@ -5,13 +5,13 @@
 #include "cuda/runtime/tensor_map.hpp"
 #include "cuda/tile/element.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
 
 Status describe_tensors(TensorMaps& maps, const Problem& problem) {
   const auto describe = [&](CUtensorMap& map, const TokenView& view, int channels,
                             const char* name) {
-    return gpu::describe_tiles(map, view, problem, channels, kChunk, name);
+    return describe_tiles(map, view, problem, channels, kChunk, name);
   };
   DELTARULE_TRY(describe(maps.q, problem.q, problem.key_dim, "q"));
   DELTARULE_TRY(describe(maps.k, problem.k, problem.key_dim, "k"));
@@ -34,15 +34,15 @@ StateView states_in(void* memory, int64_t slots, int32_t heads, int64_t keys, in
           .dtype = DELTARULE_F32};
 }
 
-Schedule schedule_in(void* workspace, const Sm90Plan& plan, const Problem& problem) {
+Schedule schedule_in(void* workspace, const Plan& plan, const Problem& problem) {
   auto* bytes = static_cast<std::byte*>(workspace);
   return {
-      .counts = static_cast<Sm90Counts*>(workspace),
-      .segments = reinterpret_cast<Sm90Segment*>(bytes + plan.segments_at),
-      .summaries = reinterpret_cast<Sm90Segment*>(bytes + plan.summaries_at),
-      .splits = reinterpret_cast<Sm90Split*>(bytes + plan.splits_at),
-      .marks = reinterpret_cast<Sm90Mark*>(bytes + plan.marks_at),
-      .batons = reinterpret_cast<Sm90Baton*>(bytes + plan.batons_at),
+      .counts = static_cast<Counts*>(workspace),
+      .segments = reinterpret_cast<Segment*>(bytes + plan.segments_at),
+      .summaries = reinterpret_cast<Segment*>(bytes + plan.summaries_at),
+      .splits = reinterpret_cast<Split*>(bytes + plan.splits_at),
+      .marks = reinterpret_cast<Mark*>(bytes + plan.marks_at),
+      .batons = reinterpret_cast<Baton*>(bytes + plan.batons_at),
       .boundaries = states_in(bytes + plan.boundaries_at, 2 * int64_t{plan.model.boundary_capacity},
                               problem.value_heads, kHeadDim, kHeadDim, true)};
 }
@@ -73,13 +73,13 @@ auto scalar_launcher(const Problem& problem) {
 
 auto launcher(const Problem& problem) {
   if (problem.variant == Variant::kChannelDecay) {
-    return launch_pass<gpu::Bf16, Variant::kChannelDecay>;
+    return launch_pass<Bf16, Variant::kChannelDecay>;
   }
   if (problem.variant == Variant::kChannelGates) {
-    return launch_pass<gpu::Bf16, Variant::kChannelGates>;
+    return launch_pass<Bf16, Variant::kChannelGates>;
   }
-  return problem.q.dtype == DELTARULE_BF16 ? scalar_launcher<gpu::Bf16>(problem)
-                                           : scalar_launcher<gpu::Half>(problem);
+  return problem.q.dtype == DELTARULE_BF16 ? scalar_launcher<Bf16>(problem)
+                                           : scalar_launcher<Half>(problem);
 }
 
 int blocks_for(int64_t segments, const PassCost& pass, const CostModel& model) {
@@ -87,45 +87,40 @@ int blocks_for(int64_t segments, const PassCost& pass, const CostModel& model) {
 }
 
 }  // namespace
-}  // namespace deltarule::detail::sm90
 
-namespace deltarule::detail::gpu {
-
-Status launch_sm90(const Problem& problem, const Sm90Plan& plan, const Queue& queue) {
-  using sm90::Pass;
-  const sm90::CostModel& model = plan.model;
-  sm90::Arguments arguments{.maps = {},
-                            .problem = problem,
-                            .schedule = {},
-                            .numbering = sm90::numbering_of(problem, model),
-                            .lead_share = plan.lead_share};
-  DELTARULE_TRY(sm90::describe_tensors(arguments.maps, problem));
+Status launch_prefill(const Problem& problem, const Plan& plan, const Queue& queue) {
+  const CostModel& model = plan.model;
+  Arguments arguments{.maps = {},
+                      .problem = problem,
+                      .schedule = {},
+                      .numbering = numbering_of(problem, model),
+                      .lead_share = plan.lead_share};
+  DELTARULE_TRY(describe_tensors(arguments.maps, problem));
   if (plan.scheduled) {
-    arguments.schedule = sm90::schedule_in(queue.workspace, plan, problem);
-    DELTARULE_TRY(sm90::launch_scheduler(arguments, model, queue));
+    arguments.schedule = schedule_in(queue.workspace, plan, problem);
+    DELTARULE_TRY(launch_schedule_batch(arguments, model, queue));
   }
-  if (plan.lead_share > 0 && sm90::writes_initial_pool(problem)) {
+  if (plan.lead_share > 0 && writes_initial_pool(problem)) {
     arguments.starts_from_copy = true;
     arguments.schedule.boundaries =
-        sm90::states_in(queue.workspace, problem.sequences, problem.value_heads, problem.key_dim,
-                        problem.value_dim, problem.initial_state.value_stride == 1);
-    DELTARULE_TRY(sm90::launch_start_copies(arguments, queue));
+        states_in(queue.workspace, problem.sequences, problem.value_heads, problem.key_dim,
+                  problem.value_dim, problem.initial_state.value_stride == 1);
+    DELTARULE_TRY(launch_copy_initial_states(arguments, queue));
   }
-  const auto launch_pass = sm90::launcher(problem);
+  const auto launch_pass = launcher(problem);
   if (plan.may_split()) {
     arguments.pass = Pass::kSummaries;
     arguments.state_groups = plan.summary_state_groups;
-    DELTARULE_TRY(launch_pass(
-        arguments, sm90::blocks_for(model.boundary_capacity, model.summaries, model), queue));
-    DELTARULE_TRY(sm90::launch_combine(arguments, model, queue));
+    DELTARULE_TRY(
+        launch_pass(arguments, blocks_for(model.boundary_capacity, model.summaries, model), queue));
+    DELTARULE_TRY(launch_chain_segments(arguments, model, queue));
     arguments.pass = Pass::kOutputs;
   }
   const int64_t segments =
       (plan.lead_share > 0 ? 2 : 1) * problem.sequences + model.boundary_capacity;
   const int groups = plan.launches(1) ? 1 : 2;
-  arguments.state_groups = plan.launches(1) && plan.launches(2) ? sm90::kSchedulersChoice : groups;
-  return launch_pass(arguments, sm90::blocks_for(segments, model.outputs[groups - 1], model),
-                     queue);
+  arguments.state_groups = plan.launches(1) && plan.launches(2) ? kSchedulersChoice : groups;
+  return launch_pass(arguments, blocks_for(segments, model.outputs[groups - 1], model), queue);
 }
 
-}  // namespace deltarule::detail::gpu
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

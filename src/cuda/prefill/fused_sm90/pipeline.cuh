@@ -13,7 +13,7 @@
 #include "cuda/ptx/cluster_memory.cuh"
 #include "cuda/ptx/tma.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kBlockThreads = 4 * kGroupThreads;
 
@@ -207,4 +207,4 @@ struct Pipeline {
   }
 };
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -5,19 +5,14 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tile/element.cuh"
 #include "plan/prefill_fused_cost.hpp"
 
-namespace deltarule::detail::sm90 {
-
-using gpu::Bf16;
-using gpu::Half;
-using gpu::kFullWarp;
-using gpu::pack;
-using gpu::unpack;
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kGroupThreads = 128;
 inline constexpr int kBlock = 16;  // a warp's rows, and the depth of one product
@@ -171,7 +166,7 @@ __device__ __forceinline__ void multiply_block(float* block, const uint32_t (&a)
 }
 
 __device__ __forceinline__ uint32_t multiply_bf16(uint32_t left, uint32_t right) {
-  return gpu::pair_bits(__hmul2(gpu::as_pair<Bf16>(left), gpu::as_pair<Bf16>(right)));
+  return pair_bits(__hmul2(as_pair<Bf16>(left), as_pair<Bf16>(right)));
 }
 
 // Watches fp16 pairs for infinities and NaNs, which alone survive a product with zero.
@@ -180,8 +175,7 @@ class FiniteWatch {
   __device__ __forceinline__ void see(const uint32_t (&fragment)[4]) {
 #pragma unroll
     for (const uint32_t pair : fragment) {
-      sum_ = gpu::pair_bits(
-          __hfma2(gpu::as_pair<Half>(pair), gpu::as_pair<Half>(0), gpu::as_pair<Half>(sum_)));
+      sum_ = pair_bits(__hfma2(as_pair<Half>(pair), as_pair<Half>(0), as_pair<Half>(sum_)));
     }
   }
   [[nodiscard]] __device__ __forceinline__ bool tripped() const {
@@ -192,4 +186,4 @@ class FiniteWatch {
   uint32_t sum_ = 0;
 };
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -4,7 +4,7 @@
 
 #include "cuda/prefill/fused_sm90/tiles.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // TF32 truncates, which shrinks an operand by 2^-11 / (2 ln 2) on average. This restores it.
 inline constexpr float kTruncationGain = 1.00035F;
@@ -70,4 +70,4 @@ struct alignas(1024) Triangle {
   }
 };
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -1,14 +1,12 @@
 // The mma.sync prefill: list the chunks, prepare them all in parallel, then scan each sequence.
-#include "cuda/backend.hpp"
 #include "cuda/prefill/two_pass/workspace.hpp"
 #include "cuda/tile/element.cuh"
 
-namespace deltarule::detail::gpu {
+namespace deltarule::detail::gpu::prefill::two_pass {
 namespace {
 
 // Decayed rows belong to value heads, and split ones to q/k heads.
-TokenView operand_rows(const Problem& problem, const Sm80Plan& plan, std::byte* memory,
-                       size_t index) {
+TokenView operand_rows(const Problem& problem, const Plan& plan, std::byte* memory, size_t index) {
   const bool split = plan.scan.splits_rows;
   return {.data = memory + plan.operands + index * plan.operand_bytes,
           .batch_stride = problem.tokens * plan.operand_keys,
@@ -20,14 +18,14 @@ TokenView operand_rows(const Problem& problem, const Sm80Plan& plan, std::byte* 
           .per_channel = true};
 }
 
-sm80::Workspace lay_out(const Problem& problem, const Sm80Plan& plan, std::byte* memory) {
-  sm80::Workspace workspace;
+Workspace lay_out(const Problem& problem, const Plan& plan, std::byte* memory) {
+  Workspace workspace;
   workspace.scan = plan.scan;
   workspace.chunks = static_cast<int32_t>(plan.chunks);
   workspace.siblings = plan.siblings;
   workspace.records = memory;
   if (plan.indexed) {
-    workspace.chunk_table = reinterpret_cast<sm80::ChunkRows*>(memory + plan.chunk_table);
+    workspace.chunk_table = reinterpret_cast<ChunkRows*>(memory + plan.chunk_table);
     workspace.first_chunks = reinterpret_cast<int32_t*>(memory + plan.first_chunks);
   }
   const bool prepared = plan.operand_keys > 0;
@@ -40,20 +38,18 @@ sm80::Workspace lay_out(const Problem& problem, const Sm80Plan& plan, std::byte*
 }
 
 template <typename Element>
-Status prepare_and_scan(const Problem& problem, const sm80::Workspace& workspace,
-                        const Queue& queue) {
-  DELTARULE_TRY(sm80::launch_prepare<Element>(problem, workspace, queue));
-  return workspace.scan.wgmma ? sm80::launch_wgmma_scan<Element>(problem, workspace, queue)
+Status prepare_and_scan(const Problem& problem, const Workspace& workspace, const Queue& queue) {
+  DELTARULE_TRY(launch_prepare<Element>(problem, workspace, queue));
+  return workspace.scan.wgmma ? sm90::launch_scan<Element>(problem, workspace, queue)
                               : sm80::launch_scan<Element>(problem, workspace, queue);
 }
 
 }  // namespace
 
-Status launch_sm80(const Problem& problem, const Sm80Plan& plan, const Queue& queue) {
-  const sm80::Workspace workspace =
-      lay_out(problem, plan, static_cast<std::byte*>(queue.workspace));
+Status launch_prefill(const Problem& problem, const Plan& plan, const Queue& queue) {
+  const Workspace workspace = lay_out(problem, plan, static_cast<std::byte*>(queue.workspace));
   if (plan.indexed) {
-    DELTARULE_TRY(sm80::launch_index(problem, workspace, queue));
+    DELTARULE_TRY(launch_list_chunks(problem, workspace, queue));
   }
   if (problem.q.dtype == DELTARULE_F32) {
     return prepare_and_scan<float>(problem, workspace, queue);
@@ -62,4 +58,4 @@ Status launch_sm80(const Problem& problem, const Sm80Plan& plan, const Queue& qu
                                            : prepare_and_scan<Half>(problem, workspace, queue);
 }
 
-}  // namespace deltarule::detail::gpu
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -6,7 +6,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 namespace {
 
 constexpr int kIndexThreads = 512;
@@ -33,8 +33,8 @@ __device__ int32_t largest_earlier(int32_t end, int32_t& running) {
 }
 
 // Leaves room for every cut that the earlier sequences can have, so needs no sum over them.
-__device__ int32_t list_chunks(const Problem& problem, int64_t index, const Sequence& sequence,
-                               ChunkRows* table) {
+__device__ int32_t list_sequence(const Problem& problem, int64_t index, const Sequence& sequence,
+                                 ChunkRows* table) {
   const auto first_chunk =
       static_cast<int32_t>((sequence.batch * problem.tokens + sequence.first_row) / kChunk +
                            index * (1 + problem.checkpoint_slots.columns));
@@ -48,7 +48,7 @@ __device__ int32_t list_chunks(const Problem& problem, int64_t index, const Sequ
   return first_chunk;
 }
 
-__global__ __launch_bounds__(kIndexThreads) void index_chunks(
+__global__ __launch_bounds__(kIndexThreads) void list_chunks(
     const __grid_constant__ Problem problem, const __grid_constant__ Workspace workspace) {
   ptx::allow_next_grid();
   for (int64_t chunk = thread_index(); chunk < workspace.chunks; chunk += kIndexThreads) {
@@ -66,16 +66,16 @@ __global__ __launch_bounds__(kIndexThreads) void index_chunks(
       workspace.first_chunks[index] =
           sequence.first_row < earlier_end
               ? kUnprepared
-              : list_chunks(problem, index, sequence, workspace.chunk_table);
+              : list_sequence(problem, index, sequence, workspace.chunk_table);
     }
   }
 }
 
 }  // namespace
 
-Status launch_index(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
-  return gpu::launch(index_chunks, {.blocks = 1, .threads = kIndexThreads}, queue, problem,
+Status launch_list_chunks(const Problem& problem, const Workspace& workspace, const Queue& queue) {
+  return gpu::launch(list_chunks, {.blocks = 1, .threads = kIndexThreads}, queue, problem,
                      workspace);
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -5,7 +5,7 @@
 
 #include "cuda/prefill/two_pass/rows.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 template <typename Element>
 using OperandOf = std::conditional_t<kIsFloat<Element>, Half, Element>;
@@ -37,7 +37,7 @@ struct Halves {
   __device__ __forceinline__ void set(int word, float first, float second, RangeScale scale) {
     planes[0][word] = gpu::pack<OperandOf<Element>>(first * scale.down, second * scale.down);
     if constexpr (kIsFloat<Element>) {
-      const float2 kept = gpu::unpack<Half>(planes[0][word]);
+      const float2 kept = unpack<Half>(planes[0][word]);
       planes[1][word] =
           gpu::pack<Half>(fmaf(first, scale.down, -kept.x), fmaf(second, scale.down, -kept.y));
     }
@@ -91,4 +91,4 @@ __device__ __forceinline__ void split_band(const Tile& band, Restore restore) {
   }
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -10,7 +10,7 @@
 #include "cuda/ptx/opaque.cuh"
 #include "plan/prefill_two_pass.hpp"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 inline constexpr int kCopyBytes = 16;
 inline constexpr int kBandRows = 8;  // that one warp copies where a block shares a tile
@@ -114,4 +114,4 @@ __device__ __forceinline__ void store_rows(const Tile& tile, const Rows& destina
   }
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -6,7 +6,7 @@
 #include "core/sequence.hpp"
 #include "plan/prefill_two_pass.hpp"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 struct Segment {
   int32_t begin = 0;
@@ -41,4 +41,4 @@ __device__ inline bool advance(const Problem& problem, int64_t sequence, int32_t
   return segment.begin < length;
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

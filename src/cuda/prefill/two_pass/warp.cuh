@@ -8,11 +8,7 @@
 #include "core/views.hpp"
 #include "cuda/tile/element.cuh"
 
-namespace deltarule::detail::sm80 {
-
-using gpu::Bf16;
-using gpu::Half;
-using gpu::kFullWarp;
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 // fp32 inputs get split operands.
 template <typename Element>
@@ -27,7 +23,7 @@ __device__ __forceinline__ float2 widen(PairIn<Element> pair) {
   if constexpr (kIsFloat<Element>) {
     return pair;
   } else {
-    return gpu::unpack<Element>(pair);
+    return unpack<Element>(pair);
   }
 }
 
@@ -36,7 +32,7 @@ __device__ __forceinline__ PairIn<Element> narrow(float first, float second) {
   if constexpr (kIsFloat<Element>) {
     return {first, second};
   } else {
-    return gpu::pack<Element>(first, second);
+    return pack<Element>(first, second);
   }
 }
 
@@ -87,4 +83,4 @@ __device__ __forceinline__ Rows token_rows(const TokenView& view, int64_t batch,
           view.token_stride * bytes, channels * bytes};
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -1,4 +1,4 @@
-// What the three kernels of the mma.sync prefill hand to one another, and how each is started.
+// What the three kernels of the two-pass prefill hand to one another, and how each is started.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 #include "cuda/backend.hpp"
 #include "plan/prefill_two_pass.hpp"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 // A sequence whose rows overlap an earlier one's, which only a faulty cu_seqlens can cause.
 inline constexpr int32_t kUnprepared = -1;
@@ -27,16 +27,19 @@ struct Workspace {
   TokenView writing_keys;  // k, decayed to the chunk's end
 };
 
-Status launch_index(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue);
+Status launch_list_chunks(const Problem& problem, const Workspace& workspace, const Queue& queue);
 
 template <typename Element>
-Status launch_prepare(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue);
+Status launch_prepare(const Problem& problem, const Workspace& workspace, const Queue& queue);
 
+namespace sm80 {
 template <typename Element>
-Status launch_scan(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue);
+Status launch_scan(const Problem& problem, const Workspace& workspace, const Queue& queue);
+}
 
+namespace sm90 {
 template <typename Element>
-Status launch_wgmma_scan(const Problem& problem, const Workspace& workspace,
-                         const gpu::Queue& queue);
+Status launch_scan(const Problem& problem, const Workspace& workspace, const Queue& queue);
+}
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

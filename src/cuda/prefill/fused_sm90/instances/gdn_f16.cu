@@ -1,7 +1,7 @@
 #include "cuda/prefill/fused_sm90/kernel.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-template Status launch_pass<Half, Variant::kScalar>(const Arguments&, int, const gpu::Queue&);
+template Status launch_pass<Half, Variant::kScalar>(const Arguments&, int, const Queue&);
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -7,7 +7,7 @@
 #include "cuda/prefill/fused_sm90/prepare/solve.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // The scalar beta of this thread's own token, as it is in memory.
 template <typename Shape>
@@ -16,9 +16,8 @@ __device__ __forceinline__ float load_beta(const TokenView& view, const Chunk& c
   if (Shape::kChannelGates || !view.present() || own_token(lane) >= chunk.count) {
     return 1.0F;
   }
-  return gpu::load_element(
-      view.data, view.dtype,
-      chunk.offset(view, chunk.erase_head) + own_token(lane) * view.token_stride);
+  return load_element(view.data, view.dtype,
+                      chunk.offset(view, chunk.erase_head) + own_token(lane) * view.token_stride);
 }
 
 // Until `finish_scales`, two of the scales hold this block's part of the squared norms. A NaN for
@@ -38,7 +37,7 @@ __device__ __forceinline__ void start_scales(float raw_beta, bool decays, const 
   const int token = own_token(lane);
   if (lane.index % 4 < 2) {
     TokenScales& scales = stage.notes.scales;
-    scales.beta[token] = (scalar ? gpu::erase_gate(problem, raw_beta) : 1.0F) * kTruncationGain;
+    scales.beta[token] = (scalar ? erase_gate(problem, raw_beta) : 1.0F) * kTruncationGain;
     scales.key_scale[token] = squares.x;
     scales.query_scale[token] = squares.y;
     other_block().store(ptx::shared_address(stage.notes.decay.other_squares + token), squares,
@@ -244,4 +243,4 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -6,7 +6,7 @@
 
 #include "cuda/prefill/fused_sm90/prepare/channel_gram.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // By one thread.
 template <typename Shape>
@@ -77,4 +77,4 @@ __device__ __forceinline__ void send_panels(const Stage<Shape>& stage) {
   other_block().copy(stage.notes.decay.over_chunk[panel], prepared);
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

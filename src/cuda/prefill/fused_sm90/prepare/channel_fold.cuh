@@ -4,7 +4,7 @@
 
 #include "cuda/prefill/fused_sm90/prepare/channel_gates.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 struct Depths {
   Channels origin;  // the log decay from the block's rounded middle to this half's start
@@ -103,7 +103,7 @@ __device__ __forceinline__ void activate_erasers(const Problem& problem, Channel
     unpack_four(values, entry);
 #pragma unroll
     for (float& value : values) {
-      value = gpu::erase_gate(problem, value);
+      value = erase_gate(problem, value);
     }
     entry = pack_four(values);
   }
@@ -178,4 +178,4 @@ __device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& or
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

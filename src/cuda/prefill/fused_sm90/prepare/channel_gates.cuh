@@ -5,7 +5,7 @@
 #include "cuda/ops/gates.cuh"
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kLaneChannels = 4;
 inline constexpr int kHalfBlock = kBlock / 2;
@@ -71,20 +71,20 @@ __device__ __forceinline__ void load_gates_as(Gates& gates, int first, int count
 // log2(1 + 2^x). The series takes over where 1 + 2^x would round 2^x away.
 __device__ __forceinline__ float softplus2(float x) {
   const float small = ptx::exp2(-fabsf(x));
-  return fmaxf(x, 0.0F) + (small < 0x1p-10F ? small * gpu::kLog2E : ptx::log2(1.0F + small));
+  return fmaxf(x, 0.0F) + (small < 0x1p-10F ? small * kLog2E : ptx::log2(1.0F + small));
 }
 
 // Turns raw gates into log decays.
 __device__ __forceinline__ void activate(Gates& gates, const Problem& problem, const Chunk& chunk,
                                          const Lane& lane) {
-  const float rate = gpu::gate_rate(problem, chunk.decay_head);
+  const float rate = gate_rate(problem, chunk.decay_head);
   const bool bounded = problem.gate_activation == DELTARULE_GATE_BOUNDED;
-  const float slope = bounded ? -rate * gpu::kLog2E : gpu::kLog2E;
+  const float slope = bounded ? -rate * kLog2E : kLog2E;
   Channels bias;
 #pragma unroll
   for (int channel = 0; channel < kLaneChannels; ++channel) {
-    bias[channel] = slope * gpu::load_parameter(problem.dt_bias, chunk.decay_head,
-                                                first_channel(lane) + channel);
+    bias[channel] =
+        slope * load_parameter(problem.dt_bias, chunk.decay_head, first_channel(lane) + channel);
   }
   if (bounded) {
     gates.change([&](float raw, int, int channel) {
@@ -93,7 +93,7 @@ __device__ __forceinline__ void activate(Gates& gates, const Problem& problem, c
     });
   } else {
     gates.change([&](float raw, int, int channel) {
-      return rate * (-1.0F / gpu::kLog2E) * softplus2(raw * slope + bias[channel]);
+      return rate * (-1.0F / kLog2E) * softplus2(raw * slope + bias[channel]);
     });
   }
 }
@@ -103,8 +103,8 @@ __device__ __forceinline__ void activate(Gates& gates, const Problem& problem, c
 // channel that would still fall too far, and so forgets on most tokens, does it keep 2^-13.5.
 // Returns false if a gate is positive or NaN.
 __device__ __forceinline__ bool accumulate(Gates& gates) {
-  constexpr float kFloor = -25.0F / gpu::kLog2E;
-  constexpr float kHalfBlockFloor = -108.0F / gpu::kLog2E;
+  constexpr float kFloor = -25.0F / kLog2E;
+  constexpr float kHalfBlockFloor = -108.0F / kLog2E;
   float lowest = 0.0F;
   bool decays = true;
   gates.change([&](float g, int, int) {
@@ -123,7 +123,7 @@ __device__ __forceinline__ bool accumulate(Gates& gates) {
     });
   }
   Channels running = {};
-  gates.change([&](float g, int, int channel) { return running[channel] += g * gpu::kLog2E; });
+  gates.change([&](float g, int, int channel) { return running[channel] += g * kLog2E; });
   return decays;
 }
 
@@ -151,4 +151,4 @@ __device__ __forceinline__ bool sum_gates(Gates& sums, const Problem& problem, c
   return __all_sync(kFullWarp, accumulate(sums)) != 0;
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

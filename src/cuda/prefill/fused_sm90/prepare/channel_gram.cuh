@@ -6,7 +6,7 @@
 #include "cuda/prefill/fused_sm90/prepare/channel_fold.cuh"
 #include "cuda/prefill/fused_sm90/prepare/solve.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Powers of two for the panel's channels: lane l has those of channels 2l and 2l + 1.
 class ChannelFactors {
@@ -114,4 +114,4 @@ __device__ __forceinline__ void decay_keys_to_end(ChannelTiles& tiles, const Cha
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

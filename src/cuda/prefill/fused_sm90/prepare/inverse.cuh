@@ -9,7 +9,7 @@
 
 #include "cuda/prefill/fused_sm90/tiles.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // A 16x16 block in fp16, as four 8x8 matrices in a fragment's order.
 struct HalfBlock {
@@ -174,4 +174,4 @@ class InverseRows {
   float sums_[kBlocks - 1][8] = {};
 };
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

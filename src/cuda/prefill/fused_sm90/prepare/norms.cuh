@@ -4,7 +4,7 @@
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
 #include "cuda/ptx/math.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // The token whose scales this thread works out: a quad's first two threads take its two rows.
 __device__ __forceinline__ int own_token(const Lane& lane) {
@@ -43,4 +43,4 @@ __device__ __forceinline__ float inverse_norm(float square) {
   return ptx::rsqrt(square + static_cast<float>(kL2NormEpsilon));
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -10,7 +10,7 @@
 #include "cuda/prefill/fused_sm90/prepare/solve.cuh"
 #include "cuda/prefill/fused_sm90/producer/scalar.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // What a warpgroup finds of a chunk. Its Gram matrix has the keys in its rows, or the queries.
 enum class Result : uint8_t { kUpdate, kReadout };
@@ -210,4 +210,4 @@ __device__ __forceinline__ void prepare_and_feed(const Arguments& arguments,
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

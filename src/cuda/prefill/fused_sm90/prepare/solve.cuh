@@ -8,7 +8,7 @@
 
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Over kSteps times 16 channels.
 template <typename Element, int kSteps>
@@ -93,4 +93,4 @@ __device__ __forceinline__ void store_inverse(Triangle& update, InverseRows& inv
                          [&](int index, const float* block) { update.store(index, block, lane); });
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -4,7 +4,7 @@
 #include "cuda/ops/gates.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Each lane takes tokens 2 * lane and 2 * lane + 1.
 __device__ __forceinline__ float2 load_gate(const TokenView& view, int head, float absent,
@@ -49,7 +49,7 @@ __device__ __forceinline__ float2 activate_betas(float2 beta, const Problem& pro
   if (problem.beta_activation != DELTARULE_BETA_IDENTITY && problem.beta.present()) {
 #pragma unroll 1
     for (int token = 0; token < 2; ++token) {
-      beta = make_float2(beta.y, gpu::erase_gate(problem, beta.x));
+      beta = make_float2(beta.y, erase_gate(problem, beta.x));
     }
   }
   return make_float2(2 * lane.index < chunk.count ? beta.x : 0.0F,
@@ -61,18 +61,18 @@ __device__ __forceinline__ DecaySums sum_decays(float2 g, const Problem& problem
   // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
   constexpr float kLog2Floor = -60.0F;
   if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && chunk.count > 0) {
-    const float rate = gpu::gate_rate(problem, chunk.decay_head);
-    const float bias = gpu::load_parameter(problem.dt_bias, chunk.decay_head, 0);
+    const float rate = gate_rate(problem, chunk.decay_head);
+    const float bias = load_parameter(problem.dt_bias, chunk.decay_head, 0);
 #pragma unroll 1
     for (int token = 0; token < 2; ++token) {
-      g = make_float2(g.y, gpu::log_decay(problem, g.x, rate, bias));
+      g = make_float2(g.y, log_decay(problem, g.x, rate, bias));
     }
   } else if (problem.g.present()) {
-    g = make_float2(gpu::capped(problem, g.x), gpu::capped(problem, g.y));
+    g = make_float2(capped(problem, g.x), capped(problem, g.y));
   }
   const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
-  const float second_step = real[1] ? fmaxf(g.y * gpu::kLog2E, kLog2Floor) : 0.0F;
-  float sum = (real[0] ? fmaxf(g.x * gpu::kLog2E, kLog2Floor) : 0.0F) + second_step;
+  const float second_step = real[1] ? fmaxf(g.y * kLog2E, kLog2Floor) : 0.0F;
+  float sum = (real[0] ? fmaxf(g.x * kLog2E, kLog2Floor) : 0.0F) + second_step;
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const float earlier = __shfl_up_sync(kFullWarp, sum, distance);
@@ -193,4 +193,4 @@ __device__ __forceinline__ void feed_in_turn(const Arguments& arguments, Pipelin
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

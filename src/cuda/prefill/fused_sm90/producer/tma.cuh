@@ -5,7 +5,7 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/tma.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 template <int kPanels>
 __device__ __forceinline__ void load_panels(Panel* panels, const CUtensorMap& map, int4 at,
@@ -200,4 +200,4 @@ __device__ __forceinline__ void await_values(const Stage<Shape>& stage, const La
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -6,7 +6,7 @@
 #include "cuda/prefill/fused_sm90/arguments.cuh"
 #include "cuda/ptx/grid.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
 
 constexpr int32_t kFewestPartChunks = 2;
@@ -94,8 +94,8 @@ __device__ void list_segments(Batch& batch, const Choice& choice, int32_t overhe
   const int first_boundary = before.summaries + before.splits;
 #pragma unroll 1
   for (int piece = 0; piece < pieces; ++piece) {
-    const Sm90Segment segment{own, piece * chunks * kChunk, (piece + 1) * chunks * kChunk,
-                              pieces > 1 ? first_boundary + piece : -1};
+    const Segment segment{own, piece * chunks * kChunk, (piece + 1) * chunks * kChunk,
+                          pieces > 1 ? first_boundary + piece : -1};
     schedule.segments[before.segments + piece] = segment;
     if (piece + 1 < pieces) {
       schedule.summaries[before.summaries + piece] = segment;
@@ -135,7 +135,7 @@ struct Line {
            int64_t{entries[entry].chunks + overhead} * free_teams <= length_from(entry);
   }
 
-  [[nodiscard]] __device__ Sm90Mark start_of(int32_t team, int first_lined) const {
+  [[nodiscard]] __device__ Mark start_of(int32_t team, int first_lined) const {
     const int32_t single_lots = lots_before(first_lined);
     if (team == teams || team <= single_lots || first_lined == count) {
       return {team == teams ? lots_before(count) : min(team, single_lots), 0};
@@ -185,8 +185,8 @@ __device__ void gather_sequences(Batch& batch, const Problem& problem) {
 }
 
 __global__ void __launch_bounds__(kMostOrderedSequences, 1)
-    schedule_kernel(const __grid_constant__ Problem problem, const Schedule schedule,
-                    const __grid_constant__ CostModel model) {
+    schedule_batch(const __grid_constant__ Problem problem, const Schedule schedule,
+                   const __grid_constant__ CostModel model) {
   __shared__ Batch batch;
   if (threadIdx.x == 0) {
     batch.count = 0;
@@ -237,15 +237,15 @@ __global__ void __launch_bounds__(kMostOrderedSequences, 1)
 
 }  // namespace
 
-Status launch_scheduler(const Arguments& arguments, const CostModel& model,
-                        const gpu::Queue& queue) {
+Status launch_schedule_batch(const Arguments& arguments, const CostModel& model,
+                             const Queue& queue) {
   const auto threads = static_cast<unsigned>(
       ceil_div<int64_t>(arguments.problem.sequences, kMostPieces) * kMostPieces);
-  return gpu::launch(schedule_kernel,
+  return gpu::launch(schedule_batch,
                      {.blocks = dim3(1),
                       .threads = threads,
                       .overlaps_prior = first_kernel_overlaps(arguments.problem)},
                      queue, arguments.problem, arguments.schedule, model);
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -8,7 +8,7 @@
 #include "cuda/prefill/fused_sm90/arguments.cuh"
 #include "cuda/tile/skipped_rows.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Up to 64 tokens of one item. An empty or skipped sequence is one chunk of no tokens.
 struct alignas(8) Chunk {
@@ -101,9 +101,9 @@ class Walker {
       return {round * gridDim.x + blockIdx.x};
     }
     const Divisor& size = arguments.numbering.team_blocks[kStateGroups - 1];
-    const Sm90Mark* marks = arguments.schedule.marks + size.quotient(blockIdx.x);
-    const Sm90Mark from = marks[0];
-    const Sm90Mark to = marks[1];
+    const Mark* marks = arguments.schedule.marks + size.quotient(blockIdx.x);
+    const Mark from = marks[0];
+    const Mark to = marks[1];
     const int32_t lot = to.lot - (to.chunk == 0 ? 1 : 0) - static_cast<int32_t>(round);
     return {lot < from.lot ? kNoItem : lot * size.value() + size.remainder(blockIdx.x),
             lot == from.lot ? from.chunk : 0, lot == to.lot ? to.chunk : 0};
@@ -138,11 +138,10 @@ class Walker {
     chunk.write_head = numbering.write_head(chunk.head);
     chunk.column =
         static_cast<int32_t>(column_parts.remainder(part.item)) * kStateGroups * kGroupColumns;
-    const Sm90Segment* table = summarises ? schedule.summaries : schedule.segments;
-    enter(
-        problem,
-        table != nullptr ? table[rank] : Sm90Segment{static_cast<int32_t>(rank), 0, INT32_MAX, -1},
-        summarises);
+    const Segment* table = summarises ? schedule.summaries : schedule.segments;
+    enter(problem,
+          table != nullptr ? table[rank] : Segment{static_cast<int32_t>(rank), 0, INT32_MAX, -1},
+          summarises);
     if (shared) {
       take_share(arguments, second);
     }
@@ -188,7 +187,7 @@ class Walker {
     }
   }
 
-  __device__ __forceinline__ void enter(const Problem& problem, const Sm90Segment& segment,
+  __device__ __forceinline__ void enter(const Problem& problem, const Segment& segment,
                                         bool summarises) {
     const Sequence sequence = resolve_sequence(problem, segment.sequence);
     const auto length = static_cast<int32_t>(sequence.length);
@@ -198,7 +197,7 @@ class Walker {
     chunk.skipped_rows = sequence.skipped ? length : 0;
     chunk.start_slot = chunk.end_slot = -1;
     if (sequence.skipped) {
-      gpu::report_faults(problem, sequence.faults);
+      report_faults(problem, sequence.faults);
       return;
     }
     position_ = segment.begin;
@@ -255,4 +254,4 @@ class Walker {
   int32_t checkpoint_;
 };
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

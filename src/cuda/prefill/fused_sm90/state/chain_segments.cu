@@ -10,7 +10,7 @@
 #include "cuda/tile/element.cuh"
 #include "cuda/tile/tf32.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
 
 constexpr int kColumns = 16;
@@ -57,7 +57,7 @@ __device__ __forceinline__ Summary load_summary(const float* added, const float*
 // M is near the identity when little is written, so it needs fp32's accuracy.
 __device__ __forceinline__ void multiply_split(float (&sums)[3][4], const float (&a)[4], float b0,
                                                float b1) {
-  gpu::multiply_add_finely(
+  multiply_add_finely(
       sums[0], sums[1], sums[2],
       {__float_as_uint(a[0]), __float_as_uint(a[1]), __float_as_uint(a[2]), __float_as_uint(a[3])},
       __float_as_uint(b0), __float_as_uint(b1));
@@ -88,8 +88,8 @@ __device__ __forceinline__ void apply(float (&state)[8], const Summary& summary,
 
 // The chain is serial, so it must not wait for DRAM at each step. Each block of a head fetches its
 // part of the rows.
-__device__ __forceinline__ void prefetch_summaries(const StateView& boundaries,
-                                                   const Sm90Split& split, int head) {
+__device__ __forceinline__ void prefetch_summaries(const StateView& boundaries, const Split& split,
+                                                   int head) {
   constexpr int kLine = 32;  // floats
   constexpr int kLines = kColumns * kHeadDim / kLine;
   const auto thread = static_cast<int>(threadIdx.x);
@@ -102,14 +102,14 @@ __device__ __forceinline__ void prefetch_summaries(const StateView& boundaries,
 }
 
 __global__ void __launch_bounds__(kThreads)
-    combine_kernel(const __grid_constant__ Problem problem, const Schedule schedule) {
+    chain_segments(const __grid_constant__ Problem problem, const Schedule schedule) {
   __shared__ __align__(16) float exchange[2][kColumns][kPitch];
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
   if (static_cast<int>(blockIdx.z) >= schedule.counts->splits) {
     return;
   }
-  const Sm90Split split = schedule.splits[blockIdx.z];
+  const Split split = schedule.splits[blockIdx.z];
   const auto head = static_cast<int>(blockIdx.y);
   const int first_column = static_cast<int>(blockIdx.x) * kColumns;
   const StateView& boundaries = schedule.boundaries;
@@ -127,9 +127,9 @@ __global__ void __launch_bounds__(kThreads)
     const StateView& initial = problem.initial_state;
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      state[e] = gpu::load_element(initial.data, initial.dtype,
-                                   initial.offset(slot, head) + share.key(e) * initial.key_stride +
-                                       (first_column + share.column(e)) * initial.value_stride);
+      state[e] = load_element(initial.data, initial.dtype,
+                              initial.offset(slot, head) + share.key(e) * initial.key_stride +
+                                  (first_column + share.column(e)) * initial.value_stride);
     }
   }
   for (int piece = 0;; ++piece) {
@@ -153,14 +153,15 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Status launch_combine(const Arguments& arguments, const CostModel& model, const gpu::Queue& queue) {
+Status launch_chain_segments(const Arguments& arguments, const CostModel& model,
+                             const Queue& queue) {
   const Problem& problem = arguments.problem;
   const int64_t splits = std::min<int64_t>(problem.sequences, model.boundary_capacity / 2);
-  return gpu::launch(combine_kernel,
+  return gpu::launch(chain_segments,
                      {.blocks = dim3(kHeadDim / kColumns, problem.value_heads, splits),
                       .threads = kThreads,
                       .overlaps_prior = true},
                      queue, problem, arguments.schedule);
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -5,7 +5,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/tile/element.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
 
 constexpr int kRows = 16;
@@ -18,7 +18,7 @@ __host__ __device__ int2 rows_and_width(const Problem& problem) {
 }
 
 __global__ void __launch_bounds__(kThreads)
-    copy_kernel(const __grid_constant__ Problem problem, const StateView copies) {
+    copy_initial_states(const __grid_constant__ Problem problem, const StateView copies) {
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
   const Sequence sequence = resolve_sequence(problem, blockIdx.z);
@@ -37,8 +37,7 @@ __global__ void __launch_bounds__(kThreads)
     float values[kRows];
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      values[row] =
-          gpu::load_element(initial.data, initial.dtype, source + row * row_stride + column);
+      values[row] = load_element(initial.data, initial.dtype, source + row * row_stride + column);
     }
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -49,13 +48,13 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Status launch_start_copies(const Arguments& arguments, const gpu::Queue& queue) {
+Status launch_copy_initial_states(const Arguments& arguments, const Queue& queue) {
   const Problem& problem = arguments.problem;
   const dim3 blocks(rows_and_width(problem).x / kRows, problem.value_heads, problem.sequences);
   return gpu::launch(
-      copy_kernel,
+      copy_initial_states,
       {.blocks = blocks, .threads = kThreads, .overlaps_prior = first_kernel_overlaps(problem)},
       queue, problem, arguments.schedule.boundaries);
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -4,7 +4,7 @@
 
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 using State = float[8 * kKeySteps];
 
@@ -124,4 +124,4 @@ __device__ __forceinline__ void save_state(State& state, const Arguments& argume
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -5,7 +5,7 @@
 #include "cuda/prefill/fused_sm90/state/stream_k.cuh"
 #include "cuda/prefill/fused_sm90/state/token_loop.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 enum class Stop : uint8_t {
   kSaves,      // the chunk is done, and its state is wanted
@@ -59,7 +59,7 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
   const Problem& problem = arguments.problem;
   const int warp = 4 * lane.group + lane.warp;
   if (arguments.pass == Pass::kOutputs) {
-    gpu::zero_uncovered_output(problem, blockIdx.x * kWarps + warp, gridDim.x * kWarps);
+    zero_uncovered_output(problem, blockIdx.x * kWarps + warp, gridDim.x * kWarps);
   }
   State state;
   for (uint32_t number = 0;; ++number) {
@@ -71,8 +71,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     }
     if (chunk.has(Chunk::kFirst)) {
       if (chunk.skipped_rows > 0 && chunk.column == 0) {
-        gpu::zero_output(problem, chunk.batch, chunk.row, chunk.row + chunk.skipped_rows,
-                         chunk.head, warp, kWarps);
+        zero_output(problem, chunk.batch, chunk.row, chunk.row + chunk.skipped_rows, chunk.head,
+                    warp, kWarps);
       }
       if (chunk.has(Chunk::kTakesOver)) {
         take_state(state, arguments, lane.afresh());
@@ -100,4 +100,4 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -8,7 +8,7 @@
 #include "cuda/prefill/fused_sm90/state/io.cuh"
 #include "cuda/ptx/math.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 using TokenFragments = uint32_t[kBlocks][4];
 
@@ -277,4 +277,4 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   return true;
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

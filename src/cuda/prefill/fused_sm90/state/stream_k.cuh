@@ -7,17 +7,17 @@
 #include "cuda/prefill/fused_sm90/state/io.cuh"
 #include "cuda/ptx/flag.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-__device__ __forceinline__ Sm90Baton& baton_of(const Schedule& schedule, unsigned block,
-                                               const Lane& lane) {
+__device__ __forceinline__ Baton& baton_of(const Schedule& schedule, unsigned block,
+                                           const Lane& lane) {
   return schedule.batons[(block * 2 + lane.group) * 4 + lane.warp];
 }
 
 template <int kStateGroups>
 __device__ __forceinline__ void give_state(const State& state, const Arguments& arguments,
                                            const Lane& lane) {
-  Sm90Baton& baton =
+  Baton& baton =
       baton_of(arguments.schedule,
                blockIdx.x + arguments.numbering.team_blocks[kStateGroups - 1].value(), lane);
 #pragma unroll
@@ -32,7 +32,7 @@ __device__ __forceinline__ void give_state(const State& state, const Arguments& 
 
 __device__ __forceinline__ void take_state(State& state, const Arguments& arguments,
                                            const Lane& lane) {
-  const Sm90Baton& baton = baton_of(arguments.schedule, blockIdx.x, lane);
+  const Baton& baton = baton_of(arguments.schedule, blockIdx.x, lane);
   while (!ptx::is_raised(&baton.ready)) {
   }
 #pragma unroll
@@ -41,4 +41,4 @@ __device__ __forceinline__ void take_state(State& state, const Arguments& argume
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

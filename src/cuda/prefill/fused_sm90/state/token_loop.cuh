@@ -6,7 +6,7 @@
 #include "cuda/ops/gates.cuh"
 #include "cuda/prefill/fused_sm90/state/io.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // A token's 128 channels across a warp: lane l has channels l, l + 32, l + 64 and l + 96.
 struct SpreadRow {
@@ -22,8 +22,7 @@ struct SpreadRow {
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
         const int key = view.per_channel ? 32 * part + lane.index : 0;
-        row.entries[part] =
-            key < keys ? gpu::load_element(view.data, view.dtype, offset + key) : 0.0F;
+        row.entries[part] = key < keys ? load_element(view.data, view.dtype, offset + key) : 0.0F;
       }
     }
     return row;
@@ -72,13 +71,12 @@ struct SpreadRow {
 __device__ __forceinline__ void decay_state(State& state, const Problem& problem,
                                             const Chunk& chunk, int token, const Lane& lane) {
   const int head = chunk.decay_head;
-  const float rate = gpu::gate_rate(problem, head);
+  const float rate = gate_rate(problem, head);
   SpreadRow decay = SpreadRow::load(problem.g, problem.key_dim, chunk, token, 0.0F, lane);
 #pragma unroll
   for (int part = 0; part < 4; ++part) {
-    const float bias = gpu::load_parameter(problem.dt_bias, head, 32 * part + lane.index);
-    decay.entries[part] =
-        ptx::exp2(gpu::kLog2E * gpu::log_decay(problem, decay.entries[part], rate, bias));
+    const float bias = load_parameter(problem.dt_bias, head, 32 * part + lane.index);
+    decay.entries[part] = ptx::exp2(kLog2E * log_decay(problem, decay.entries[part], rate, bias));
   }
   decay.sweep(state, lane, [](float& held, int, float factor) { held *= factor; });
 }
@@ -94,7 +92,7 @@ __device__ __forceinline__ void write_token(State& state, const Problem& problem
   float beta = 1.0F;
 #pragma unroll
   for (int part = 0; part < 4; ++part) {
-    beta = problem.beta.present() ? gpu::erase_gate(problem, eraser.entries[part]) : 1.0F;
+    beta = problem.beta.present() ? erase_gate(problem, eraser.entries[part]) : 1.0F;
     eraser.entries[part] = beta * key.entries[part];
   }
   float update[2];
@@ -102,9 +100,9 @@ __device__ __forceinline__ void write_token(State& state, const Problem& problem
 #pragma unroll
   for (int column = 0; column < 2; ++column) {
     const auto load = [&](const TokenView& view) {
-      return gpu::load_element(view.data, view.dtype,
-                               view.offset(chunk.batch, chunk.row + token, chunk.head) +
-                                   value_column(chunk, lane) + 8 * column);
+      return load_element(view.data, view.dtype,
+                          view.offset(chunk.batch, chunk.row + token, chunk.head) +
+                              value_column(chunk, lane) + 8 * column);
     };
     const float written =
         chunk.has(Chunk::kTransition) || value_column(chunk, lane) >= problem.value_dim
@@ -144,4 +142,4 @@ __device__ __forceinline__ void run_token_loop(State& state, const Problem& prob
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -11,7 +11,7 @@
 #include "cuda/prefill/two_pass/prepare/scalar_gram.cuh"
 #include "cuda/prefill/two_pass/workspace.hpp"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 inline constexpr int kRun = 4;  // tokens of a lane, and its channels in each step
 inline constexpr int kRounds = 3;
@@ -51,8 +51,8 @@ __device__ __forceinline__ void read_run(std::byte* data, int channel, RunValues
       x = slab.at<float4>(row, 4 * channel);
     } else {
       const uint2 pairs = slab.at<uint2>(row, 2 * channel);
-      const float2 low = gpu::unpack<Element>(pairs.x);
-      const float2 high = gpu::unpack<Element>(pairs.y);
+      const float2 low = unpack<Element>(pairs.x);
+      const float2 high = unpack<Element>(pairs.y);
       x = {low.x, low.y, high.x, high.y};
     }
     values[0][token] = x.x;
@@ -76,7 +76,7 @@ struct GateSlab {
   __device__ __forceinline__ void load(const Rows& rows, int first_key, int length) const {
     if (!view.per_channel) {
       const bool present = view.present() && lane_index() < length;
-      const float gate = present ? gpu::load_element(rows.row(lane_index()), view.dtype, 0) : 0.0F;
+      const float gate = present ? load_element(rows.row(lane_index()), view.dtype, 0) : 0.0F;
 #pragma unroll 1
       for (int byte = 0; byte < kSlabWidth<float>; byte += sizeof(float4)) {
         Tile{data, kSlabWidth<float>}.at<float4>(lane_index(), byte) = {gate, gate, gate, gate};
@@ -102,14 +102,14 @@ __device__ __forceinline__ float activate_decays(const Problem& problem, const C
                                                  int first_channel, RunValues& gates) {
   if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY) {
     const int gate_head = problem.g.head_of(chunk.head);
-    const float rate = gpu::gate_rate(problem, gate_head);
+    const float rate = gate_rate(problem, gate_head);
 #pragma unroll
     for (int channel = 0; channel < kRun; ++channel) {
-      const float bias = gpu::load_parameter(problem.dt_bias, gate_head,
-                                             min(first_channel + channel, problem.key_dim - 1));
+      const float bias = load_parameter(problem.dt_bias, gate_head,
+                                        min(first_channel + channel, problem.key_dim - 1));
 #pragma unroll
       for (float& gate : gates[channel]) {
-        gate = gpu::log_decay(problem, gate, rate, bias);
+        gate = log_decay(problem, gate, rate, bias);
       }
     }
   }
@@ -120,7 +120,7 @@ __device__ __forceinline__ float activate_decays(const Problem& problem, const C
 #pragma unroll
     for (int channel = 0; channel < kRun; ++channel) {
       float& gate = gates[channel][token];
-      gate = present ? gpu::kLog2E * (gate > problem.gate_cap ? problem.gate_cap : gate) : 0.0F;
+      gate = present ? kLog2E * (gate > problem.gate_cap ? problem.gate_cap : gate) : 0.0F;
       largest = fmaxf(largest, gate);
     }
   }
@@ -158,15 +158,15 @@ __device__ __forceinline__ void multiply_blocks(const DecayedRun& first, const D
   // A NaN that this loses is still in the runs' own sums.
   const auto pick = [later](float if_later, float if_earlier) {
     const float x = later ? if_later : if_earlier;
-    return kSplit ? x : gpu::rounding_to_tf32(x);
+    return kSplit ? x : rounding_to_tf32(x);
   };
 #pragma unroll
   for (int pair = 0; pair < 2; ++pair) {
     const int token = 2 * pair;
-    const gpu::LeftOperand<kSplit> rows({pick(first.query[token], first.writing[token]),
-                                         pick(second.query[token], second.writing[token]),
-                                         pick(first.query[token + 1], first.writing[token + 1]),
-                                         pick(second.query[token + 1], second.writing[token + 1])});
+    const LeftOperand<kSplit> rows({pick(first.query[token], first.writing[token]),
+                                    pick(second.query[token], second.writing[token]),
+                                    pick(first.query[token + 1], first.writing[token + 1]),
+                                    pick(second.query[token + 1], second.writing[token + 1])});
 #pragma unroll
     for (int column = 0; column < kRun; ++column) {
       multiply_add(sums[pair][column], rows,
@@ -202,8 +202,7 @@ __device__ __forceinline__ void write_run(const Tile& slab, int channel,
     if constexpr (kIsFloat<Element>) {
       slab.at<float4>(row, 4 * channel) = x;
     } else {
-      slab.at<uint2>(row, 2 * channel) = {gpu::pack<Element>(x.x, x.y),
-                                          gpu::pack<Element>(x.z, x.w)};
+      slab.at<uint2>(row, 2 * channel) = {pack<Element>(x.x, x.y), pack<Element>(x.z, x.w)};
     }
   }
 }
@@ -311,7 +310,7 @@ __device__ __forceinline__ void take_channels(const Problem& problem, const Slab
 #pragma unroll
       for (int index = 0; index < kRun * kRun; ++index) {
         float& beta = betas[index / kRun][index % kRun];
-        beta = gpu::erase_gate(problem, beta);
+        beta = erase_gate(problem, beta);
       }
     }
 #pragma unroll
@@ -434,4 +433,4 @@ __device__ __forceinline__ float form_channel_gram(const Problem& problem,
   return largest;
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

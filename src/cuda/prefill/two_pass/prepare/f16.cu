@@ -1,7 +1,7 @@
 #include "cuda/prefill/two_pass/prepare/kernel.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
-template Status launch_prepare<Half>(const Problem&, const Workspace&, const gpu::Queue&);
+template Status launch_prepare<Half>(const Problem&, const Workspace&, const Queue&);
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

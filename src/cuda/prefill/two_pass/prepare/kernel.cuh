@@ -9,7 +9,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 // The scalar gates of a lane's token. A token past the chunk's end neither decays nor writes.
 template <bool kPerChannel>
@@ -20,7 +20,7 @@ class TokenGates {
         has_decay_(!kPerChannel && present_ && problem.g.present()),
         has_beta_(present_ && problem.beta.present() && !problem.beta.per_channel) {
     const auto load = [&chunk](const TokenView& view) {
-      return gpu::load_element(chunk.of(view, 1).row(lane_index()), view.dtype, 0);
+      return load_element(chunk.of(view, 1).row(lane_index()), view.dtype, 0);
     };
     decay_ = has_decay_ ? load(problem.g) : 0.0F;
     beta_ = has_beta_ ? load(problem.beta) : 0.0F;
@@ -32,12 +32,12 @@ class TokenGates {
       return 0.0F;
     }
     const int gate_head = problem.g.head_of(head);
-    return gpu::kLog2E * gpu::log_decay(problem, decay_, gpu::gate_rate(problem, gate_head),
-                                        gpu::load_parameter(problem.dt_bias, gate_head, 0));
+    return kLog2E * log_decay(problem, decay_, gate_rate(problem, gate_head),
+                              load_parameter(problem.dt_bias, gate_head, 0));
   }
 
   [[nodiscard]] __device__ __forceinline__ float beta(const Problem& problem) const {
-    return has_beta_ ? gpu::erase_gate(problem, beta_) : static_cast<float>(present_);
+    return has_beta_ ? erase_gate(problem, beta_) : static_cast<float>(present_);
   }
 
  private:
@@ -145,7 +145,7 @@ __global__ __launch_bounds__(
 }
 
 template <typename Element>
-Status launch_prepare(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
+Status launch_prepare(const Problem& problem, const Workspace& workspace, const Queue& queue) {
   const bool per_channel = problem.variant != Variant::kScalar;
   const int slabs = per_channel ? Slabs<Element>::bytes(problem) : kScalarSlabsBytes;
   // Registers let a multiprocessor hold two blocks, and a second set of slabs must not cost one.
@@ -155,12 +155,12 @@ Status launch_prepare(const Problem& problem, const Workspace& workspace, const 
       sizeof(RecordScratch), slabs + second_slabs + (per_channel ? sizeof(ChunkPlaces) : 0));
   const auto tasks =
       static_cast<unsigned>(workspace.chunks * (problem.value_heads / workspace.siblings));
-  const gpu::Grid grid = {.blocks = ceil_div<unsigned>(tasks, kPrepareWarps),
-                          .threads = 32 * kPrepareWarps,
-                          .shared_bytes = static_cast<size_t>(kPrepareWarps * scratch_bytes),
-                          .overlaps_prior = true};
+  const Grid grid = {.blocks = ceil_div<unsigned>(tasks, kPrepareWarps),
+                     .threads = 32 * kPrepareWarps,
+                     .shared_bytes = static_cast<size_t>(kPrepareWarps * scratch_bytes),
+                     .overlaps_prior = true};
   return gpu::launch(per_channel ? prepare_chunks<Element, true> : prepare_chunks<Element, false>,
                      grid, queue, problem, workspace, scratch_bytes, second_slabs);
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

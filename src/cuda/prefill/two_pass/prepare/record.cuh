@@ -5,7 +5,7 @@
 #include "cuda/ops/gates.cuh"
 #include "cuda/prefill/two_pass/prepare/split_rows.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 inline constexpr int kBlocks = kChunk / 8;
 
@@ -62,7 +62,7 @@ template <typename Element>
 __device__ __forceinline__ void store_block(Triangle& matrix, int row, int column, float first,
                                             float second) {
   const auto stored = [](float entry) {
-    return kIsFloat<Element> ? entry : gpu::rounding_to_tf32(gpu::kTf32Shrinkage * entry);
+    return kIsFloat<Element> ? entry : rounding_to_tf32(kTf32Shrinkage * entry);
   };
   reinterpret_cast<float2*>(matrix.blocks[row * (row + 1) / 2 + column])[lane_index()] = {
       stored(first), stored(second)};
@@ -143,9 +143,9 @@ __device__ __forceinline__ void solve_block_rows(const RecordScratch& scratch, T
   const int pair = 2 * quad_lane();
   const auto right = [](const float& transposed) {
     const float2 entries = reinterpret_cast<const float2&>(transposed);
-    return gpu::RightOperand<true>(entries.x, entries.y);
+    return RightOperand<true>(entries.x, entries.y);
   };
-  gpu::LeftOperand<true> known[kLower + 1];
+  LeftOperand<true> known[kLower + 1];
 #pragma unroll
   for (int column = kLower; column >= 0; --column) {
     float blocks[4] = {};
@@ -156,14 +156,14 @@ __device__ __forceinline__ void solve_block_rows(const RecordScratch& scratch, T
         multiply_add(sum, known[between],
                      right(scratch.gram.key_key[8 * column + quad_index()][8 * between + pair]));
       }
-      multiply_add(blocks, gpu::LeftOperand<true>(sum),
+      multiply_add(blocks, LeftOperand<true>(sum),
                    right(scratch.diagonal[8 * column + quad_index()][pair]));
     }
     if (column >= kUpper) {
       blocks[2 * (column - kUpper)] = scratch.diagonal[8 * column + pair][quad_index()];
       blocks[2 * (column - kUpper) + 1] = scratch.diagonal[8 * column + pair + 1][quad_index()];
     }
-    known[column] = gpu::LeftOperand<true>(blocks);
+    known[column] = LeftOperand<true>(blocks);
     const float2 beta = {scratch.columns[8 * column + pair].beta,
                          scratch.columns[8 * column + pair + 1].beta};
     if (column <= kUpper) {
@@ -211,4 +211,4 @@ __device__ __forceinline__ float write_record(const Problem& problem, const Scan
   return end.decay_since({});
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

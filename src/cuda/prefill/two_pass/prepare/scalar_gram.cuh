@@ -8,7 +8,7 @@
 #include "cuda/tile/tf32.cuh"
 #include "plan/prefill_two_pass.hpp"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 // In shared memory, before norms and scalar gates. Entries above the diagonal are arbitrary.
 struct alignas(16) Gram {
@@ -82,7 +82,7 @@ __device__ __forceinline__ void multiply_rows(float (&sum)[4], const RowFragment
   const uint32_t first = right.words[column / 2][column % 2];
   const uint32_t second = right.words[column / 2][2 + column % 2];
   if constexpr (kIsFloat<Element>) {
-    gpu::multiply_add_finely(sum, sum, sum, rows, first, second);
+    multiply_add_finely(sum, sum, sum, rows, first, second);
   } else {
     ptx::mma_16x8x16<Element>(sum, rows, first, second);
   }
@@ -143,4 +143,4 @@ __device__ __forceinline__ void form_scalar_gram(const Problem& problem, const C
   }
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

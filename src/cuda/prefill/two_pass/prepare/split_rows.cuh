@@ -5,7 +5,7 @@
 #include "cuda/prefill/two_pass/planes.cuh"
 #include "cuda/prefill/two_pass/prepare/scalar_gram.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 // No entry exceeds its row's norm. The floor covers a square that has underflowed.
 __device__ __forceinline__ RangeScale row_scale(float square) {
@@ -47,4 +47,4 @@ __device__ __forceinline__ void split_rows(const Rows& source, const Rows& plane
   }
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

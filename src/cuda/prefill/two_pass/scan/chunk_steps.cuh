@@ -2,10 +2,10 @@
 //   U = T (w V - erase K S),  O = read Q S + P U,  S = decay S + K^T (carry U).
 #pragma once
 
-#include "cuda/prefill/two_pass/scan/sm80/strip.cuh"
+#include "cuda/prefill/two_pass/scan/token_tiles.cuh"
 #include "cuda/tile/tf32.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 __device__ __forceinline__ void scale_tokens(const TokenTiles& tiles, const float (&scales)[kChunk],
                                              TokenTiles& scaled) {
@@ -26,7 +26,7 @@ __device__ __forceinline__ void multiply_triangle(const Triangle& matrix, const 
                                                   TokenTiles& sums) {
 #pragma unroll
   for (int column = 0; column < kTokenTiles; ++column) {
-    const gpu::LeftOperand<kSplit> operand(tiles[column]);
+    const LeftOperand<kSplit> operand(tiles[column]);
 #pragma unroll
     for (int row = column; row < kTokenTiles; ++row) {
       const float* block = matrix.blocks[row * (row + 1) / 2 + column];
@@ -119,4 +119,4 @@ __device__ __forceinline__ void write_outputs(const Stage& stage, int first_colu
       [](auto& stored, float first, float second) { stored = narrow<Element>(first, second); });
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -8,7 +8,7 @@
 #include "cuda/runtime/launch.cuh"
 #include "cuda/tile/skipped_rows.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 struct Slice {
   int64_t batch;
@@ -48,7 +48,7 @@ struct ScanTask {
   }
 };
 
-inline gpu::Grid scan_grid(const Problem& problem, const ScanShape& shape) {
+inline Grid scan_grid(const Problem& problem, const ScanShape& shape) {
   return {.blocks = static_cast<unsigned>(problem.sequences * problem.value_heads * shape.slices),
           .threads = static_cast<unsigned>(32 * shape.warps()),
           .shared_bytes = static_cast<size_t>(shape.shared_bytes),
@@ -58,20 +58,19 @@ inline gpu::Grid scan_grid(const Problem& problem, const ScanShape& shape) {
 // Also does the block's share for the rows that are not computed. A skipped sequence is then done.
 __device__ __forceinline__ ScanTask begin_task(const Problem& problem, const ScanShape& shape) {
   const int warps = warp_count();
-  gpu::zero_uncovered_output(problem, int64_t{blockIdx.x} * warps + warp_index(),
-                             int64_t{gridDim.x} * warps);
+  zero_uncovered_output(problem, int64_t{blockIdx.x} * warps + warp_index(),
+                        int64_t{gridDim.x} * warps);
   const auto block = static_cast<int32_t>(blockIdx.x);
   const int32_t index = block / shape.slices / problem.value_heads;
   const ScanTask task = {resolve_sequence(problem, index), index,
                          block / shape.slices % problem.value_heads, block % shape.slices};
   const Sequence& sequence = task.sequence;
   if (sequence.skipped) {
-    gpu::report_faults(problem, thread_index() == 0 ? sequence.faults : 0);
-    gpu::zero_output(problem, sequence.batch, sequence.first_row,
-                     sequence.first_row + sequence.length, task.head,
-                     task.part * warps + warp_index(), shape.slices * warps);
+    report_faults(problem, thread_index() == 0 ? sequence.faults : 0);
+    zero_output(problem, sequence.batch, sequence.first_row, sequence.first_row + sequence.length,
+                task.head, task.part * warps + warp_index(), shape.slices * warps);
   }
   return task;
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -1,7 +1,7 @@
 #include "cuda/prefill/two_pass/scan/sm80/kernel.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
-template Status launch_scan<Bf16>(const Problem&, const Workspace&, const gpu::Queue&);
+template Status launch_scan<Bf16>(const Problem&, const Workspace&, const Queue&);
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "cuda/prefill/two_pass/scan/sm80/shared_strips.cuh"
+#include "cuda/prefill/two_pass/scan/sm80/token_loop.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/whole_strips.cuh"
-#include "cuda/prefill/two_pass/scan/token_loop.cuh"
 #include "cuda/prefill/two_pass/segments.cuh"
 #include "cuda/runtime/launch.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 template <typename Element, int kKeys, bool kSharedStrips = false>
 __global__ __launch_bounds__(
@@ -76,10 +76,10 @@ auto* scan_kernel(const ScanShape& shape) {
 }
 
 template <typename Element>
-Status launch_scan(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
+Status launch_scan(const Problem& problem, const Workspace& workspace, const Queue& queue) {
   const ScanShape& shape = workspace.scan;
   return gpu::launch(scan_kernel<Element>(shape), scan_grid(problem, shape), queue, problem,
                      workspace);
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

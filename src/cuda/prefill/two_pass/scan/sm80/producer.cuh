@@ -5,7 +5,7 @@
 #include "cuda/prefill/two_pass/rows.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/resting_state.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 static_assert(kMoverWarps * kBandRows == kChunk);
 
@@ -150,4 +150,4 @@ class Mover {
   Rows outputs_;
 };
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

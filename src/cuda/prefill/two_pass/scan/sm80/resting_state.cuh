@@ -5,7 +5,7 @@
 #include "cuda/prefill/two_pass/rows.cuh"
 #include "cuda/prefill/two_pass/scan/slice.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 class RestingState {
  public:
@@ -50,7 +50,7 @@ class RestingState {
         const int column = index % width_;
         const bool present = row < stored.count && column < stored.elements;
         data()[row * pitch() + column] =
-            present ? gpu::load_element(stored.rows.row(row), DELTARULE_BF16, column) : 0.0F;
+            present ? load_element(stored.rows.row(row), DELTARULE_BF16, column) : 0.0F;
       }
     }
     __syncthreads();
@@ -71,8 +71,7 @@ class RestingState {
     for (int row = warp_index(); row < stored.count; row += warp_count()) {
 #pragma unroll 2
       for (int column = lane_index(); column < stored.elements; column += 32) {
-        gpu::store_element(stored.rows.row(row), DELTARULE_BF16, column,
-                           data()[row * pitch() + column]);
+        store_element(stored.rows.row(row), DELTARULE_BF16, column, data()[row * pitch() + column]);
       }
     }
   }
@@ -116,4 +115,4 @@ class RestingState {
   int width_;
 };
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

@@ -4,8 +4,9 @@
 
 #include "cuda/prefill/two_pass/scan/chunk_steps.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/producer.cuh"
+#include "cuda/prefill/two_pass/scan/sm80/strip.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 // Sums a product over the warps that share a strip; each of them gets the same bits.
 __device__ __forceinline__ void sum_key_groups(const ScanShape& shape, const TokenTiles& own,
@@ -103,4 +104,4 @@ __device__ __forceinline__ int run_shared_strips(const Problem& problem, const W
   return chunk;
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

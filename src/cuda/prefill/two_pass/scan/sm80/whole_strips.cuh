@@ -4,9 +4,10 @@
 
 #include "cuda/prefill/two_pass/scan/chunk_steps.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/producer.cuh"
+#include "cuda/prefill/two_pass/scan/sm80/strip.cuh"
 #include "cuda/ptx/barrier.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 inline constexpr int kLimitBarrier = 1;
 inline constexpr int kMoverBarrier = 2;
@@ -140,4 +141,4 @@ __device__ __forceinline__ int run_whole_strips(const Problem& problem, const Wo
              : move_chunks<Element, kKeys>(problem, workspace, slice, run);
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

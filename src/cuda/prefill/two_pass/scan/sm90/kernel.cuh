@@ -6,7 +6,7 @@
 #include "cuda/runtime/launch.cuh"
 #include "cuda/runtime/tensor_map.hpp"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 template <typename Element, int kPanels>
 inline constexpr int kMostWarps = most_groups(kPanels* kPlanes<Element>) * kGroupStrips
@@ -51,8 +51,7 @@ inline Status describe_tensors(TensorMaps& maps, const Problem& problem,
                                const Workspace& workspace) {
   const auto describe = [&problem](CUtensorMap& map, const TokenView& view, int channels,
                                    const char* name) {
-    return view.present() ? gpu::describe_tiles(map, view, problem, channels, kChunk, name)
-                          : Status{};
+    return view.present() ? describe_tiles(map, view, problem, channels, kChunk, name) : Status{};
   };
   const int key_channels = workspace.scan.splits_rows ? 2 * workspace.scan.keys() : problem.key_dim;
   DELTARULE_TRY(describe(maps.erasing_keys, workspace.erasing_keys, key_channels, "k"));
@@ -64,8 +63,7 @@ inline Status describe_tensors(TensorMaps& maps, const Problem& problem,
 }
 
 template <typename Element>
-Status launch_wgmma_scan(const Problem& problem, const Workspace& workspace,
-                         const gpu::Queue& queue) {
+Status launch_scan(const Problem& problem, const Workspace& workspace, const Queue& queue) {
   const ScanShape& shape = workspace.scan;
   TensorMaps maps = {};
   DELTARULE_TRY(describe_tensors(maps, problem, workspace));
@@ -77,4 +75,4 @@ Status launch_wgmma_scan(const Problem& problem, const Workspace& workspace,
   return gpu::launch(kernel, scan_grid(problem, shape), queue, maps, problem, workspace);
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90

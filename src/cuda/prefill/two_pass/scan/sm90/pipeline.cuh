@@ -8,7 +8,7 @@
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 struct TensorMaps {
   CUtensorMap erasing_keys;
@@ -114,4 +114,4 @@ class RingStage {
   uint32_t lap_ = 0;
 };
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90

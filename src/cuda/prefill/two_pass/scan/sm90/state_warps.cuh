@@ -4,7 +4,7 @@
 #include "cuda/prefill/two_pass/scan/sm90/step_16bit.cuh"
 #include "cuda/prefill/two_pass/scan/sm90/step_fp32.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 // The rows after a short chunk may be another sequence's, and 0 x NaN is NaN. By all the state
 // warps.
@@ -96,4 +96,4 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
   }
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90

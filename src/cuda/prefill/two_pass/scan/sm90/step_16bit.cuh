@@ -5,7 +5,7 @@
 #include "cuda/prefill/two_pass/scan/chunk_steps.cuh"
 #include "cuda/prefill/two_pass/scan/sm90/strip.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 // Whether a warp's fp16 operands are finite and not all close to zero. Their squares show both.
 template <int kSteps>
@@ -15,11 +15,10 @@ __device__ __forceinline__ bool is_in_range(const uint32_t (&operands)[kSteps][4
   __half2 sums[4] = {};
 #pragma unroll
   for (int index = 0; index < 4 * kSteps; ++index) {
-    const __half2 pair = gpu::as_pair<Half>(operands[index / 4][index % 4]);
+    const __half2 pair = as_pair<Half>(operands[index / 4][index % 4]);
     sums[index % 4] = __hfma2(pair, pair, sums[index % 4]);
   }
-  const uint32_t bits =
-      gpu::pair_bits(__hadd2(__hadd2(sums[0], sums[1]), __hadd2(sums[2], sums[3])));
+  const uint32_t bits = pair_bits(__hadd2(__hadd2(sums[0], sums[1]), __hadd2(sums[2], sums[3])));
   const uint32_t sum = max(bits & 0xffffU, bits >> 16U);
   return (__any_sync(kFullWarp, sum >= kLeastSum) & __all_sync(kFullWarp, sum < kInfinity)) != 0;
 }
@@ -161,4 +160,4 @@ __device__ __forceinline__ void multiply_narrow_chunk(const Problem& problem,
   }
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90

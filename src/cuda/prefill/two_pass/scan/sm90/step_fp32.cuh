@@ -5,7 +5,7 @@
 #include "cuda/prefill/two_pass/scan/chunk_steps.cuh"
 #include "cuda/prefill/two_pass/scan/sm90/strip.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 inline constexpr int kLimitVoteBarrier = 1;
 
@@ -110,4 +110,4 @@ __device__ __forceinline__ bool multiply_split_chunk(const Problem& problem, con
   return true;
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90

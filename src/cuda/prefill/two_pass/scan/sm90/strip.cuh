@@ -3,9 +3,9 @@
 #pragma once
 
 #include "cuda/prefill/two_pass/scan/sm90/pipeline.cuh"
-#include "cuda/prefill/two_pass/scan/token_loop.cuh"
+#include "cuda/prefill/two_pass/scan/token_channels.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 template <int kCount>
 __device__ __forceinline__ auto& entries_of(float (&tiles)[kCount][4]) {
@@ -158,4 +158,4 @@ __device__ __forceinline__ void step_tokens(const Problem& problem, const RingSt
   }
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90

@@ -6,7 +6,7 @@
 #include "cuda/prefill/two_pass/segments.cuh"
 #include "cuda/ptx/tma.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 // Where a block's rows of one tensor start, in the copy engine's coordinates.
 struct BoxOrigin {
@@ -121,4 +121,4 @@ __device__ __forceinline__ void store_chunks(const Problem& problem, const ScanS
   }
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90
