@@ -1,10 +1,14 @@
 #!/bin/bash
 # Installs the committed tree in each supported way, outside the checkout, and uses the result.
 #
-#   check.sh [STEP...]   steps: package subdirectory wheel sdist git (all, if none is named)
+#   check.sh [STEP...]   steps: package subdirectory wheel sdist git cuda-12.8 cuda-12.9
+#                        (all, if none is named)
 #
 # Each step runs without the GPU kernels. If nvcc is on the PATH, the first three run again with
 # them. CUDA=OFF or CUDA=ON runs only that half. PYTHON names the interpreter.
+#
+# The cuda-* steps build the library with the oldest toolkits that CMake accepts. They install them
+# from conda-forge with micromamba, and need no GPU. CMAKE_ARGS is passed to those builds.
 set -euo pipefail
 
 checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
@@ -72,25 +76,42 @@ check_git() {
   install_and_run "git+file://$scratch/tree"
 }
 
+# check_cuda VERSION
+check_cuda() {
+  micromamba create --yes --quiet --prefix "$scratch/cuda-$1" --override-channels -c conda-forge \
+    "cuda-version=$1" cuda-nvcc-impl cuda-cudart-static
+  # shellcheck disable=SC2086
+  cmake -S tree -B "library-$1" -DDELTARULE_CUDA=ON \
+    -DCMAKE_CUDA_COMPILER="$scratch/cuda-$1/bin/nvcc" ${CMAKE_ARGS:-}
+  cmake --build "library-$1"
+  rm -r "cuda-$1" "library-$1"
+}
+
 # A function called in a condition would ignore `set -e`, so the log is shown by a trap.
 run_step() {
   printf '%-13s GPU kernels %-3s ... ' "$1" "$cuda"
   (
     trap 'tail -n 40 log >&3' ERR
     set -E
-    "check_$1"
+    "check_${1%-*}" "${1#*-}"
   ) 3>&2 >log 2>&1
   echo ok
 }
 
 steps=("$@")
-[ $# -gt 0 ] || steps=(package subdirectory wheel sdist git)
+[ $# -gt 0 ] || steps=(package subdirectory wheel sdist git cuda-12.8 cuda-12.9)
 for step in "${steps[@]}"; do
   halves=OFF
   if [[ $step != sdist && $step != git ]] && command -v nvcc >/dev/null; then
     halves="OFF ON"
   fi
-  for cuda in ${CUDA:-$halves}; do
+  halves=${CUDA:-$halves}
+  if [[ $step == cuda-* ]]; then
+    # These have no half without the kernels.
+    [[ ${CUDA:-} != OFF ]] || continue
+    halves=ON
+  fi
+  for cuda in $halves; do
     run_step "$step"
   done
 done

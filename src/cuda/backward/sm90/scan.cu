@@ -185,6 +185,7 @@ __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, i
     ring.values().block(token, warp).place.store<true>(narrow<1>(kept));
   }
   ptx::fence_async_proxy();
+  __syncwarp();  // ptxas 12.8 and 12.9 crash if the wait follows the fence directly
   ptx::wgmma_wait<0>();
   state.pin();
   notes.handover.free.arrive();
