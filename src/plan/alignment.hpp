@@ -11,7 +11,7 @@ inline bool is_aligned(const void* data, int bytes) {
   return reinterpret_cast<uintptr_t>(data) % static_cast<uintptr_t>(bytes) == 0;
 }
 
-// The copy engine and the vector loads need rising strides and whole 16-byte units.
+// TMA and the vector loads need rising strides and whole 16-byte units.
 inline bool loads_as_tiles(const TokenView& view) {
   constexpr int64_t kStrideLimit = int64_t{1} << 38;
   const auto fits = [&](int64_t stride) {

@@ -120,24 +120,24 @@ Status choose_gradient_stages(const Problem& problem, const Chip& chip, Plan& pl
 }
 
 bool is_ready(const TokenView& view, int32_t columns, const Plan& plan) {
-  // The copy engine takes only positive strides, and RowMap only token strides that it can wrap.
+  // TMA takes only positive strides, and RowMap only token strides that it can wrap.
   const bool rises = std::min({view.batch_stride, view.token_stride, view.head_stride}) > 0 &&
                      view.token_stride < int64_t{1} << 32;
-  return plan.planes == 1 && (rises || !plan.wide) && view.dtype == DELTARULE_BF16 &&
+  return plan.planes == 1 && (rises || !plan.wgmma) && view.dtype == DELTARULE_BF16 &&
          reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
          (columns | view.batch_stride | view.token_stride | view.head_stride) % kPiece == 0;
 }
 
 bool suits_hopper(const Problem& problem, const Gradients& gradients, const Chip& chip,
                   const Plan& plan) {
-  if (chip.capability != 90 || plan.planes != 1 || problem.key_dim > kWide ||
+  if (chip.capability != 90 || plan.planes != 1 || problem.key_dim > kTileChannels ||
       problem.tokens > INT32_MAX / 2) {
     return false;
   }
-  Plan wide;
-  wide.wide = true;
-  const auto in_tiles = [&wide](const TokenView& view, int32_t columns) {
-    return !view.present() || is_ready(view, columns, wide);
+  Plan hopper;
+  hopper.wgmma = true;
+  const auto in_tiles = [&hopper](const TokenView& view, int32_t columns) {
+    return !view.present() || is_ready(view, columns, hopper);
   };
   const int32_t keys = problem.key_dim;
   if (!in_tiles(gradients.q, keys) || !in_tiles(gradients.k, keys) ||
@@ -148,26 +148,26 @@ bool suits_hopper(const Problem& problem, const Gradients& gradients, const Chip
   if (!plan.per_channel) {
     // dq and dk are summed in bf16, which stays within the bound for this many terms.
     constexpr int64_t kMostItemUnits = 4;
-    const int64_t units = int64_t{heads} * ceil_div(problem.value_dim, kWide);
-    return keys > kWide / 4 && units <= kMostItemUnits * problem.qk_heads;
+    const int64_t units = int64_t{heads} * ceil_div(problem.value_dim, kTileChannels);
+    return keys > kTileChannels / 4 && units <= kMostItemUnits * problem.qk_heads;
   }
   const bool takes_beta =
       !problem.beta.per_channel || (problem.beta_activation == DELTARULE_BETA_IDENTITY &&
                                     in_tiles(problem.beta, keys) && in_tiles(gradients.beta, keys));
-  return keys == kWide && problem.value_dim <= kWide && problem.qk_heads == heads &&
+  return keys == kTileChannels && problem.value_dim <= kTileChannels && problem.qk_heads == heads &&
          problem.g.per_channel && takes_beta && in_tiles(problem.q, keys) &&
          in_tiles(problem.k, keys);
 }
 
-void widen(const Problem& problem, const Chip& chip, Plan& plan) {
-  const int32_t value_spans = ceil_div(problem.value_dim, kWide);
-  plan.wide = true;
+void use_wgmma(const Problem& problem, const Chip& chip, Plan& plan) {
+  const int32_t value_spans = ceil_div(problem.value_dim, kTileChannels);
+  plan.wgmma = true;
   plan.spans = value_spans;
-  plan.key_blocks = kWide / kBlock;
-  plan.value_blocks = value_spans * kWide / kBlock;
+  plan.key_blocks = kTileChannels / kBlock;
+  plan.value_blocks = value_spans * kTileChannels / kBlock;
   // Two warpgroups share the keys, but one to a block may be needed to fill the chip.
   const int64_t halves = 2 * problem.sequences * problem.value_heads * 2 * value_spans;
-  plan.scan = {.keys = kWide, .warps = halves > chip.multiprocessors ? 8 : 4};
+  plan.scan = {.keys = kTileChannels, .warps = halves > chip.multiprocessors ? 8 : 4};
   if (!plan.per_channel) {
     plan.stretch_chunks = 2;
     plan.item_units = problem.value_heads / std::max(problem.qk_heads, 1) * value_spans;
@@ -253,7 +253,7 @@ void place_gradient_inputs(const Problem& problem, const Gradients& gradients, P
       gate_target(problem, gradients.beta, problem.beta.per_channel ? keys : plan.spans, arena);
   plan.d_w = gate_target(problem, gradients.w, values, arena);
   if (gradients.wants_parameters()) {
-    plan.parameter_parts = plan.per_channel ? (plan.wide ? 2 : kChunkBlocks) * keys : plan.spans;
+    plan.parameter_parts = plan.per_channel ? (plan.wgmma ? 2 : kChunkBlocks) * keys : plan.spans;
     plan.d_a_log = arena.take<float>(records * plan.parameter_parts);
     plan.d_dt_bias = arena.take<float>(records * plan.parameter_parts);
   }
@@ -270,7 +270,7 @@ Rows rows_in_place(const TokenView& view, int32_t columns) {
 }
 
 const char* kernel_name(const Plan& plan) {
-  if (plan.wide) {
+  if (plan.wgmma) {
     return "sm90_backward";
   }
   return plan.planes == 1 ? "sm80_backward" : "sm80_backward_split";
@@ -284,7 +284,7 @@ Status make_plan(const Problem& problem, const Gradients& gradients, const Chip&
   choose_scan(problem, chip, plan);
   DELTARULE_TRY(choose_gradient_stages(problem, chip, plan));
   if (isa != DELTARULE_ISA_SM80 && suits_hopper(problem, gradients, chip, plan)) {
-    widen(problem, chip, plan);
+    use_wgmma(problem, chip, plan);
   }
 
   // A packed sequence's stretches start at its first row's plus its index, so none collide.

@@ -41,7 +41,7 @@ struct Plan {
   bool per_channel = false;
   int32_t key_blocks = 0;
   int32_t value_blocks = 0;
-  bool wide = false;           // takes Hopper's kernels
+  bool wgmma = false;          // takes Hopper's kernels
   int32_t stretch_chunks = 1;  // between two kept states: 1, or 2 for Hopper's scalar gates
   int32_t spans = 0;           // parts of the channels, each with its own terms of a scalar gate
   int32_t item_units = 0;      // spans of all the value heads that share a q/k head
@@ -53,7 +53,7 @@ struct Plan {
   Chunk* chunks = nullptr;  // packed batches only
   // With per-channel gates the first three are decayed, and have a row for each value head.
   Rows query, key, erase, value, d_out;
-  Rows update, d_residual;  // U and dR; if `wide`, dR is times a scalar beta
+  Rows update, d_residual;  // U and dR; if `wgmma`, dR is times a scalar beta
   std::byte* inverses = nullptr;
   std::byte* attention = nullptr;
   float* scan_scales = nullptr;

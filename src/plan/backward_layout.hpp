@@ -69,8 +69,8 @@ struct ScanStage {
 };
 
 // Hopper's kernels take this many channels at a time, with zeros for those that do not exist.
-inline constexpr int kWide = 128;
-inline constexpr int kWideSharedBytes = 227 * 1024;
+inline constexpr int kTileChannels = 128;
+inline constexpr int kHopperSharedBytes = 227 * 1024;
 
 // The gradient kernel takes key channels a span at a time and value channels a slice at a time.
 struct GradientShape {

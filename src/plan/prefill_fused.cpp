@@ -19,7 +19,7 @@ bool moves_as_fragments(const StateView& view) {
   return view.slots < kIndexLimit && (view.value_stride == 1 || moves_in_pairs(view));
 }
 
-// The copy engine pads rows with zeros, but per-channel gates do not come through it.
+// TMA pads rows with zeros, but per-channel gates do not come through it.
 bool accepts_sizes(const Problem& problem) {
   constexpr int32_t kUnit = 16;
   if (problem.variant != Variant::kScalar) {
@@ -174,8 +174,8 @@ void lay_out_workspace(const Problem& problem, Plan& plan) {
   plan.summaries_at = reserve(capacity * sizeof(Segment));
   plan.splits_at = reserve(capacity * sizeof(Split));
   const auto blocks = static_cast<size_t>(plan.model.blocks);
-  plan.marks_at = reserve((blocks + 1) * sizeof(Mark));
-  plan.batons_at = reserve(blocks * kBlockBatons * sizeof(Baton));
+  plan.ranges_at = reserve((blocks + 1) * sizeof(RangeStart));
+  plan.partials_at = reserve(blocks * kBlockPartials * sizeof(PartialState));
   plan.boundaries_at = reserve(2 * capacity * problem.value_heads * kStateBytes);
   plan.workspace_bytes = used;
 }
@@ -239,10 +239,10 @@ Plan make_plan(const Problem& problem, const Chip& chip) {
   }
   const PassCost& pass = plan.model.outputs[expected.groups - 1];
   const bool crowded = problem.sequences * pass.items_per_segment > plan.model.blocks;
-  const bool relays =
-      can_order && relay_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <
+  const bool stream_k =
+      can_order && stream_k_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <
                        waves_us(pass, even.count, even.longest, plan.model.blocks);
-  plan.scheduled = split || both_shapes || relays || (uneven && crowded);
+  plan.scheduled = split || both_shapes || stream_k || (uneven && crowded);
   if (plan.scheduled) {
     lay_out_workspace(problem, plan);
   }

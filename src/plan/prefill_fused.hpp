@@ -1,4 +1,4 @@
-// Which problems the Hopper kernel takes, and how it spreads them over the chip.
+// Which problems the fused prefill takes, and how it spreads them over the chip.
 #pragma once
 
 #include <cstddef>
@@ -27,22 +27,22 @@ struct Split {
   int32_t pieces;
 };
 
-// Where a team's stint starts: before this chunk of this lot of items.
-struct Mark {
-  int32_t lot;
+// Where a worker's range starts under Stream-K: before this chunk of this work tile.
+struct RangeStart {
+  int32_t tile;
   int32_t chunk;
 };
 
-// One warp's part of a state, on its way to the team that finishes the item.
-struct alignas(128) Baton {
+// One warp's part of a state, on its way to the worker that finishes the item.
+struct alignas(128) PartialState {
   float entries[64][32];
   uint32_t ready;
 };
-inline constexpr int kBlockBatons = 8;
+inline constexpr int kBlockPartials = 8;
 
 struct Counts {
   int32_t state_groups;  // of each block that gives outputs
-  int32_t relays;        // 0: they take the items in waves, and there are no marks
+  int32_t stream_k;      // 0: they take the items in waves, and there are no ranges
   int32_t segments;
   int32_t summaries;
   int32_t splits;
@@ -60,8 +60,8 @@ struct Plan {
   size_t segments_at = 0;
   size_t summaries_at = 0;
   size_t splits_at = 0;
-  size_t marks_at = 0;
-  size_t batons_at = 0;
+  size_t ranges_at = 0;
+  size_t partials_at = 0;
   size_t boundaries_at = 0;
   size_t workspace_bytes = 0;
 
@@ -86,7 +86,7 @@ inline int32_t column_parts(const Problem& problem, int32_t state_groups) {
 }
 
 bool accepts(const Problem& problem, const Chip& chip);
-// Whether padding the heads costs more than the general prefill does.
+// Whether padding the heads costs more than the two-pass prefill does.
 bool pads_too_much(const Problem& problem, const Chip& chip);
 Plan make_plan(const Problem& problem, const Chip& chip);
 

@@ -1,4 +1,4 @@
-// The Hopper kernel's model of its own time. The host uses it to choose the block shape and to
+// The fused prefill's model of its own time. The host uses it to choose the block shape and to
 // reserve workspace; the device uses it again, with the real lengths, to split the sequences.
 #pragma once
 
@@ -21,8 +21,10 @@ inline constexpr int kFewestPieceChunks = 4;
 struct PassCost {
   int32_t items_per_segment = 0;
   float chunk_us = 0;
-  float item_us = 0;        // moving its state in and out
-  int32_t team_blocks = 0;  // that run neighbouring items in step, and so share their keys in L2
+  float item_us = 0;  // moving its state in and out
+  // A worker is this many blocks, which run neighbouring items in step and so share their keys in
+  // L2.
+  int32_t worker_blocks = 0;
 };
 
 struct CostModel {
@@ -58,8 +60,9 @@ DELTARULE_SHARED float waves_us(const PassCost& pass, int32_t segments, int32_t 
   return static_cast<float>(waves) * (static_cast<float>(chunks) * pass.chunk_us + pass.item_us);
 }
 
-// If every block gets an equal stint, by passing the state of one item to another block.
-DELTARULE_SHARED float relay_us(const PassCost& pass, const Cut& cut, int32_t blocks) {
+// Under Stream-K, every block gets an equal range of chunks, by passing the state of one item to
+// another block.
+DELTARULE_SHARED float stream_k_us(const PassCost& pass, const Cut& cut, int32_t blocks) {
   const float all = cut.chunks * pass.chunk_us + static_cast<float>(cut.segments) * pass.item_us;
   const float mean = all * static_cast<float>(pass.items_per_segment) / static_cast<float>(blocks);
   const float longest = static_cast<float>(cut.limit) * pass.chunk_us;
@@ -67,7 +70,7 @@ DELTARULE_SHARED float relay_us(const PassCost& pass, const Cut& cut, int32_t bl
 }
 
 DELTARULE_SHARED bool prefers_waves(const PassCost& pass, const Cut& cut, int32_t blocks) {
-  return waves_us(pass, cut.segments, cut.limit, blocks) <= relay_us(pass, cut, blocks);
+  return waves_us(pass, cut.segments, cut.limit, blocks) <= stream_k_us(pass, cut, blocks);
 }
 
 // Infinite for a shape that is not launched, or a cut that the workspace cannot hold or whose
@@ -80,8 +83,8 @@ DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t groups, cons
     return __builtin_huge_valf();
   }
   const float in_waves = waves_us(pass, cut.segments, cut.limit, model.blocks);
-  const float in_relay = relay_us(pass, cut, model.blocks);
-  const float outputs = in_waves < in_relay ? in_waves : in_relay;
+  const float in_stream_k = stream_k_us(pass, cut, model.blocks);
+  const float outputs = in_waves < in_stream_k ? in_waves : in_stream_k;
   if (cut.summaries == 0) {
     return outputs;
   }

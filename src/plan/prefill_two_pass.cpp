@@ -97,7 +97,7 @@ ScanShape plan_scan(const Problem& problem, const Chip& chip) {
   const bool fixed_width = problem.invariant && problem.state_limit > 0;
   const ScanShape keys = split_keys(problem);
   ScanShape best =
-      with_strips(problem, keys.key_groups > 1 ? ceil_div(kMoverWarps, keys.key_groups) : 1);
+      with_strips(problem, keys.key_groups > 1 ? ceil_div(kProducerWarps, keys.key_groups) : 1);
   const int32_t widest =
       std::min(ceil_div(problem.value_dim, kStripColumns),
                keys.key_groups > 1 ? kSharingWarps / keys.key_groups

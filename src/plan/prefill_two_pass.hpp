@@ -1,4 +1,4 @@
-// The plan of the mma.sync prefill: its workspace, and the shape of the blocks that scan it.
+// The plan of the two-pass prefill: its workspace, and the shape of the blocks that scan it.
 // docs/ampere.md explains the design.
 #pragma once
 
@@ -15,7 +15,7 @@ namespace deltarule::detail::gpu::prefill::two_pass {
 
 inline constexpr int kChunk = 32;         // tokens
 inline constexpr int kStripColumns = 16;  // value columns of the state that one warp holds
-inline constexpr int kMoverWarps = 4;
+inline constexpr int kProducerWarps = 4;
 inline constexpr int kSharingWarps = 8;  // the most of a block whose warps share strips
 inline constexpr int kMaxStages = 4;
 inline constexpr int kMaxSharedBytes = 99 * 1024;  // what every chip from sm_80 on can give a block
@@ -28,7 +28,7 @@ inline constexpr int kPrepareWarps = 4;
 // The wgmma scan.
 inline constexpr int kGroupStrips = 4;  // of a warpgroup
 inline constexpr int kMostGroups = 2;
-inline constexpr int kCopyWarps = 2;
+inline constexpr int kTmaWarps = 2;
 inline constexpr int kPanelKeys = 64;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kPanelBytes = kChunk * kPanelRowBytes;
@@ -95,8 +95,8 @@ struct ScanShape {
   [[nodiscard]] DELTARULE_SHARED int32_t columns() const { return strips * kStripColumns; }
   [[nodiscard]] DELTARULE_SHARED int32_t state_warps() const { return strips * key_groups; }
   [[nodiscard]] int32_t warps() const {
-    const int32_t movers = key_groups > 1 ? 0 : kMoverWarps;
-    return state_warps() + (wgmma ? kCopyWarps : movers);
+    const int32_t producers = key_groups > 1 ? 0 : kProducerWarps;
+    return state_warps() + (wgmma ? kTmaWarps : producers);
   }
   [[nodiscard]] DELTARULE_SHARED int32_t record_bytes() const {
     return static_cast<int32_t>(sizeof(ChunkRecord) + keys() * sizeof(float));

@@ -127,7 +127,7 @@ TEST(HopperPlan, PadsOtherHeadsUnlessShortSequencesFillTheChip) {
   EXPECT_EQ(kernel_for(short_ones, kH100), "sm90_chunked");
 }
 
-TEST(HopperPlan, RelaysOnlyIfTheLastWaveWouldBeFarFromFull) {
+TEST(HopperPlan, TakesStreamKOnlyIfTheLastWaveWouldBeFarFromFull) {
   EXPECT_TRUE(hopper_plan(qwen(5, 4096)).scheduled);
   EXPECT_FALSE(hopper_plan(qwen(4, 4096)).scheduled);
 }

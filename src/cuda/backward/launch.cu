@@ -8,10 +8,10 @@ namespace {
 
 Status launch_gradients(const Work& work, const Queue& queue) {
   if (!work.plan.per_channel) {
-    return work.plan.wide ? sm90::launch_scalar_gradients(work, queue)
-                          : sm80::launch_scalar_gradients(work, queue);
+    return work.plan.wgmma ? sm90::launch_scalar_gradients(work, queue)
+                           : sm80::launch_scalar_gradients(work, queue);
   }
-  if (!work.plan.wide) {
+  if (!work.plan.wgmma) {
     return sm80::launch_channel_gradients(work, queue);
   }
   DELTARULE_TRY(sm90::launch_channel_gradients(work, queue));
@@ -36,7 +36,8 @@ Status launch_backward(const Problem& problem, const Gradients& gradients, delta
                               : launch_prepare_scalar(work, queue));
   }
   if (problem.sequences > 0) {
-    DELTARULE_TRY(work.plan.wide ? sm90::launch_scan(work, queue) : sm80::launch_scan(work, queue));
+    DELTARULE_TRY(work.plan.wgmma ? sm90::launch_scan(work, queue)
+                                  : sm80::launch_scan(work, queue));
   }
   if (!gradients.needs_states()) {
     return {};

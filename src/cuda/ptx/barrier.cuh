@@ -67,7 +67,7 @@ class Mbarrier {
   uint64_t word_;
 };
 
-// Orders this thread's shared-memory writes before later reads by wgmma or the copy engine.
+// Orders this thread's shared-memory writes before later reads by wgmma or TMA.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

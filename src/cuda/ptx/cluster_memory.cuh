@@ -41,7 +41,7 @@ class RemoteBlock {
         : "memory");
   }
 
-  // By the copy engine. The address and size are multiples of 16.
+  // By TMA. The address and size are multiples of 16.
   template <typename Object>
   __device__ __forceinline__ void copy(const Object& object, const Mbarrier& arrived) const {
     const uint32_t address = shared_address(&object);

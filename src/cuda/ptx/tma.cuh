@@ -1,4 +1,4 @@
-// The bulk tensor copy engine of sm_90, on tensors of four or five axes.
+// TMA, the tensor memory accelerator of sm_90, on tensors of four or five axes.
 #pragma once
 
 #include <cuda.h>

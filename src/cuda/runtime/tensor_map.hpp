@@ -1,4 +1,4 @@
-// Describes a token tensor to Hopper's copy engine.
+// Describes a token tensor to TMA.
 #pragma once
 
 #include <cuda.h>

@@ -130,7 +130,7 @@ struct TokenWindow {
 };
 
 // The threads that share a copy.
-struct Team {
+struct Copiers {
   int member;
   int size;
 };
@@ -160,12 +160,12 @@ struct RowWindow {
 
   // Calls body(place in the tile, place here, whether that exists) for this thread's pieces.
   template <typename Body>
-  __device__ __forceinline__ void for_pieces(const Tile<kPlanes>& tile, Team team,
+  __device__ __forceinline__ void for_pieces(const Tile<kPlanes>& tile, Copiers copiers,
                                              const Body& body) const {
     const int row_pieces = tile.columns / kPiece;
-    const int column = team.member % row_pieces * kPiece;
-    const int first_row = team.member / row_pieces;
-    const int step = team.size / row_pieces;
+    const int column = copiers.member % row_pieces * kPiece;
+    const int first_row = copiers.member / row_pieces;
+    const int step = copiers.size / row_pieces;
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
       uint16_t* place = at(first_row, column, plane);
@@ -181,15 +181,15 @@ struct RowWindow {
   }
 
   // Starts filling the tile, with zeros past the edges: 0 x NaN must not leak between sequences.
-  __device__ __forceinline__ void fetch(const Tile<kPlanes>& tile, Team team) const {
-    for_pieces(tile, team, [](std::byte* shared, const uint16_t* global, bool exists) {
+  __device__ __forceinline__ void fetch(const Tile<kPlanes>& tile, Copiers copiers) const {
+    for_pieces(tile, copiers, [](std::byte* shared, const uint16_t* global, bool exists) {
       ptx::copy_async_16(ptx::shared_address(shared), global, exists ? 16 : 0);
     });
   }
 
   // A thread writes the pieces that it would fetch, so a fetch may follow with no barrier.
-  __device__ __forceinline__ void write(const Tile<kPlanes>& tile, Team team) const {
-    for_pieces(tile, team, [](const std::byte* shared, uint16_t* global, bool exists) {
+  __device__ __forceinline__ void write(const Tile<kPlanes>& tile, Copiers copiers) const {
+    for_pieces(tile, copiers, [](const std::byte* shared, uint16_t* global, bool exists) {
       if (exists) {
         *reinterpret_cast<uint4*>(global) = *reinterpret_cast<const uint4*>(shared);
       }
@@ -223,10 +223,10 @@ struct RowWindow {
 
 // Starts a copy of `bytes`, of which those from `existing` on are zeros.
 __device__ __forceinline__ void fetch_bytes(void* shared, const void* global, int bytes,
-                                            int existing, Team team) {
+                                            int existing, Copiers copiers) {
 #pragma unroll
-  for (int skipped = 0; skipped < bytes; skipped += 16 * team.size) {
-    if (const int offset = skipped + 16 * team.member; offset < bytes) {
+  for (int skipped = 0; skipped < bytes; skipped += 16 * copiers.size) {
+    if (const int offset = skipped + 16 * copiers.member; offset < bytes) {
       ptx::copy_async_16(ptx::shared_address(shared) + offset,
                          static_cast<const std::byte*>(global) + offset,
                          offset < existing ? 16 : 0);
@@ -235,8 +235,8 @@ __device__ __forceinline__ void fetch_bytes(void* shared, const void* global, in
 }
 
 __device__ __forceinline__ void fetch_bytes(void* shared, const void* global, int bytes,
-                                            Team team) {
-  fetch_bytes(shared, global, bytes, bytes, team);
+                                            Copiers copiers) {
+  fetch_bytes(shared, global, bytes, bytes, copiers);
 }
 
 // One step of a ring of stages, by the whole block: `refill` starts the copies into the stage that

@@ -33,12 +33,12 @@ __device__ __forceinline__ GramRow gram_row(const Work& work, const ChunkHead& p
   constexpr int kColumns = Memory<kPlanes>::kColumns;
   const Tile<kPlanes> queries{memory.tiles[0], kColumns};
   const Tile<kPlanes> keys{memory.tiles[1], kColumns};
-  const Team team{thread_index(), kThreads};
+  const Copiers copiers{thread_index(), kThreads};
   GramRow gram;
   Block query_query, own_key_key;
   for (int first = 0; first < work.problem.key_dim; first += kColumns) {
-    RowWindow<kPlanes>::of(work.plan.query, place.chunk, place.head, first).fetch(queries, team);
-    RowWindow<kPlanes>::of(work.plan.key, place.chunk, place.head, first).fetch(keys, team);
+    RowWindow<kPlanes>::of(work.plan.query, place.chunk, place.head, first).fetch(queries, copiers);
+    RowWindow<kPlanes>::of(work.plan.key, place.chunk, place.head, first).fetch(keys, copiers);
     ptx::commit_copies();
     ptx::wait_copies<0>();
     __syncthreads();

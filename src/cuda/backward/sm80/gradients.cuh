@@ -13,7 +13,7 @@ namespace deltarule::detail::gpu::backward::sm80 {
 
 inline constexpr int kGradientThreads = 256;
 
-__device__ __forceinline__ Team whole_block() { return {thread_index(), kGradientThreads}; }
+__device__ __forceinline__ Copiers whole_block() { return {thread_index(), kGradientThreads}; }
 
 // Where a block is in its work, and this warp's part: 16 tokens and half of the span.
 struct Position {
@@ -86,10 +86,10 @@ struct Stage {
   __device__ __forceinline__ void fetch(const Work& work, const ChunkHead& place, int span,
                                         int head, int slice) const {
     const Plan& plan = work.plan;
-    const Team team = whole_block();
+    const Copiers copiers = whole_block();
     const int64_t record = record_of(work, place.slot, head);
     const auto fetch_rows = [&](const Rows& rows, const Tile<kPlanes>& tile) {
-      RowWindow<kPlanes>::of(rows, place.chunk, head, slice * Size::kSlice).fetch(tile, team);
+      RowWindow<kPlanes>::of(rows, place.chunk, head, slice * Size::kSlice).fetch(tile, copiers);
     };
     fetch_rows(plan.d_out, d_out);
     fetch_rows(plan.update, update);
@@ -98,7 +98,7 @@ struct Stage {
       if (work.problem.w.present()) {
         fetch_rows(plan.value, value);
       }
-      fetch_bytes(beta, plan.gates[record].beta, sizeof(TokenGates::beta), team);
+      fetch_bytes(beta, plan.gates[record].beta, sizeof(TokenGates::beta), copiers);
     }
     constexpr int kRunBytes = Size::kSpanBlocks * kPlanes * kBlockBytes;
     const int row_bytes = plan.key_blocks * kPlanes * kBlockBytes;
@@ -108,9 +108,9 @@ struct Stage {
       const int64_t offset =
           record * plan.state_bytes() + value_block * row_bytes + span * kRunBytes;
       const int existing = value_block < plan.value_blocks ? row_bytes - span * kRunBytes : 0;
-      fetch_bytes(state.data + run * kRunBytes, plan.states + offset, kRunBytes, existing, team);
+      fetch_bytes(state.data + run * kRunBytes, plan.states + offset, kRunBytes, existing, copiers);
       fetch_bytes(adjoint.data + run * kRunBytes, plan.adjoints + offset, kRunBytes, existing,
-                  team);
+                  copiers);
     }
   }
 

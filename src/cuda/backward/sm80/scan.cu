@@ -1,10 +1,10 @@
-// The scans with mma.sync. No warp waits for another's results, and the last four only move data.
+// The scans with mma.sync. No warp waits for another's results, and the last four are producers.
 #include "cuda/backward/common/scan_steps.cuh"
 
 namespace deltarule::detail::gpu::backward::sm80 {
 namespace {
 
-constexpr int kMovers = 128;
+constexpr int kProducerThreads = 128;
 
 // With kKeyCount 0, any number of keys: the state is in local memory and they stay in global.
 template <int kPlaneCount, int kKeyCount>
@@ -12,7 +12,7 @@ struct ScanShape {
   static constexpr int kPlanes = kPlaneCount;
   static constexpr int kKeys = kKeyCount;
   static constexpr int kKeyBlocks = (kKeys == 0 ? DELTARULE_MAX_HEAD_DIM : kKeys) / kBlock;
-  static constexpr int kMostThreads = kMovers + (kPlanes * kKeys == 128 ? 256 : 128);
+  static constexpr int kMostThreads = kProducerThreads + (kPlanes * kKeys == 128 ? 256 : 128);
 };
 
 template <typename Shape>
@@ -27,9 +27,9 @@ class Scan {
         values_(plan_.scan.warps * kBlock),
         layout_(kPlanes, Shape::kKeys, values_, plan_.per_channel) {}
 
-  __device__ __forceinline__ void move_data() const {
+  __device__ __forceinline__ void produce() const {
     const int stages = plan_.scan.stages;
-    const Team team{thread_index() - plan_.scan.warps * 32, kMovers};
+    const Copiers copiers{thread_index() - plan_.scan.warps * 32, kProducerThreads};
     for (int step = 1 - stages; step <= at_.chunks; ++step) {
       turn_ring(stages, step < 0, [&] {
         std::byte* stage = stage_of(step + stages - 1);
@@ -37,11 +37,11 @@ class Scan {
           const Rows& results = at_.adjoint ? plan_.d_residual : plan_.update;
           with_values(stage, [&](const Tile<kPlanes>& tile) {
             Window::of(results, at_.chunk_of(step - 1), at_.head, at_.first_value)
-                .write(tile, team);
+                .write(tile, copiers);
           });
         }
         if (step + stages - 1 < at_.chunks) {
-          fetch(step + stages - 1, stage, team);
+          fetch(step + stages - 1, stage, copiers);
         }
       });
     }
@@ -78,10 +78,10 @@ class Scan {
     }
   }
 
-  // Gives the movers' loops a constant width.
+  // Gives the producers' loops a constant width.
   template <typename Body>
   __device__ __forceinline__ void with_values(std::byte* stage, const Body& body) const {
-    if (Shape::kMostThreads > kMovers + 128 && values_ == 128) {
+    if (Shape::kMostThreads > kProducerThreads + 128 && values_ == 128) {
       body(Tile<kPlanes>{stage, 128});
     } else {
       body(Tile<kPlanes>{stage, 64});
@@ -92,26 +92,26 @@ class Scan {
     return ptx::dynamic_shared() + step % plan_.scan.stages * layout_.bytes;
   }
 
-  __device__ __forceinline__ void fetch(int step, std::byte* stage, Team team) const {
+  __device__ __forceinline__ void fetch(int step, std::byte* stage, Copiers copiers) const {
     const Chunk chunk = at_.chunk_of(step);
     const int64_t record = at_.record_at(step);
     // With a write gate of its own, w v waits where U will go.
     const Rows& written = at_.work.problem.w.present() ? plan_.update : plan_.value;
     with_values(stage, [&](const Tile<kPlanes>& tile) {
       Window::of(at_.adjoint ? plan_.d_out : written, chunk, at_.head, at_.first_value)
-          .fetch(tile, team);
+          .fetch(tile, copiers);
     });
     fetch_bytes(stage + layout_.inverse, inverse_of(plan_, record).data,
-                triangle_bytes(kInversePlanes), team);
+                triangle_bytes(kInversePlanes), copiers);
     fetch_bytes(stage + layout_.scales, &scan_scales_of(plan_, record),
-                layout_.key - layout_.scales, 4 * plan_.scan_scale_count(), team);
+                layout_.key - layout_.scales, 4 * plan_.scan_scale_count(), copiers);
     if (at_.adjoint) {
       fetch_bytes(stage + layout_.attention, attention_of<kPlanes>(plan_, record).data,
-                  triangle_bytes(kPlanes), team);
+                  triangle_bytes(kPlanes), copiers);
     }
     if constexpr (Shape::kKeys != 0) {
       const auto fetch_keys = [&](const Rows& rows, int offset) {
-        Window::of(rows, chunk, at_.key_head).fetch({stage + offset, Shape::kKeys}, team);
+        Window::of(rows, chunk, at_.key_head).fetch({stage + offset, Shape::kKeys}, copiers);
       };
       fetch_keys(plan_.key, layout_.key);
       if (plan_.per_channel) {
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(Shape::kMostThreads, 1)
   if (const int warp = warp_index(); warp < work.plan.scan.warps) {
     scan.compute(warp);
   } else {
-    scan.move_data();
+    scan.produce();
   }
 }
 
@@ -207,7 +207,7 @@ Status launch(const Work& work, const Queue& queue) {
   const Plan& plan = work.plan;
   const ScanStage layout(kPlanes, kKeys, plan.scan.warps * kBlock, plan.per_channel);
   const Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
-                  .threads = static_cast<unsigned>(plan.scan.warps * 32 + kMovers),
+                  .threads = static_cast<unsigned>(plan.scan.warps * 32 + kProducerThreads),
                   .shared_bytes = static_cast<size_t>(plan.scan.stages * layout.bytes)};
   return gpu::launch(scan_chunks<ScanShape<kPlanes, kKeys>>, grid, queue, work);
 }

@@ -58,15 +58,15 @@ class ChannelSums {
   }
 
   __device__ __forceinline__ void read_states() {
-    Left<1> state[kWideBlocks], adjoint[kWideBlocks];
+    Left<1> state[kTileBlocks], adjoint[kTileBlocks];
 #pragma unroll
-    for (int block = 0; block < kWideBlocks; ++block) {
-      state[block] = Packed<1>{memory_.state}.block(block * kWideBlocks + warp_).transposed();
-      adjoint[block] = Packed<1>{memory_.adjoint}.block(block * kWideBlocks + warp_).transposed();
+    for (int block = 0; block < kTileBlocks; ++block) {
+      state[block] = Packed<1>{memory_.state}.block(block * kTileBlocks + warp_).transposed();
+      adjoint[block] = Packed<1>{memory_.adjoint}.block(block * kTileBlocks + warp_).transposed();
     }
     Block product;
 #pragma unroll
-    for (int block = 0; block < kWideBlocks; ++block) {
+    for (int block = 0; block < kTileBlocks; ++block) {
       const uint32_t(&quarters)[4] = adjoint[block].quarters[0];
       add_product(product, state[block],
                   Right<1>{{{quarters[0], quarters[2], quarters[1], quarters[3]}}});
@@ -75,10 +75,10 @@ class ChannelSums {
     for (int element = 0; element < 8; ++element) {
       carried_.of(element) += own_row(element) == own_column(element) ? product[element] : 0.0F;
     }
-    const auto multiply = [](Tokens& sums, const Left<1>(&left)[kWideBlocks],
-                             const WideTile& rows) {
+    const auto multiply = [](Tokens& sums, const Left<1>(&left)[kTileBlocks],
+                             const ChunkTile& rows) {
 #pragma unroll
-      for (int block = 0; block < kWideBlocks; ++block) {
+      for (int block = 0; block < kTileBlocks; ++block) {
         ptx::wgmma_64x64<Bf16>(sums.at, left[block].quarters[0], rows.panels().columns(block),
                                block > 0);
       }
@@ -103,24 +103,24 @@ class ChannelSums {
   [[nodiscard]] __device__ __forceinline__ float& decay(int token, int element) const {
     return memory_.decays[token][warp_ * kBlock + own_row(element)];
   }
-  [[nodiscard]] __device__ __forceinline__ Block load(const WideTile& tile, int block) const {
+  [[nodiscard]] __device__ __forceinline__ Block load(const ChunkTile& tile, int block) const {
     return widen(left(tile.panels().block(block, warp_).transposed()));
   }
-  __device__ __forceinline__ void store(WideTile& tile, int block, const Block& values) const {
+  __device__ __forceinline__ void store(ChunkTile& tile, int block, const Block& values) const {
     tile.panels().block(block, warp_).place.store<true>(narrow<1>(values));
   }
 
-  // Returns the decay from the last strip's power of two to the chunk's true end.
+  // Returns the decay from the last subchunk's power of two to the chunk's true end.
   __device__ __forceinline__ PerRow find_references() {
     PerRow rest;
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) {
+    for (int subchunk = 0; subchunk < kSubchunks; ++subchunk) {
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const float to_end = rest.at[row] + decay(strip * kStrip + kStrip - 1, 2 * row);
+        const float to_end = rest.at[row] + decay(subchunk * kSubchunk + kSubchunk - 1, 2 * row);
         const float half = rintf(0.5F * to_end);
-        halves_[strip][row] = ptx::exp2(half);
-        starts_[strip][row] = rest.at[row] - half;
+        halves_[subchunk][row] = ptx::exp2(half);
+        starts_[subchunk][row] = rest.at[row] - half;
         rest.at[row] = to_end - 2.0F * half;
       }
     }
@@ -230,7 +230,7 @@ class ChannelSums {
   Tokens query_, erase_, key_;
   PerRow carried_;  // this lane's part of S . dS
   HalfDecays halves_;
-  float starts_[kStrips][2];  // the log2 decay from a strip's reference point to its start
+  float starts_[kSubchunks][2];  // the log2 decay from a subchunk's reference point to its start
   Left<1> queries_[kChunkBlocks], erases_[kChunkBlocks];  // decayed
 };
 
@@ -248,7 +248,7 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
     load_rows(maps, work, unit, 0, memory);
   }
 #pragma unroll 1
-  for (uint32_t turn = 0; unit.chunk.rows != 0; ++turn) {
+  for (uint32_t phase = 0; unit.chunk.rows != 0; ++phase) {
     GateColumn<Gate> gate(work, unit);
     Gate raw[kHalfChunk];
     gate.load(0, raw);
@@ -259,7 +259,7 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
     }
     const ChannelUnit next(work, unit.record + gridDim.x);
     ChannelSums<kChannelBeta> sums(memory, warp);
-    memory.rows_full.wait(turn);
+    memory.rows_full.wait(phase);
     sums.share_pairs(work, unit);
     sums.read_states();
     gate.share_decays(raw, memory);
@@ -268,7 +268,7 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
       load_rows(maps, work, next, kKeyTiles, memory);
     }
     GateColumn<Gate>(work, next).prefetch();
-    memory.keys_full.wait(turn);
+    memory.keys_full.wait(phase);
     sums.find_gradients();
     __syncthreads();
     write_key_gradients(work, unit, kKeyTiles, memory);
@@ -290,10 +290,11 @@ Status launch_channel_gradients(const Work& work, const Queue& queue) {
   const Plan& plan = work.plan;
   const int heads = problem.value_heads;
   ChannelMaps maps{};
-  DELTARULE_TRY(maps.keys[0].describe(problem, rows_in_place(problem.q, kWide), heads));
-  DELTARULE_TRY(maps.keys[1].describe(problem, rows_in_place(problem.k, kWide), heads));
+  DELTARULE_TRY(maps.keys[0].describe(problem, rows_in_place(problem.q, kTileChannels), heads));
+  DELTARULE_TRY(maps.keys[1].describe(problem, rows_in_place(problem.k, kTileChannels), heads));
   if (problem.beta.per_channel) {
-    DELTARULE_TRY(maps.keys[2].describe(problem, rows_in_place(problem.beta, kWide), heads));
+    DELTARULE_TRY(
+        maps.keys[2].describe(problem, rows_in_place(problem.beta, kTileChannels), heads));
   }
   DELTARULE_TRY(maps.rows[0].describe(problem, plan.d_out, heads));
   DELTARULE_TRY(maps.rows[1].describe(problem, plan.d_residual, heads));

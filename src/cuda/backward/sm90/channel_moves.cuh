@@ -18,8 +18,8 @@ struct ChannelMaps {
   RowMap rows[3];  // dO, dv and U
 };
 
-struct WideTile {
-  alignas(1024) std::byte bytes[kWideBytes];
+struct ChunkTile {
+  alignas(1024) std::byte bytes[kTileBytes];
 
   [[nodiscard]] __device__ __forceinline__ Panels panels() const {
     return {ptx::shared_address(bytes)};
@@ -30,21 +30,22 @@ struct WideTile {
 };
 
 struct ChannelMemory {
-  WideTile query, key, beta;  // and then their gradients
-  WideTile d_out, d_value, update;
-  std::byte state[kWideStateBytes];
-  std::byte adjoint[kWideStateBytes];
+  ChunkTile query, key, beta;  // and then their gradients
+  ChunkTile d_out, d_value, update;
+  std::byte state[kTileStateBytes];
+  std::byte adjoint[kTileStateBytes];
   std::byte pairs[2][triangle_bytes(1)];  // dO U^T and dv U^T, strictly below the diagonal
-  // The log2 decay from its strip's start, and then the gradient of the running log decay. The
+  // The log2 decay from its subchunk's start, and then the gradient of the running log decay. The
   // spare columns keep a warp's accumulators clear of bank conflicts.
-  float decays[kChunk][kWide + 4];
+  float decays[kChunk][kTileChannels + 4];
   float query_norm[kChunk];
   float key_norm[kChunk];
   float own_attention[kChunk];
-  float after_half[2][kWide];  // what each gate's gradient owes to the tokens after its half
+  float after_half[2]
+                  [kTileChannels];  // what each gate's gradient owes to the tokens after its half
   ptx::Mbarrier keys_full, rows_full;
 };
-static_assert(sizeof(ChannelMemory) <= kWideSharedBytes);
+static_assert(sizeof(ChannelMemory) <= kHopperSharedBytes);
 
 struct ChannelUnit {
   uint32_t record;
@@ -74,7 +75,7 @@ struct ChannelUnit {
   // Calls body(map, address, box) for each panel of `count` tiles from `first` on.
   template <typename Body>
   __device__ __forceinline__ void for_panels(const Work& work, const RowMap* maps,
-                                             const WideTile& first, int count,
+                                             const ChunkTile& first, int count,
                                              const Body& body) const {
 #pragma unroll 1
     for (int panel = 0; panel < 2 * count; ++panel) {
@@ -89,10 +90,10 @@ __device__ __forceinline__ void load_rows(const ChannelMaps& maps, const Work& w
                                           const ChannelUnit& unit, int key_tiles,
                                           ChannelMemory& memory) {
   ptx::Mbarrier& full = memory.rows_full;
-  const int64_t offset = int64_t{unit.record} * kWideStateBytes;
-  full.expect_bytes(3 * kWideBytes + 2 * kWideStateBytes);
-  ptx::load_bytes(memory.state, work.plan.states + offset, kWideStateBytes, full);
-  ptx::load_bytes(memory.adjoint, work.plan.adjoints + offset, kWideStateBytes, full);
+  const int64_t offset = int64_t{unit.record} * kTileStateBytes;
+  full.expect_bytes(3 * kTileBytes + 2 * kTileStateBytes);
+  ptx::load_bytes(memory.state, work.plan.states + offset, kTileStateBytes, full);
+  ptx::load_bytes(memory.adjoint, work.plan.adjoints + offset, kTileStateBytes, full);
   unit.for_panels(work, maps.rows, memory.d_out, 3,
                   [&](const CUtensorMap& map, uint32_t address, const ptx::DeepBox& box) {
                     ptx::load_box(address, map, box, full);
@@ -109,7 +110,7 @@ __device__ __forceinline__ void load_keys(const ChannelMaps& maps, const Work& w
                                           ChannelMemory& memory) {
   ptx::Mbarrier& full = memory.keys_full;
   constexpr int kNormBytes = sizeof(memory.query_norm) + sizeof(memory.key_norm);
-  full.expect_bytes(key_tiles * kWideBytes + kNormBytes);
+  full.expect_bytes(key_tiles * kTileBytes + kNormBytes);
   ptx::load_bytes(memory.query_norm, work.plan.gates[unit.record].query_norm, kNormBytes, full);
   unit.for_panels(work, maps.keys, memory.query, key_tiles,
                   [&](const CUtensorMap& map, uint32_t address, const ptx::DeepBox& box) {
@@ -129,7 +130,7 @@ class GateColumn {
     constexpr int kLineChannels = 128 / sizeof(Gate);
     const int row = thread_index() / 4;
     if (const int first = thread_index() % 4 * kLineChannels;
-        row < unit_.chunk.rows && first < kWide) {
+        row < unit_.chunk.rows && first < kTileChannels) {
       ptx::prefetch_l2(static_cast<const Gate*>(work_.problem.g.data) +
                        unit_.offset(work_.problem.g, row) + first);
     }
@@ -160,10 +161,10 @@ class GateColumn {
       }
     }
 #pragma unroll 1
-    for (int first = 0; first < kHalfChunk; first += kStrip) {
+    for (int first = 0; first < kHalfChunk; first += kSubchunk) {
       float sum = 0;
 #pragma unroll
-      for (int index = 0; index < kStrip; ++index) {
+      for (int index = 0; index < kSubchunk; ++index) {
         const float g = decay(memory, first + index);
         negligible_ = negligible_ << 1U | (g < kNegligibleLogDecay ? 1U : 0U);
         sum += kLog2E * g < kStrongestLog2Decay ? kStrongestLog2Decay : kLog2E * g;
@@ -177,22 +178,22 @@ class GateColumn {
     const TokenView& gradient = work_.gradients.g;
     const int stored_rows = gradient.present() ? rows_ : 0;
     const DecayGate gate(problem, unit_.head, channel());
-    float d_log_decay = memory.after_half[thread_index() / kWide][channel()];
+    float d_log_decay = memory.after_half[thread_index() / kTileChannels][channel()];
     float d_bias = 0;
     float d_rate = 0;
 #pragma unroll 1
-    for (int first = kHalfChunk - kStrip; first >= 0; first -= kStrip) {
-      float sums[kStrip];
+    for (int first = kHalfChunk - kSubchunk; first >= 0; first -= kSubchunk) {
+      float sums[kSubchunk];
 #pragma unroll
-      for (int index = kStrip - 1; index >= 0; --index, negligible_ >>= 1U) {
+      for (int index = kSubchunk - 1; index >= 0; --index, negligible_ >>= 1U) {
         d_log_decay += decay(memory, first + index);
         sums[index] = (negligible_ & 1U) != 0 || first + index >= rows_ ? 0.0F : d_log_decay;
       }
       if (!is_plain_gate(problem)) {
-        Gate raw[kStrip];
+        Gate raw[kSubchunk];
         load(first, raw);
 #pragma unroll
-        for (int index = 0; index < kStrip; ++index) {
+        for (int index = 0; index < kSubchunk; ++index) {
           const auto value = static_cast<float>(raw[index]);
           const auto slopes = gate.slopes(problem, value, gate.log_decay(problem, value));
           d_rate += sums[index] * slopes.by_a_log;
@@ -201,7 +202,7 @@ class GateColumn {
       }
       Gate* place = at(gradient, first);
 #pragma unroll
-      for (int index = 0; index < kStrip; ++index, place += gradient.token_stride) {
+      for (int index = 0; index < kSubchunk; ++index, place += gradient.token_stride) {
         if (first + index < stored_rows) {
           *place = static_cast<Gate>(sums[index]);
         }
@@ -215,9 +216,9 @@ class GateColumn {
   }
 
  private:
-  static __device__ __forceinline__ int channel() { return thread_index() % kWide; }
+  static __device__ __forceinline__ int channel() { return thread_index() % kTileChannels; }
   static __device__ __forceinline__ int first_token() {
-    return thread_index() / kWide * kHalfChunk;
+    return thread_index() / kTileChannels * kHalfChunk;
   }
   static __device__ __forceinline__ float& decay(ChannelMemory& memory, int token) {
     return memory.decays[first_token() + token][channel()];
@@ -236,7 +237,7 @@ class GateColumn {
 // lies along the row, which the norm hides from the loss.
 __device__ __forceinline__ void write_key_gradients(const Work& work, const ChannelUnit& unit,
                                                     int key_tiles, const ChannelMemory& memory) {
-  constexpr int kRowPieces = kWide / kPiece;
+  constexpr int kRowPieces = kTileChannels / kPiece;
   constexpr int kRounds = kChunk * kRowPieces / kChannelThreads;
   const int piece = thread_index() % kRowPieces;
   const auto row_of = [](int round) {

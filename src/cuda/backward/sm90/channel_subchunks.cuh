@@ -1,21 +1,22 @@
 // The pairs of tokens within a chunk, for per-channel gates. Rows are key channels.
 //
-// A strip of 8 tokens has a reference point half way down its decay. A token that reads is decayed
-// from there, and one that is written up to there, so no factor passes 2^81. Reference points are
-// whole powers of two apart: an operand is rounded once, and then moves between them exactly.
+// A subchunk of 8 tokens has a reference point half way down its decay. A token that reads is
+// decayed from there, and one that is written up to there, so no factor passes 2^81. Reference
+// points are whole powers of two apart: an operand is rounded once, and then moves between them
+// exactly.
 #pragma once
 
 #include "cuda/backward/sm90/panels.cuh"
 
 namespace deltarule::detail::gpu::backward::sm90 {
 
-inline constexpr int kStrip = 8;
-inline constexpr int kStrips = kChunk / kStrip;
+inline constexpr int kSubchunk = 8;
+inline constexpr int kSubchunks = kChunk / kSubchunk;
 // A stronger decay leaves less than a millionth, which bf16 cannot tell from nothing.
 inline constexpr float kStrongestLog2Decay = -20;
 
-// For a lane's two channels: the decay over half of each strip.
-using HalfDecays = float[kStrips][2];
+// For a lane's two channels: the decay over half of each subchunk.
+using HalfDecays = float[kSubchunks][2];
 
 // Goes through a chunk's blocks, away from the tokens that the current block is paired with.
 template <bool kForward>
@@ -38,7 +39,7 @@ class BlockSweep {
     return sum;
   }
 
-  // From the edge to each strip's reference point.
+  // From the edge to each subchunk's reference point.
   [[nodiscard]] __device__ __forceinline__ Block to_references(Block sum, int step) const {
 #pragma unroll
     for (int element = 0; element < 8; ++element) {
@@ -62,17 +63,18 @@ class BlockSweep {
                                           const Packed<1>& matrix, int step) const {
     const Right<1> own = pairs(matrix, step, step);
     const Left<1>& operand = operands[block_at(step)];
-    const Left<1> moved = to_far_strip(operand, step);
+    const Left<1> moved = to_far_subchunk(operand, step);
 #pragma unroll
-    for (int strip = 0; strip < 2; ++strip) {
-      ptx::mma_16x8x16<Bf16>(sum.halves[strip], (strip == kNear ? operand : moved).quarters[0],
-                             own.quarters[0][2 * strip], own.quarters[0][2 * strip + 1]);
+    for (int subchunk = 0; subchunk < 2; ++subchunk) {
+      ptx::mma_16x8x16<Bf16>(sum.halves[subchunk],
+                             (subchunk == kNear ? operand : moved).quarters[0],
+                             own.quarters[0][2 * subchunk], own.quarters[0][2 * subchunk + 1]);
     }
   }
 
   // Brings the operands so far to the next block's edge.
   __device__ __forceinline__ void pass(Left<1> (&operands)[kChunkBlocks], int step) const {
-    operands[block_at(step)] = to_far_strip(operands[block_at(step)], step);
+    operands[block_at(step)] = to_far_subchunk(operands[block_at(step)], step);
 #pragma unroll
     for (int passed = 0; passed <= step; ++passed) {
 #pragma unroll
@@ -91,7 +93,7 @@ class BlockSweep {
   [[nodiscard]] __device__ __forceinline__ PerRow reach() const { return reach_; }
 
  private:
-  static constexpr int kNear = kForward ? 0 : 1;  // the strip at the edge
+  static constexpr int kNear = kForward ? 0 : 1;  // the subchunk at the edge
 
   [[nodiscard]] __device__ __forceinline__ float near_half(int step, int row) const {
     return halves_[2 * block_at(step) + kNear][row];
@@ -109,7 +111,8 @@ class BlockSweep {
   }
 
   // In two steps, since the product of the two halves may underflow where the result does not.
-  [[nodiscard]] __device__ __forceinline__ Left<1> to_far_strip(Left<1> operand, int step) const {
+  [[nodiscard]] __device__ __forceinline__ Left<1> to_far_subchunk(Left<1> operand,
+                                                                   int step) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       multiply(operand.quarters[0][2 * kNear + row], near_half(step, row));

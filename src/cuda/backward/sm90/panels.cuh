@@ -1,4 +1,4 @@
-// Tiles as the copy engine lays them out, and their products by a warpgroup.
+// Tiles as TMA lays them out, and their products by a warpgroup.
 #pragma once
 
 #include <utility>
@@ -13,9 +13,9 @@ inline constexpr int kGroupThreads = 128;
 inline constexpr int kPanelColumns = 64;
 inline constexpr int kPanelRowBytes = 2 * kPanelColumns;
 inline constexpr int kPanelBytes = kChunk * kPanelRowBytes;
-inline constexpr int kWideBlocks = kWide / kBlock;
-inline constexpr int kWideBytes = kChunk * kWide * 2;
-inline constexpr int kWideStateBytes = kWide * kWide * 2;
+inline constexpr int kTileBlocks = kTileChannels / kBlock;
+inline constexpr int kTileBytes = kChunk * kTileChannels * 2;
+inline constexpr int kTileStateBytes = kTileChannels * kTileChannels * 2;
 
 // Two warpgroups compute, and a third gives them its registers and moves the data.
 inline constexpr int kBlockThreads = 3 * kGroupThreads;
@@ -84,7 +84,7 @@ __device__ __forceinline__ void pin(Left<1> (&operands)[kCount]) {
 }
 
 // Starts sums += left right, over a chunk's tokens.
-__device__ __forceinline__ void add_rows(Sums<kWideBlocks>& sums,
+__device__ __forceinline__ void add_rows(Sums<kTileBlocks>& sums,
                                          const Left<1> (&left)[kChunkBlocks], const Panels& right) {
 #pragma unroll
   for (int block = 0; block < kChunkBlocks; ++block) {
@@ -97,7 +97,7 @@ __device__ __forceinline__ void start_pairs(Sums<kChunkBlocks>& sums, const Pane
                                             const Panels& columns) {
   ptx::wgmma_fence();
 #pragma unroll
-  for (int block = 0; block < kWideBlocks; ++block) {
+  for (int block = 0; block < kTileBlocks; ++block) {
     ptx::wgmma_64x64<Bf16>(sums.at, rows.columns(block), columns.columns(block), block > 0);
   }
 }
@@ -185,20 +185,19 @@ struct RowMap {
   }
 };
 
-// A buffer that the copy engine or some threads fill and its readers then give back, turn after
-// turn.
-struct Handover {
+// A buffer that TMA or some threads fill and its readers then give back, phase after phase.
+struct FullEmpty {
   ptx::Mbarrier full;
-  ptx::Mbarrier free;
+  ptx::Mbarrier empty;
 
   __device__ __forceinline__ void init(int readers, int writers = 1) {
     full.init(writers);
-    free.init(readers);
+    empty.init(readers);
   }
 
-  __device__ __forceinline__ void await_free(uint32_t turn) {
-    if (turn > 0) {
-      free.wait(turn - 1);
+  __device__ __forceinline__ void wait_empty(uint32_t phase) {
+    if (phase > 0) {
+      empty.wait(phase - 1);
     }
   }
 

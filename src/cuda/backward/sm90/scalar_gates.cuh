@@ -8,7 +8,7 @@ namespace deltarule::detail::gpu::backward::sm90 {
 
 // This lane's part of S . dS, which is the trace of a product.
 __device__ __forceinline__ float dot_states(StretchMemory& memory, int warp) {
-  constexpr int kBlocks = kWideBlocks * kWideBlocks / kDotWarps;
+  constexpr int kBlocks = kTileBlocks * kTileBlocks / kDotWarps;
   Block product;
 #pragma unroll 4
   for (int block = 0; block < kBlocks; ++block) {
@@ -23,34 +23,34 @@ __device__ __forceinline__ float dot_states(StretchMemory& memory, int warp) {
 // This has warps of its own, since the next states cannot be loaded until it is done.
 __device__ __forceinline__ void share_state_dots(const Work& work, StretchMemory& memory,
                                                  int warp) {
-  uint32_t turn = 0;
+  uint32_t phase = 0;
   for_each_item(work, [&](const Item& /*item*/) {
 #pragma unroll 1
-    for (int left = work.plan.item_units; left > 0; --left, ++turn) {
-      memory.state_turn.full.wait(turn);
-      memory.adjoint_turn.full.wait(turn);
+    for (int left = work.plan.item_units; left > 0; --left, ++phase) {
+      memory.state_barriers.full.wait(phase);
+      memory.adjoint_barriers.full.wait(phase);
       const float dot = sum_lanes<1, 16>(dot_states(memory, warp));
-      memory.state_turn.free.arrive();
-      memory.adjoint_turn.free.arrive();
-      memory.dots_turn.await_free(turn);
+      memory.state_barriers.empty.arrive();
+      memory.adjoint_barriers.empty.arrive();
+      memory.dots_barriers.wait_empty(phase);
       if (lane_index() == 0) {
         memory.carried[warp] = dot;
       }
-      memory.dots_turn.full.arrive();
+      memory.dots_barriers.full.arrive();
     }
   });
 }
 
 // By one warp, 32 tokens at a time from the stretch's end.
 __device__ __forceinline__ void write_unit_gates(const Work& work, const Item& item, int head,
-                                                 int span, uint32_t turn, StretchMemory& memory) {
+                                                 int span, uint32_t phase, StretchMemory& memory) {
   const Plan& plan = work.plan;
   const auto record = [&](int chunk) {
     return record_of(work, kStretchChunks * item.stretch + chunk, head);
   };
   const float log2_decay =
       sum_lanes<1, 1>(plan.gates[record(lane_index() % 2)].log2_decay[kChunk - 1]);
-  memory.dots_turn.full.wait(turn);
+  memory.dots_barriers.full.wait(phase);
   const float carried =
       lane_index() < kDotWarps ? memory.carried[lane_index()] * ptx::exp2(log2_decay) : 0.0F;
   // From the pairs that reach past the stretch's end, and then from the tokens already passed.
@@ -86,7 +86,7 @@ __device__ __forceinline__ void write_unit_gates(const Work& work, const Item& i
     store(plan.d_g.view, d_log_decay * gate_slope);
     store(plan.d_beta.view, beta_gradient(work.problem, memory.written[token], beta));
   }
-  memory.dots_turn.free.arrive();
+  memory.dots_barriers.empty.arrive();
   if (plan.parameter_parts != 0) {
     d_bias = sum_lanes<1, 16>(d_bias);
     d_rate = sum_lanes<1, 16>(d_rate);
@@ -98,10 +98,10 @@ __device__ __forceinline__ void write_unit_gates(const Work& work, const Item& i
 }
 
 __device__ __forceinline__ void write_gates(const Work& work, StretchMemory& memory) {
-  uint32_t turn = 0;
+  uint32_t phase = 0;
   for_each_item(work, [&](const Item& item) {
     for_each_unit(work, item, [&](int head, int span) {
-      write_unit_gates(work, item, head, span, turn++, memory);
+      write_unit_gates(work, item, head, span, phase++, memory);
     });
   });
 }

@@ -17,10 +17,10 @@ namespace deltarule::detail::gpu::backward::sm90 {
 namespace {
 
 constexpr int kComputeRegisters = 224;
-constexpr int kMoveRegisters = 56;
+constexpr int kProducerRegisters = 56;
 
-using Row = Sums<kWideBlocks>;
-using Total = Left<1>[kWideBlocks];  // over an item's units so far
+using Row = Sums<kTileBlocks>;
+using Total = Left<1>[kTileBlocks];  // over an item's units so far
 
 enum Role : uint8_t { kQuery, kErase, kKey };
 
@@ -37,17 +37,17 @@ class ChunkGradients {
       Total d_key = {};
       own_attention_ = {};
 #pragma unroll 1
-      for (int left = work_.plan.item_units; left > 0; --left, ++turn_) {
+      for (int left = work_.plan.item_units; left > 0; --left, ++phase_) {
         take_unit(item, left == 1, d_query, d_key);
       }
       ptx::sync_threads(1, 2 * kGroupThreads);
 #pragma unroll
-      for (int block = 0; block < kWideBlocks; ++block) {
+      for (int block = 0; block < kTileBlocks; ++block) {
         memory_.query[chunk_].block(row_, block).place.store(d_query[block]);
         memory_.key[chunk_].block(row_, block).place.store(d_key[block]);
       }
       ptx::fence_async_proxy();
-      memory_.key_turn.free.arrive();
+      memory_.key_barriers.empty.arrive();
       ++item;
     });
   }
@@ -83,12 +83,12 @@ class ChunkGradients {
         Left<1> pairs[kChunkBlocks], lost[kChunkBlocks];
         form_pairs(role != kKey, term >= 2, other, pairs, lost);
         if (role == kKey && term + step == end) {
-          memory_.update_turn.free.arrive();
+          memory_.update_barriers.empty.arrive();
         }
         if (role == kKey && term + step == 2) {
-          memory_.d_out_turn.free.arrive();
+          memory_.d_out_barriers.empty.arrive();
         }
-        memory_.key_turn.full.wait(item);
+        memory_.key_barriers.full.wait(item);
         const Panels rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
         pin(pairs);
         pin(lost);
@@ -165,18 +165,18 @@ class ChunkGradients {
                         : role == kErase ? memory_.d_value[chunk_]
                                          : memory_.update[chunk_];
     const uint32_t state = ptx::shared_address(role == kKey ? memory_.adjoint : memory_.state);
-    Handover& handover = role == kKey ? memory_.adjoint_turn : memory_.state_turn;
-    handover.full.wait(turn_);
-    (role == kQuery ? memory_.d_out_turn.full : memory_.d_value_full).wait(turn_);
+    FullEmpty& barriers = role == kKey ? memory_.adjoint_barriers : memory_.state_barriers;
+    barriers.full.wait(phase_);
+    (role == kQuery ? memory_.d_out_barriers.full : memory_.d_value_full).wait(phase_);
     sums.pin();
     ptx::wgmma_fence();
 #pragma unroll
-    for (int block = 0; block < kWideBlocks; ++block) {
+    for (int block = 0; block < kTileBlocks; ++block) {
       ptx::wgmma_64x128<Bf16>(sums.at, rows.columns(block),
-                              ptx::BlockRow{state + block * kWideBlocks * kBlockBytes}, block > 0);
+                              ptx::BlockRow{state + block * kTileBlocks * kBlockBytes}, block > 0);
     }
     ptx::wgmma_commit();
-    memory_.update_turn.full.wait(turn_);
+    memory_.update_barriers.full.wait(phase_);
     const float other = chunk_ == (role == kKey ? 0 : 1) ? chunk_log2_decay(chunk_ ^ 1) : 0.0F;
     const float* norms = role == kQuery ? scales().query_norm : scales().key_norm;
     PerRow factors;
@@ -190,7 +190,7 @@ class ChunkGradients {
     ptx::wgmma_wait<0>();
     sums.pin();
     if (role != kQuery) {
-      handover.free.arrive();
+      barriers.empty.arrive();
     }
     for_elements([&](int block, int element) { sums[block][element] *= factors.of(element); });
   }
@@ -198,7 +198,7 @@ class ChunkGradients {
   template <typename Body>
   static __device__ __forceinline__ void for_elements(const Body& body) {
 #pragma unroll
-    for (int block = 0; block < kWideBlocks; ++block) {
+    for (int block = 0; block < kTileBlocks; ++block) {
 #pragma unroll
       for (int element = 0; element < 8; ++element) {
         body(block, element);
@@ -257,12 +257,12 @@ class ChunkGradients {
     }
     if (role == kErase) {
 #pragma unroll
-      for (int block = 0; block < kWideBlocks; ++block) {
+      for (int block = 0; block < kTileBlocks; ++block) {
         current[block] = narrow<1>(sums[block]);
       }
     } else {
 #pragma unroll
-      for (int block = 0; block < kWideBlocks; ++block) {
+      for (int block = 0; block < kTileBlocks; ++block) {
         current[block] = waiting[block];
         waiting[block] = narrow<1>(sums[block]);
       }
@@ -272,7 +272,7 @@ class ChunkGradients {
   __device__ __forceinline__ void share_dots(float leaving) {
     PerRow running = running_.summed();
     PerRow written = written_.summed();
-    memory_.dots_turn.await_free(turn_);
+    memory_.dots_barriers.wait_empty(phase_);
     if (own_column(0) == 0) {
 #pragma unroll
       for (const int element : {0, 2}) {
@@ -281,13 +281,13 @@ class ChunkGradients {
       }
       memory_.leaving[chunk_ * kChunkBlocks + row_] = leaving;
     }
-    memory_.dots_turn.full.arrive();
+    memory_.dots_barriers.full.arrive();
   }
 
   const Work& work_;
   StretchMemory& memory_;
   int chunk_, row_;
-  uint32_t turn_ = 0;
+  uint32_t phase_ = 0;
   PerRow running_, written_, own_attention_;  // this lane's parts
 };
 
@@ -297,14 +297,14 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   if (thread_index() == 0) {
     constexpr int kProductThreads = 32 * kProductWarps;
     constexpr int kStateReaders = kProductThreads + 32 * kDotWarps;
-    memory.key_turn.init(kProductThreads);
-    memory.d_out_turn.init(kProductThreads);
-    memory.update_turn.init(kProductThreads);
-    memory.state_turn.init(kStateReaders);
-    memory.adjoint_turn.init(kStateReaders);
+    memory.key_barriers.init(kProductThreads);
+    memory.d_out_barriers.init(kProductThreads);
+    memory.update_barriers.init(kProductThreads);
+    memory.state_barriers.init(kStateReaders);
+    memory.adjoint_barriers.init(kStateReaders);
     memory.query_full.init(1);
     memory.d_value_full.init(1);
-    memory.dots_turn.init(32, kStateReaders);
+    memory.dots_barriers.init(32, kStateReaders);
     ptx::fence_async_proxy();
   }
   __syncthreads();
@@ -313,13 +313,13 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
     ChunkGradients(work, memory, warp).run();
   } else {
-    ptx::set_register_limit<kLaunchRegisters, kMoveRegisters>();
+    ptx::set_register_limit<kLaunchRegisters, kProducerRegisters>();
     if (role == 0) {
       write_gates(work, memory);
     } else if (role >= 2) {
       share_state_dots(work, memory, role - 2);
     } else if (ptx::elect_one()) {
-      StretchMover(maps, work, memory).run();
+      StretchProducer(maps, work, memory).run();
     }
   }
 }

@@ -1,4 +1,4 @@
-// The thread that moves a stretch's data.
+// The producer: one thread that moves a stretch's data by TMA.
 #pragma once
 
 #include "cuda/backward/sm90/scalar_stretch.cuh"
@@ -7,10 +7,10 @@ namespace deltarule::detail::gpu::backward::sm90 {
 
 // It fills the buffers in the order that they come free. The tiles are needed soon after that, so
 // they wait in L2, and whatever has been read makes room for them there.
-class StretchMover {
+class StretchProducer {
  public:
-  __device__ __forceinline__ StretchMover(const StretchMaps& maps, const Work& work,
-                                          StretchMemory& memory)
+  __device__ __forceinline__ StretchProducer(const StretchMaps& maps, const Work& work,
+                                             StretchMemory& memory)
       : maps_(maps), work_(work), memory_(memory) {}
 
   __device__ __forceinline__ void run() {
@@ -37,7 +37,7 @@ class StretchMover {
     for (int panel = 0; panel < 4; ++panel) {
       body(memory_.query[0].address + (4 * tile + panel) * kPanelBytes,
            RowMap::box(work_, item.chunk(panel / 2), head,
-                       span * kWide + panel % 2 * kPanelColumns));
+                       span * kTileChannels + panel % 2 * kPanelColumns));
     }
   }
 
@@ -63,25 +63,25 @@ class StretchMover {
   __device__ __forceinline__ void move_unit(const Item& item, int head, int span, bool needs_keys) {
     const Plan& plan = work_.plan;
     const int64_t offset =
-        record_of(work_, item.stretch, head) * plan.state_bytes() + span * kWideStateBytes;
-    const auto move_state = [&](Handover& handover, std::byte* buffer, const std::byte* all) {
-      handover.await_free(units_);
-      handover.fill(kWideStateBytes, [&] {
-        ptx::stream_bytes_in(buffer, all + offset, kWideStateBytes, handover.full);
+        record_of(work_, item.stretch, head) * plan.state_bytes() + span * kTileStateBytes;
+    const auto move_state = [&](FullEmpty& barriers, std::byte* buffer, const std::byte* all) {
+      barriers.wait_empty(units_);
+      barriers.fill(kTileStateBytes, [&] {
+        ptx::stream_bytes_in(buffer, all + offset, kTileStateBytes, barriers.full);
       });
     };
     prefetch(kDOutTile, kTileCount, item, head, span);
-    move_state(memory_.state_turn, memory_.state, plan.states);
+    move_state(memory_.state_barriers, memory_.state, plan.states);
     if (needs_keys) {
       prefetch(kQueryTile, kDOutTile, item, item.key_head, 0);
     }
-    move_state(memory_.adjoint_turn, memory_.adjoint, plan.adjoints);
+    move_state(memory_.adjoint_barriers, memory_.adjoint, plan.adjoints);
 
-    memory_.d_out_turn.await_free(units_);
-    load(kDOutTile, item, head, span, memory_.d_out_turn.full);
+    memory_.d_out_barriers.wait_empty(units_);
+    load(kDOutTile, item, head, span, memory_.d_out_barriers.full);
 
-    memory_.update_turn.await_free(units_++);
-    ptx::Mbarrier& update_full = memory_.update_turn.full;
+    memory_.update_barriers.wait_empty(units_++);
+    ptx::Mbarrier& update_full = memory_.update_barriers.full;
     update_full.expect_bytes(sizeof(memory_.scales));
 #pragma unroll
     for (int chunk = 0; chunk < kStretchChunks; ++chunk) {
@@ -103,14 +103,14 @@ class StretchMover {
       }
       ptx::wait_box_stores<1>();
     };
-    memory_.key_turn.await_free(items_);
+    memory_.key_barriers.wait_empty(items_);
     store(kKeyTile, work_.gradients.k);
     store(kQueryTile, work_.gradients.q);
   }
 
   __device__ __forceinline__ void change_keys(const Item& item) {
     store_gradients();
-    load(kKeyTile, item, item.key_head, 0, memory_.key_turn.full);
+    load(kKeyTile, item, item.key_head, 0, memory_.key_barriers.full);
     ptx::wait_box_stores();
     load(kQueryTile, item, item.key_head, 0, memory_.query_full);
     held_ = item;

@@ -28,10 +28,10 @@ struct StretchMaps {
 };
 
 struct StretchTiles {
-  alignas(1024) std::byte bytes[kStretchChunks * kWideBytes];
+  alignas(1024) std::byte bytes[kStretchChunks * kTileBytes];
 
   __device__ __forceinline__ Panels operator[](int chunk) const {
-    return {ptx::shared_address(bytes) + chunk * kWideBytes};
+    return {ptx::shared_address(bytes) + chunk * kTileBytes};
   }
 };
 
@@ -46,8 +46,8 @@ struct TokenScales {
 struct StretchMemory {
   StretchTiles query, key;  // and then their gradients
   StretchTiles d_out, update, d_value;
-  std::byte state[kWideStateBytes];
-  std::byte adjoint[kWideStateBytes];
+  std::byte state[kTileStateBytes];
+  std::byte adjoint[kTileStateBytes];
   TokenScales scales[kStretchChunks];
 
   float running[kStretch];       // the gradient of the running log decay
@@ -55,12 +55,12 @@ struct StretchMemory {
   float leaving[kProductWarps];  // for each warp, k . what its gradient owes to later stretches
   float carried[kDotWarps];      // the parts of S . dS
 
-  Handover key_turn, d_out_turn, update_turn, state_turn, adjoint_turn;
+  FullEmpty key_barriers, d_out_barriers, update_barriers, state_barriers, adjoint_barriers;
   // These come free with the key and the update, and are needed later.
   ptx::Mbarrier query_full, d_value_full;
-  Handover dots_turn;  // for the four arrays of floats
+  FullEmpty dots_barriers;  // for the four arrays of floats
 };
-static_assert(sizeof(StretchMemory) <= kWideSharedBytes);
+static_assert(sizeof(StretchMemory) <= kHopperSharedBytes);
 
 // One stretch of one q/k head.
 struct Item {

@@ -7,7 +7,7 @@ namespace deltarule::detail::gpu::backward::sm90 {
 namespace {
 
 constexpr int kComputeRegisters = 232;
-constexpr int kMoveRegisters = 40;
+constexpr int kProducerRegisters = 40;
 // The states' smaller stages would fit five times, and then take bandwidth from the slower
 // adjoints.
 constexpr int kMostStages = 3;
@@ -22,8 +22,8 @@ struct alignas(1024) Notes {
   std::byte inverse[triangle_bytes(kInversePlanes)];
   std::byte attention[triangle_bytes(1)];
   ScanScales scales;
-  float decays[kWide];
-  Handover handover;
+  float decays[kTileChannels];
+  FullEmpty barriers;
 };
 constexpr int kNotesBytes = sizeof(Notes);
 
@@ -32,14 +32,14 @@ class Ring {
  public:
   __device__ __forceinline__ Ring(const Plan& plan, bool adjoint)
       : groups_(plan.scan.warps / kChunkBlocks),
-        erase_(plan.per_channel ? kWideBytes : 0),
-        bytes_(kNotesBytes + groups_ * kPanelBytes + erase_ + (adjoint ? 2 : 1) * kWideBytes),
-        stages_(min(kWideSharedBytes / bytes_, kMostStages)) {}
+        erase_(plan.per_channel ? kTileBytes : 0),
+        bytes_(kNotesBytes + groups_ * kPanelBytes + erase_ + (adjoint ? 2 : 1) * kTileBytes),
+        stages_(min(kHopperSharedBytes / bytes_, kMostStages)) {}
 
   [[nodiscard]] __device__ __forceinline__ int groups() const { return groups_; }
   [[nodiscard]] __device__ __forceinline__ int stages() const { return stages_; }
   [[nodiscard]] __device__ __forceinline__ int tile_bytes() const { return bytes_ - kNotesBytes; }
-  [[nodiscard]] __device__ __forceinline__ uint32_t turn() const { return turn_; }
+  [[nodiscard]] __device__ __forceinline__ uint32_t phase() const { return phase_; }
 
   [[nodiscard]] __device__ __forceinline__ Notes& notes() const {
     return *reinterpret_cast<Notes*>(ptx::dynamic_shared() + offset_);
@@ -52,34 +52,34 @@ class Ring {
   }
   [[nodiscard]] __device__ __forceinline__ Panels erase() const { return {key().address + erase_}; }
   [[nodiscard]] __device__ __forceinline__ Panels query() const {
-    return {erase().address + kWideBytes};
+    return {erase().address + kTileBytes};
   }
 
   __device__ __forceinline__ void advance() {
     offset_ += bytes_;
     if (offset_ == stages_ * bytes_) {
       offset_ = 0;
-      ++turn_;
+      ++phase_;
     }
   }
 
  private:
   int groups_, erase_, bytes_, stages_;
   int offset_ = 0;
-  uint32_t turn_ = 0;
+  uint32_t phase_ = 0;
 };
 
 __device__ __forceinline__ void fill_stage(const ScanMaps& maps, const ScanPlace& at,
                                            const Ring& ring, int step) {
   const Plan& plan = at.work.plan;
   Notes& notes = ring.notes();
-  ptx::Mbarrier& full = notes.handover.full;
+  ptx::Mbarrier& full = notes.barriers.full;
   const Chunk chunk = at.chunk_of(step);
   const int64_t record = at.record_at(step);
   constexpr uint32_t kScaleBytes = sizeof(notes.scales) + sizeof(notes.decays);
   const uint32_t bytes = ring.tile_bytes() + sizeof(notes.inverse) + kScaleBytes +
                          (at.adjoint ? sizeof(notes.attention) : 0);
-  notes.handover.fill(bytes, [&] {
+  notes.barriers.fill(bytes, [&] {
     const ptx::DeepBox keys = RowMap::box(at.work, chunk, at.key_head, 0);
     maps.key.load(ring.key(), 2, keys, full);
     maps.values[at.adjoint].load(ring.values(), ring.groups(),
@@ -98,11 +98,11 @@ __device__ __forceinline__ void fill_stage(const ScanMaps& maps, const ScanPlace
 }
 
 // By one thread. A stage's results lie where its values were, and leave before it is filled again.
-__device__ __forceinline__ void move_data(const ScanMaps& maps, const ScanPlace& at) {
+__device__ __forceinline__ void produce(const ScanMaps& maps, const ScanPlace& at) {
   Ring ring(at.work.plan, at.adjoint);
   for (int step = 0; step < at.chunks + ring.stages(); ++step, ring.advance()) {
     if (const int done = step - ring.stages(); done >= 0) {
-      ring.notes().handover.await_free(ring.turn());
+      ring.notes().barriers.wait_empty(ring.phase());
       if (at.work.plan.states != nullptr) {
         maps.results[at.adjoint].store(
             ring.values(), ring.groups(),
@@ -118,34 +118,34 @@ __device__ __forceinline__ void move_data(const ScanMaps& maps, const ScanPlace&
 
 template <bool kAdjoint>
 __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, int step, int warp,
-                                        Sums<kWideBlocks>& state) {
+                                        Sums<kTileBlocks>& state) {
   Notes& notes = ring.notes();
   const ChunkSolver<1, kAdjoint> solver{{notes.inverse}, {notes.attention}, notes.scales};
 
   // Read the state. Meanwhile keep it, decay it, and take in the chunk's own values.
-  Left<1> packed[kWideBlocks];
+  Left<1> packed[kTileBlocks];
 #pragma unroll
-  for (int block = 0; block < kWideBlocks; ++block) {
+  for (int block = 0; block < kTileBlocks; ++block) {
     packed[block] = narrow<1>(state[block]);
   }
-  notes.handover.full.wait(ring.turn());
+  notes.barriers.full.wait(ring.phase());
   Sums<kChunkBlocks> stored;
   pin(packed);
   ptx::wgmma_wait<0>();  // nothing is running, but ptxas would otherwise wait before the decay
   ptx::wgmma_fence();
 #pragma unroll
-  for (int block = 0; block < kWideBlocks; ++block) {
+  for (int block = 0; block < kTileBlocks; ++block) {
     ptx::wgmma_64x64<Bf16>(stored.at, packed[block].quarters[0],
                            (kAdjoint ? ring.key() : ring.erase()).columns(block), block > 0);
   }
   ptx::wgmma_commit();
 #pragma unroll
-  for (int block = 0; block < kWideBlocks; ++block) {
+  for (int block = 0; block < kTileBlocks; ++block) {
     state[block] = scale_columns(state[block], notes.decays + block * kBlock);
   }
   if (const Packed<1> snapshot{at.snapshot(step, warp)}; snapshot.data != nullptr) {
 #pragma unroll
-    for (int block = 0; block < kWideBlocks; ++block) {
+    for (int block = 0; block < kTileBlocks; ++block) {
       snapshot.store(block, packed[block]);
     }
   }
@@ -188,15 +188,15 @@ __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, i
   __syncwarp();  // ptxas 12.8 and 12.9 crash if the wait follows the fence directly
   ptx::wgmma_wait<0>();
   state.pin();
-  notes.handover.free.arrive();
+  notes.barriers.empty.arrive();
 }
 
 template <bool kAdjoint>
 __device__ __forceinline__ void compute(const ScanPlace& at, int warp) {
-  Sums<kWideBlocks> state;
+  Sums<kTileBlocks> state;
   const auto for_blocks = [&](const auto& body) {
 #pragma unroll
-    for (int block = 0; block < kWideBlocks; ++block) {
+    for (int block = 0; block < kTileBlocks; ++block) {
       body(block, state[block]);
     }
   };
@@ -211,8 +211,9 @@ __device__ __forceinline__ void compute(const ScanPlace& at, int warp) {
 __global__ void __launch_bounds__(kBlockThreads, 1)
     scan_with_wgmma(const __grid_constant__ ScanMaps maps, const __grid_constant__ Work work) {
   if (thread_index() == 0) {
-    for (Ring ring(work.plan, ScanPlace::is_adjoint(work.plan)); ring.turn() == 0; ring.advance()) {
-      ring.notes().handover.init(ring.groups() * kGroupThreads);
+    for (Ring ring(work.plan, ScanPlace::is_adjoint(work.plan)); ring.phase() == 0;
+         ring.advance()) {
+      ring.notes().barriers.init(ring.groups() * kGroupThreads);
     }
     ptx::fence_async_proxy();
   }
@@ -222,9 +223,9 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     const ScanPlace at(work);
     at.adjoint ? compute<true>(at, warp) : compute<false>(at, warp);
   } else {
-    ptx::set_register_limit<kLaunchRegisters, kMoveRegisters>();
+    ptx::set_register_limit<kLaunchRegisters, kProducerRegisters>();
     if (warp == work.plan.scan.warps && ptx::elect_one()) {
-      move_data(maps, ScanPlace(work));
+      produce(maps, ScanPlace(work));
     }
   }
 }
@@ -248,7 +249,7 @@ Status launch_scan(const Work& work, const Queue& queue) {
   DELTARULE_TRY(maps.query.describe(problem, plan.query, key_heads));
   const Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
                   .threads = static_cast<unsigned>(plan.scan.warps * 32 + kGroupThreads),
-                  .shared_bytes = kWideSharedBytes};
+                  .shared_bytes = kHopperSharedBytes};
   return gpu::launch(scan_with_wgmma, grid, queue, maps, work);
 }
 

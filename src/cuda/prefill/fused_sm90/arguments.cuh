@@ -21,8 +21,8 @@ struct Schedule {
   Segment* segments = nullptr;
   Segment* summaries = nullptr;
   Split* splits = nullptr;
-  Mark* marks = nullptr;  // of each team, and then the line's end
-  Baton* batons = nullptr;
+  RangeStart* ranges = nullptr;  // of each worker, and then the work list's end
+  PartialState* partials = nullptr;
   // A segment maps S to M S + N. Slot 2b holds N of boundary b, and later its starting state;
   // slot 2b + 1 holds M.
   StateView boundaries;
@@ -33,10 +33,10 @@ enum class Pass : uint8_t {
   kSummaries,  // M and N of every segment that another follows
 };
 
-// From an item's number to its place. A feeding warp works this out on the chunks' critical path.
+// From an item's number to its place. A producer warp works this out on the chunks' critical path.
 struct Numbering {
   Divisor column_parts[2];  // these two for blocks of one state warpgroup, and of two
-  Divisor team_blocks[2];
+  Divisor worker_blocks[2];
   Divisor heads;
   HeadMap key_head, decay_head, erase_head, write_head;
 };

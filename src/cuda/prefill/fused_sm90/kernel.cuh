@@ -20,7 +20,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     notes.exchanged.init(Shape::kChannelDecay ? 1 : kGroupThreads);
     notes.prepared.init(32 * Shape::kPreparers);
     notes.consumed.init(Shape::kConsumers);
-    notes.walker.reset();
+    notes.scheduler.reset();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(maps.k);
     ptx::prefetch_map(maps.q);
@@ -58,13 +58,13 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
     prepare_channels(arguments, pipeline, lane);
   } else if constexpr (!Shape::kTakesTurns) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
-    prepare_and_feed(arguments, pipeline, lane);
+    prepare_and_produce(arguments, pipeline, lane);
   } else if (lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
     prepare_in_turn(arguments.problem, pipeline, lane);
   } else {
-    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kFeedRegisters>();
-    feed_in_turn(arguments, pipeline, lane);
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kProducerRegisters>();
+    produce_in_turn(arguments, pipeline, lane);
   }
 }
 

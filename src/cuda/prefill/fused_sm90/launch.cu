@@ -1,4 +1,4 @@
-// Describes the tensors to the copy engine, and starts the passes that the plan calls for.
+// Describes the tensors to TMA, and starts the passes that the plan calls for.
 #include <algorithm>
 
 #include "cuda/prefill/fused_sm90/arguments.cuh"
@@ -41,16 +41,16 @@ Schedule schedule_in(void* workspace, const Plan& plan, const Problem& problem) 
       .segments = reinterpret_cast<Segment*>(bytes + plan.segments_at),
       .summaries = reinterpret_cast<Segment*>(bytes + plan.summaries_at),
       .splits = reinterpret_cast<Split*>(bytes + plan.splits_at),
-      .marks = reinterpret_cast<Mark*>(bytes + plan.marks_at),
-      .batons = reinterpret_cast<Baton*>(bytes + plan.batons_at),
+      .ranges = reinterpret_cast<RangeStart*>(bytes + plan.ranges_at),
+      .partials = reinterpret_cast<PartialState*>(bytes + plan.partials_at),
       .boundaries = states_in(bytes + plan.boundaries_at, 2 * int64_t{plan.model.boundary_capacity},
                               problem.value_heads, kHeadDim, kHeadDim, true)};
 }
 
 Numbering numbering_of(const Problem& problem, const CostModel& model) {
-  const auto team = [](const PassCost& pass) { return Divisor(std::max(pass.team_blocks, 1)); };
+  const auto worker = [](const PassCost& pass) { return Divisor(std::max(pass.worker_blocks, 1)); };
   return {.column_parts = {Divisor(column_parts(problem, 1)), Divisor(column_parts(problem, 2))},
-          .team_blocks = {team(model.outputs[0]), team(model.outputs[1])},
+          .worker_blocks = {worker(model.outputs[0]), worker(model.outputs[1])},
           .heads = Divisor(problem.value_heads),
           .key_head = HeadMap(problem.k),
           .decay_head = HeadMap(problem.g),

@@ -1,6 +1,6 @@
 // The kernel's compile-time shape, and the shared memory through which its roles pass chunks.
 //
-// A block's chunk number n uses stage n % kStages. The stage's feeder fills it (`loaded`), a
+// A block's chunk number n uses stage n % kStages. The stage's producer fills it (`loaded`), a
 // preparing warpgroup solves it (`prepared`), and the state warpgroups run it (`consumed`), leaving
 // the output where v was.
 #pragma once
@@ -25,8 +25,8 @@ struct Shape {
   static constexpr int kKeyPanels = kPanels;  // that can hold anything but padding
   static constexpr int kSteps = kPanels * kPanelSteps;
 
-  // Four warpgroups. With scalar gates two prepare each chunk, and the last one has a feeding warp
-  // for each stage. With per-channel gates each preparing warpgroup owns a stage and feeds it.
+  // Four warpgroups. With scalar gates two prepare each chunk, and the last one has a producer warp
+  // for each stage. With per-channel gates each preparing warpgroup owns a stage and fills it.
   static constexpr int kStateGroups = kGroups;
   static constexpr int kPrepareGroups = kChannelDecay ? 3 : 2;
   static constexpr int kStages = kChannelDecay || kGroups == 2 ? 3 : 4;
@@ -48,7 +48,7 @@ struct Shape {
   static constexpr int kLaunchRegisters = 128;
   static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
   static constexpr int kPrepareRegisters = kChannelDecay ? 104 : kGroups == 2 ? 64 : 112;
-  static constexpr int kFeedRegisters = 64;
+  static constexpr int kProducerRegisters = 64;
 
   // A waiter must have seen its stage's last phase.
   static_assert(kChannelDecay ? kStages == kPrepareGroups : kStages % kClusterBlocks == 0);
@@ -66,7 +66,7 @@ __device__ __forceinline__ ptx::RemoteBlock other_block() {
   return ptx::RemoteBlock(ptx::cluster_rank() ^ 1);
 }
 
-// A lane's two tokens, between a feeding warp's steps.
+// A lane's two tokens, between a producer warp's steps.
 struct DecaySums {
   float sums[2];  // G, in base 2
   float end;      // G at the chunk's end
@@ -107,7 +107,7 @@ struct ChannelDecay {
     uint32_t depth[2 * kBlocks][kGroupColumns / 2];
   };
   float2 other_squares[kChunk];  // of k and q, over the other block's channels
-  Chunk upcoming;                // while the walker moves on
+  Chunk upcoming;                // while the scheduler moves on
 };
 
 template <int kValuePanels>
@@ -145,7 +145,7 @@ struct alignas(16) Notes {
   TokenScales scales;
   std::conditional_t<Shape::kChannelDecay, ChannelDecay, ScalarDecay> decay;
   Chunk chunk;
-  Walker<Shape::kStateGroups> walker;
+  TileScheduler<Shape::kStateGroups> scheduler;
   ptx::Mbarrier loaded;  // all but the values, which must wait for the last output to leave
   ptx::Mbarrier values_loaded;
   // The other block's part of the Gram matrices is here; with scalar gates, the keys' norms are.

@@ -158,10 +158,10 @@ template <typename Element, bool kTransposed>
 __device__ __forceinline__ void multiply_block(float* block, const uint32_t (&a)[4],
                                                const uint32_t (&b)[4]) {
 #pragma unroll
-  for (int strip = 0; strip < 2; ++strip) {
-    ptx::mma_16x8x16<Element>(*reinterpret_cast<float(*)[4]>(block + 4 * strip), a,
-                              b[kTransposed ? 2 * strip : strip],
-                              b[kTransposed ? 2 * strip + 1 : strip + 2]);
+  for (int half = 0; half < 2; ++half) {
+    ptx::mma_16x8x16<Element>(*reinterpret_cast<float(*)[4]>(block + 4 * half), a,
+                              b[kTransposed ? 2 * half : half],
+                              b[kTransposed ? 2 * half + 1 : half + 2]);
   }
 }
 

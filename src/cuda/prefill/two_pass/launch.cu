@@ -1,4 +1,4 @@
-// The mma.sync prefill: list the chunks, prepare them all in parallel, then scan each sequence.
+// The two-pass prefill: list the chunks, prepare them all in parallel, then scan each sequence.
 #include "cuda/prefill/two_pass/workspace.hpp"
 #include "cuda/tile/element.cuh"
 

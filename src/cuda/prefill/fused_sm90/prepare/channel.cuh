@@ -107,16 +107,16 @@ __device__ __forceinline__ void prefetch_gates(const TokenView& view, const Chun
 
 enum class Folded : uint8_t { kNoMore, kMild, kStrong };
 
-// Feeds the stage and folds the decay into it.
+// Fills the stage and folds the decay into it.
 template <typename Shape>
-__device__ __forceinline__ Folded feed_and_fold(const Arguments& arguments,
-                                                Pipeline<Shape>& pipeline, uint32_t number,
-                                                const Lane& lane) {
+__device__ __forceinline__ Folded produce_and_fold(const Arguments& arguments,
+                                                   Pipeline<Shape>& pipeline, uint32_t number,
+                                                   const Lane& lane) {
   const Problem& problem = arguments.problem;
   const Stage<Shape> stage = pipeline.stage(number);
   ChannelDecay& decay = stage.notes.decay;
-  auto& walker = stage.notes.walker;
-  const Chunk& chunk = walker.chunk;
+  auto& scheduler = stage.notes.scheduler;
+  const Chunk& chunk = scheduler.chunk;
   const int count = chunk.has(Chunk::kNoMore) ? -1 : chunk.count;
   const bool silent = chunk.has(Chunk::kSilent);
   if (lane.warp == 0) {
@@ -130,11 +130,11 @@ __device__ __forceinline__ Folded feed_and_fold(const Arguments& arguments,
   // This warp would only wait for the tiles, so it looks a whole turn ahead.
   if (lane.warp == 1 && count >= 0) {
     if (ptx::elect_one()) {
-      walker.advance(arguments, Shape::kStages);
-      prefetch_tiles<Shape>(arguments.maps, walker.chunk);
+      scheduler.advance(arguments, Shape::kStages);
+      prefetch_tiles<Shape>(arguments.maps, scheduler.chunk);
     }
     __syncwarp();
-    prefetch_gates(problem.g, walker.chunk, lane.afresh());
+    prefetch_gates(problem.g, scheduler.chunk, lane.afresh());
   }
   pipeline.wait_consumed(number, Shape::kStages);
   if (lane.warp == 0) {
@@ -202,14 +202,14 @@ template <typename Shape>
 __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
                                                  Pipeline<Shape>& pipeline, const Lane& lane) {
   const int owned = lane.group - Shape::kStateGroups;
-  auto& walker = pipeline.notes[owned].walker;
+  auto& scheduler = pipeline.notes[owned].scheduler;
   if (lane.thread() == 0) {
-    walker.advance(arguments, owned + 1);
+    scheduler.advance(arguments, owned + 1);
   }
   sync_group();
 
   for (uint32_t number = owned;; number += Shape::kStages) {
-    const Folded folded = feed_and_fold(arguments, pipeline, number, lane.afresh());
+    const Folded folded = produce_and_fold(arguments, pipeline, number, lane.afresh());
     if (folded == Folded::kNoMore) {
       return;
     }

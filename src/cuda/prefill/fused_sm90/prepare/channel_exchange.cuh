@@ -26,9 +26,9 @@ __device__ __forceinline__ void for_each_part(Grams& grams, const Stage<Shape>& 
     for (int index = 0; index < kBlocks; ++index) {
       if (index == 0 || index <= lane.warp) {
 #pragma unroll
-        for (int strip = 0; strip < 2; ++strip) {
-          visit(gram + 8 * index + 4 * strip,
-                reinterpret_cast<std::byte*>(&place) + place.offset(index, strip, lane));
+        for (int half = 0; half < 2; ++half) {
+          visit(gram + 8 * index + 4 * half,
+                reinterpret_cast<std::byte*>(&place) + place.offset(index, half, lane));
         }
       }
     }

@@ -1,6 +1,6 @@
-// X = (I - N)^-1 for a strictly lower N of 64 rows, a warp for each 16. With D the inverse of the
-// diagonal blocks and N' the other blocks, X = Y D where Y = I + Y (D N'): a warp finds its rows of
-// Y from right to left, and each result feeds its next product straight from registers.
+// T = (I + A)^-1 for a strictly lower A of 64 rows, a warp for each 16. With D the inverse of the
+// diagonal blocks and A' the other blocks of A, T = Y D where Y = I + Y (-D A'): a warp finds its
+// rows of Y from right to left, and each result feeds its next product straight from registers.
 //
 // A product here waits behind the state's wgmma stream, so the order is the one with the fewest
 // that depend on each other. All warps run one copy of the code, and skip what lies right of their
@@ -33,7 +33,7 @@ struct HalfBlock {
   }
 };
 
-// A diagonal block: first the three 8x8 corners of N's, and then D's.
+// A diagonal block: first the three 8x8 corners of -A's, and then D's.
 union DiagonalBlock {
   enum Corner { kUpper, kBetween, kLower };
   float corners[3][8][8];
@@ -41,12 +41,12 @@ union DiagonalBlock {
 };
 
 struct System {
-  HalfBlock below[kBlocks * (kBlocks - 1) / 2];  // N', and then D N'
+  HalfBlock below[kBlocks * (kBlocks - 1) / 2];  // -A', and then -D A'
   DiagonalBlock diagonal[kBlocks];
 
   __device__ __forceinline__ HalfBlock* row(int index) { return below + index * (index - 1) / 2; }
 
-  // Takes block `index` of the warp's rows of N. What lies on or above the diagonal is not read.
+  // Takes block `index` of the warp's rows of -A. What lies on or above the diagonal is not read.
   __device__ __forceinline__ void store(int index, const float* block, const Lane& lane) {
     if (index < lane.warp) {
       row(lane.warp)[index].store(block, lane);
@@ -95,7 +95,7 @@ __device__ __forceinline__ void invert_corners(DiagonalBlock& block, const Lane&
   __syncwarp();
 }
 
-// One warp's rows of X. A barrier of the warpgroup must come between `start` and `finish`.
+// One warp's rows of T. A barrier of the warpgroup must come between `start` and `finish`.
 class InverseRows {
  public:
   __device__ __forceinline__ void start(System& system, const Lane& lane) {
@@ -126,7 +126,7 @@ class InverseRows {
     }
   }
 
-  // Returns false if X grows past fp16, as it can when keys are far from unit length.
+  // Returns false if T grows past fp16, as it can when keys are far from unit length.
   __device__ __forceinline__ bool finish(System& system, const Lane& lane) {
     FiniteWatch watch;
     watch.see(diagonal_);

@@ -52,7 +52,7 @@ __device__ __forceinline__ void normalise(RowPair& exponents, Result result,
   exponents.rows[1] += norms.rows[1];
 }
 
-// -L or -P.
+// -A or -P.
 template <typename Shape>
 __device__ __forceinline__ void weighted_gram(TokenBlocks& gram, const Problem& problem,
                                               Result result, const Stage<Shape>& stage,
@@ -161,36 +161,36 @@ __device__ __forceinline__ void prepare_in_turn(const Problem& problem, Pipeline
   }
 }
 
-// In a block of a whole head, which has no warpgroup left for feeding. The one that finds P has the
-// time: before each chunk, its warps each take a later one a step further. A stage's own warp finds
-// a chunk, sums its decays and fills the stage; the fourth warp reads beta.
+// In a block of a whole head, which has no warpgroup left for a producer. The one that finds P has
+// the time: before each chunk, its warps each take a later one a step further. A stage's own warp
+// finds a chunk, sums its decays and fills the stage; the fourth warp reads beta.
 template <typename Shape>
-__device__ __forceinline__ void prepare_and_feed(const Arguments& arguments,
-                                                 Pipeline<Shape>& pipeline, const Lane& lane) {
+__device__ __forceinline__ void prepare_and_produce(const Arguments& arguments,
+                                                    Pipeline<Shape>& pipeline, const Lane& lane) {
   static_assert(Shape::kStages == 3);
   const Problem& problem = arguments.problem;
   const Result result = lane.group == Shape::kStateGroups ? Result::kUpdate : Result::kReadout;
   uint32_t ahead = 0;
-  const auto feeds = [&](uint32_t behind) {
+  const auto produces = [&](uint32_t behind) {
     return result == Result::kReadout && ahead >= behind &&
            static_cast<int>((ahead - behind) % Shape::kStages) == lane.warp;
   };
   for (;; ++ahead) {
-    if (feeds(0)) {
+    if (produces(0)) {
       const Chunk& chunk = find_chunk(arguments, pipeline, ahead, lane.afresh());
       prefetch_gate(problem.g, chunk.decay_head, chunk, lane.afresh());
       prefetch_gate(problem.beta, chunk.erase_head, chunk, lane.afresh());
-    } else if (feeds(1)) {
-      const Chunk& chunk = pipeline.notes[lane.warp].walker.chunk;
+    } else if (produces(1)) {
+      const Chunk& chunk = pipeline.notes[lane.warp].scheduler.chunk;
       const Lane own = lane.afresh();
       pipeline.gates_ahead[lane.warp][own.index].decay =
           sum_decays(load_decays(problem, chunk, own), problem, chunk, own);
-    } else if (feeds(2)) {
+    } else if (produces(2)) {
       const TokenGates gates = pipeline.gates_ahead[lane.warp][lane.afresh().index];
       fill_stage(arguments, pipeline, ahead - 2, true, gates, lane.afresh());
     } else if (result == Result::kReadout && lane.warp == Shape::kStages && ahead >= 1) {
       const uint32_t index = (ahead - 1) % Shape::kStages;
-      const Chunk& chunk = pipeline.notes[index].walker.chunk;
+      const Chunk& chunk = pipeline.notes[index].scheduler.chunk;
       const Lane own = lane.afresh();
       pipeline.gates_ahead[index][own.index].beta =
           activate_betas(load_betas(problem, chunk, own), problem, chunk, own);
@@ -205,7 +205,7 @@ __device__ __forceinline__ void prepare_and_feed(const Arguments& arguments,
       prepare_chunk(problem, pipeline, ahead - 3, result, lane.afresh());
     }
   }
-  if (feeds(1)) {
+  if (produces(1)) {
     drain_stage(arguments, pipeline, ahead - 1, lane.afresh());
   }
 }

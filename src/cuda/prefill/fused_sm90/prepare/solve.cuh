@@ -1,4 +1,4 @@
-// From a chunk's Gram matrices to T = (I + L)^-1 and P, where L is the strictly lower part of
+// From a chunk's Gram matrices to T = (I + A)^-1 and P, where A is the strictly lower part of
 // beta K K^T and P the causal Q K^T. `weigh(entry, its row as 0 or 1, its column's term)` applies
 // the norms and any decay that the Gram matrices lack.
 //

@@ -1,4 +1,4 @@
-// The feeding role for scalar gates: each warp serves one stage, and sums its log decays.
+// The producer for scalar gates: each warp serves one stage, and sums its log decays.
 #pragma once
 
 #include "cuda/ops/gates.cuh"
@@ -134,13 +134,13 @@ template <typename Shape>
 __device__ __forceinline__ const Chunk& find_chunk(const Arguments& arguments,
                                                    Pipeline<Shape>& pipeline, uint32_t number,
                                                    const Lane& lane) {
-  auto& walker = pipeline.stage(number).notes.walker;
+  auto& scheduler = pipeline.stage(number).notes.scheduler;
   __syncwarp();
   if (lane.index == 0) {
-    walker.advance(arguments, static_cast<int>(min(number + 1, uint32_t{Shape::kStages})));
+    scheduler.advance(arguments, static_cast<int>(min(number + 1, uint32_t{Shape::kStages})));
   }
   __syncwarp();
-  return walker.chunk;
+  return scheduler.chunk;
 }
 
 // `own` says that this block prepares the chunk.
@@ -150,7 +150,7 @@ __device__ __forceinline__ void fill_stage(const Arguments& arguments, Pipeline<
                                            const Lane& lane) {
   const Stage<Shape> stage = pipeline.stage(number);
   pipeline.wait_consumed(number, Shape::kStages);
-  refill(arguments, stage, stage.notes.walker.chunk, lane, [&] {
+  refill(arguments, stage, stage.notes.scheduler.chunk, lane, [&] {
     if (own) {
       publish_gates(gates, static_cast<float>(arguments.problem.scale), stage, lane);
     }
@@ -172,8 +172,8 @@ __device__ __forceinline__ void drain_stage(const Arguments& arguments, Pipeline
 
 // In a block of half a head, whose last warpgroup does nothing else.
 template <typename Shape>
-__device__ __forceinline__ void feed_in_turn(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                             const Lane& lane) {
+__device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
+                                                Pipeline<Shape>& pipeline, const Lane& lane) {
   const bool own = lane.warp % 2 == ptx::cluster_rank();
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);

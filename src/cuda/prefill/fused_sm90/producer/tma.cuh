@@ -1,4 +1,4 @@
-// One warp's traffic for a stage: the last chunk's output out, the next chunk's tiles in.
+// A producer warp's traffic for a stage: the last chunk's output out, the next chunk's tiles in.
 #pragma once
 
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
@@ -17,7 +17,7 @@ __device__ __forceinline__ void load_panels(Panel* panels, const CUtensorMap& ma
   }
 }
 
-// The rows after a short chunk belong to another sequence, so the copy engine cannot store it.
+// The rows after a short chunk belong to another sequence, so TMA cannot store it.
 template <typename Shape>
 __device__ __forceinline__ void store_output(const Arguments& arguments, const Stage<Shape>& stage,
                                              const Lane& lane) {

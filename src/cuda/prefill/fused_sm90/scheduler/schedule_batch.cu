@@ -1,7 +1,7 @@
-// Plans a batch on the device, so that a CUDA graph can be replayed with other lengths: chooses
-// the shape of block and where to split the sequences, lays the segments end to end, longest first,
-// and, unless whole waves do as well, cuts that line into a stint for each team of blocks. It runs
-// once, from a cold instruction cache, so its loops stay rolled.
+// Plans a batch on the device, so that a CUDA graph can be replayed with other lengths. It chooses
+// the shape of block and where to split the sequences, and lists the segments, longest first.
+// Unless whole waves do as well, it then cuts that list into an equal range for each worker
+// (Stream-K). It runs once, from a cold instruction cache, so its loops stay rolled.
 #include "core/sequence.hpp"
 #include "cuda/prefill/fused_sm90/arguments.cuh"
 #include "cuda/ptx/grid.cuh"
@@ -11,29 +11,29 @@ namespace {
 
 constexpr int32_t kFewestPartChunks = 2;
 
-// A sequence in the line. Lengths are in chunks' times, and count the moving of states too.
+// A sequence in the work list. Lengths are in chunks' times, and count the moving of states too.
 struct Entry {
-  int64_t start;  // for one lot of each segment
+  int64_t start;  // for one work tile of each segment
   int32_t first_segment;
   int32_t chunks;  // of each of its segments
 };
 
-// The sequences that need anything, in any order but for `line`.
+// The sequences that need anything, in any order but for `list`.
 struct Batch {
-  Entry line[kMostOrderedSequences + 1];
+  Entry list[kMostOrderedSequences + 1];
   int32_t sequences[kMostOrderedSequences];
   int32_t chunks[kMostOrderedSequences];
   int32_t pieces[kMostOrderedSequences];
   int32_t count;
   int32_t longest;
-  uint32_t best;        // the predicted time's high bits, then the number of the option
-  int32_t first_lined;  // the entries before it are so long that each lot gets a team to itself
+  uint32_t best;         // the predicted time's high bits, then the number of the option
+  int32_t first_shared;  // the entries before it are so long that each tile gets a worker to itself
 };
 
 struct Choice {
   int32_t limit;  // the most chunks in one segment
   int32_t groups;
-  bool in_waves;  // the segments are so even that equal numbers of them beat a relay
+  bool in_waves;  // the segments are so even that equal numbers of them beat Stream-K
 };
 
 // Thread p prices cutting the longest sequence into p + 1 pieces, for each shape of block.
@@ -58,7 +58,7 @@ __device__ Choice choose(Batch& batch, const CostModel& model) {
   return {ceil_div(batch.longest, option / 4 + 1), option / 2 % 2 + 1, option % 2 == 1};
 }
 
-// What the sequences before one in the line add up to.
+// What the sequences before one in the list add up to.
 struct Totals {
   int64_t length = 0;
   int32_t sequences = 0;
@@ -89,7 +89,7 @@ __device__ void list_segments(Batch& batch, const Choice& choice, int32_t overhe
       before.add(batch.chunks[other], batch.pieces[other], overhead);
     }
   }
-  batch.line[before.sequences] = {before.length, before.segments, chunks};
+  batch.list[before.sequences] = {before.length, before.segments, chunks};
 
   const int first_boundary = before.summaries + before.splits;
 #pragma unroll 1
@@ -107,66 +107,68 @@ __device__ void list_segments(Batch& batch, const Choice& choice, int32_t overhe
   if (before.sequences == batch.count - 1) {
     Totals all = before;
     all.add(chunks, pieces, overhead);
-    batch.line[batch.count] = {all.length, all.segments, 0};
+    batch.list[batch.count] = {all.length, all.segments, 0};
     *schedule.counts = {choice.groups, choice.in_waves ? 0 : 1, all.segments, all.summaries,
                         all.splits};
   }
 }
 
-// The line as the teams see it. A lot is the items of one segment that a team runs side by side.
-struct Line {
+// The list as the workers see it. A work tile is the items of one segment that a worker's blocks
+// run side by side.
+struct WorkList {
   const Entry* entries;
   int32_t count;
-  int32_t lots;  // of each segment
-  int32_t teams;
+  int32_t tiles;  // of each segment
+  int32_t workers;
   int32_t overhead;
   bool may_cut_items;
 
-  [[nodiscard]] __device__ int32_t lots_before(int entry) const {
-    return entries[entry].first_segment * lots;
+  [[nodiscard]] __device__ int32_t tiles_before(int entry) const {
+    return entries[entry].first_segment * tiles;
   }
   [[nodiscard]] __device__ int64_t length_from(int entry) const {
-    return (entries[count].start - entries[entry].start) * lots;
+    return (entries[count].start - entries[entry].start) * tiles;
   }
-  // Whether the stints from this entry on are as long as its lots, so that none is cut twice.
+  // Whether the ranges from this entry on are as long as its tiles, so that none is cut twice.
   [[nodiscard]] __device__ bool can_start_at(int entry) const {
-    const int32_t free_teams = teams - lots_before(entry);
-    return free_teams > 0 &&
-           int64_t{entries[entry].chunks + overhead} * free_teams <= length_from(entry);
+    const int32_t free_workers = workers - tiles_before(entry);
+    return free_workers > 0 &&
+           int64_t{entries[entry].chunks + overhead} * free_workers <= length_from(entry);
   }
 
-  [[nodiscard]] __device__ Mark start_of(int32_t team, int first_lined) const {
-    const int32_t single_lots = lots_before(first_lined);
-    if (team == teams || team <= single_lots || first_lined == count) {
-      return {team == teams ? lots_before(count) : min(team, single_lots), 0};
+  [[nodiscard]] __device__ RangeStart start_of(int32_t worker, int first_shared) const {
+    const int32_t single_tiles = tiles_before(first_shared);
+    if (worker == workers || worker <= single_tiles || first_shared == count) {
+      return {worker == workers ? tiles_before(count) : min(worker, single_tiles), 0};
     }
-    const int64_t place = entries[first_lined].start * lots +
-                          length_from(first_lined) * (team - single_lots) / (teams - single_lots);
-    int entry = first_lined;
+    const int64_t place = entries[first_shared].start * tiles + length_from(first_shared) *
+                                                                    (worker - single_tiles) /
+                                                                    (workers - single_tiles);
+    int entry = first_shared;
 #pragma unroll 1
     for (int step = kMostOrderedSequences / 2; step > 0; step /= 2) {
-      entry += entry + step < count && entries[entry + step].start * lots <= place ? step : 0;
+      entry += entry + step < count && entries[entry + step].start * tiles <= place ? step : 0;
     }
     const int32_t chunks = entries[entry].chunks;
-    const int64_t within = place - entries[entry].start * lots;
-    const auto lot = static_cast<int32_t>(lots_before(entry) + within / (chunks + overhead));
+    const int64_t within = place - entries[entry].start * tiles;
+    const auto tile = static_cast<int32_t>(tiles_before(entry) + within / (chunks + overhead));
     const auto chunk = static_cast<int32_t>(within % (chunks + overhead)) - overhead / 2;
     if (may_cut_items && chunk >= kFewestPartChunks && chunks - chunk >= kFewestPartChunks) {
-      return {lot, chunk};
+      return {tile, chunk};
     }
-    return {2 * chunk < chunks ? lot : lot + 1, 0};
+    return {2 * chunk < chunks ? tile : tile + 1, 0};
   }
 };
 
-__device__ void mark_stints(Batch& batch, const Line& line, const Schedule& schedule) {
+__device__ void cut_ranges(Batch& batch, const WorkList& list, const Schedule& schedule) {
   const auto thread = static_cast<int>(threadIdx.x);
-  if (thread < line.count && line.can_start_at(thread)) {
-    atomicMin(&batch.first_lined, thread);
+  if (thread < list.count && list.can_start_at(thread)) {
+    atomicMin(&batch.first_shared, thread);
   }
   __syncthreads();
 #pragma unroll 1
-  for (int team = thread; team <= line.teams; team += static_cast<int>(blockDim.x)) {
-    schedule.marks[team] = line.start_of(team, batch.first_lined);
+  for (int worker = thread; worker <= list.workers; worker += static_cast<int>(blockDim.x)) {
+    schedule.ranges[worker] = list.start_of(worker, batch.first_shared);
   }
 }
 
@@ -208,7 +210,7 @@ __global__ void __launch_bounds__(kMostOrderedSequences, 1)
     batch.chunks[threadIdx.x] = ceil_div(chunks, pieces);
   }
   if (threadIdx.x == 0) {
-    batch.first_lined = batch.count;
+    batch.first_shared = batch.count;
     *schedule.counts = {choice.groups, 0, 0, 0, 0};  // stands if no sequence needs anything
   }
   __syncthreads();
@@ -221,18 +223,19 @@ __global__ void __launch_bounds__(kMostOrderedSequences, 1)
     return;
   }
 #pragma unroll 1
-  for (unsigned baton = threadIdx.x; baton < kBlockBatons * model.blocks; baton += blockDim.x) {
-    schedule.batons[baton].ready = 0;
+  for (unsigned partial = threadIdx.x; partial < kBlockPartials * model.blocks;
+       partial += blockDim.x) {
+    schedule.partials[partial].ready = 0;
   }
   __syncthreads();
-  mark_stints(batch,
-              {.entries = batch.line,
-               .count = batch.count,
-               .lots = pass.items_per_segment / pass.team_blocks,
-               .teams = model.blocks / pass.team_blocks,
-               .overhead = overhead,
-               .may_cut_items = may_cut_between_chunks(problem)},
-              schedule);
+  cut_ranges(batch,
+             {.entries = batch.list,
+              .count = batch.count,
+              .tiles = pass.items_per_segment / pass.worker_blocks,
+              .workers = model.blocks / pass.worker_blocks,
+              .overhead = overhead,
+              .may_cut_items = may_cut_between_chunks(problem)},
+             schedule);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Walks through one block's chunks. Its items are its team's stint if the scheduler has marked
-// one, and otherwise one from each wave.
+// The tile scheduler: goes through one block's items, a chunk at a time. Under Stream-K they are
+// those of its worker's range, and otherwise one from each wave.
 #pragma once
 
 #include <bit>
@@ -16,13 +16,13 @@ struct alignas(8) Chunk {
     kNoMore = 1,
     kFirst = 2,
     kLast = 4,
-    kFromBoundary = 8,  // start_slot is among the boundary states
-    kTransition = 16,   // computes M: starts from the identity, and v is zero
-    kSilent = 32,       // only advances the state
-    kSaves = 64,        // a checkpoint or the item's end follows it
-    kTokenLoop = 128,   // is outside the range of the chunked form, or empty
-    kTakesOver = 256,   // its item's state comes from the team before
-    kPassesOn = 512,    // and goes to the team after
+    kFromBoundary = 8,     // start_slot is among the boundary states
+    kTransition = 16,      // computes M: starts from the identity, and v is zero
+    kSilent = 32,          // only advances the state
+    kSaves = 64,           // a checkpoint or the item's end follows it
+    kTokenLoop = 128,      // is outside the range of the chunked form, or empty
+    kLoadsPartial = 256,   // its item's state comes from the worker before
+    kStoresPartial = 512,  // and goes to the worker after
   };
 
   uint32_t flags;
@@ -54,7 +54,7 @@ struct alignas(8) Chunk {
 
 // Lives in shared memory; one thread advances it.
 template <int kStateGroups>
-class Walker {
+class TileScheduler {
  public:
   Chunk chunk;
 
@@ -93,20 +93,20 @@ class Walker {
     int32_t last = 0;
   };
 
-  // A team runs its stint backwards, so that it gives a state early and takes one late.
+  // A worker runs its range backwards, so that it stores a partial state early and loads one late.
   __device__ __forceinline__ Part next_part(const Arguments& arguments) {
     const uint32_t round = round_++;
     if (arguments.schedule.counts == nullptr || arguments.pass == Pass::kSummaries ||
-        arguments.schedule.counts->relays == 0) {
+        arguments.schedule.counts->stream_k == 0) {
       return {round * gridDim.x + blockIdx.x};
     }
-    const Divisor& size = arguments.numbering.team_blocks[kStateGroups - 1];
-    const Mark* marks = arguments.schedule.marks + size.quotient(blockIdx.x);
-    const Mark from = marks[0];
-    const Mark to = marks[1];
-    const int32_t lot = to.lot - (to.chunk == 0 ? 1 : 0) - static_cast<int32_t>(round);
-    return {lot < from.lot ? kNoItem : lot * size.value() + size.remainder(blockIdx.x),
-            lot == from.lot ? from.chunk : 0, lot == to.lot ? to.chunk : 0};
+    const Divisor& size = arguments.numbering.worker_blocks[kStateGroups - 1];
+    const RangeStart* ranges = arguments.schedule.ranges + size.quotient(blockIdx.x);
+    const RangeStart from = ranges[0];
+    const RangeStart to = ranges[1];
+    const int32_t tile = to.tile - (to.chunk == 0 ? 1 : 0) - static_cast<int32_t>(round);
+    return {tile < from.tile ? kNoItem : tile * size.value() + size.remainder(blockIdx.x),
+            tile == from.tile ? from.chunk : 0, tile == to.tile ? to.chunk : 0};
   }
 
   __device__ __forceinline__ void start_item(const Arguments& arguments) {
@@ -149,18 +149,19 @@ class Walker {
     stop_ = position_;
   }
 
-  // A split sequence's last segment may end before the mark, which leaves the taker no tokens.
+  // A split sequence's last segment may end before the cut, which leaves the later worker no
+  // tokens.
   __device__ __forceinline__ void narrow_to(const Part& part) {
     if (part.last > 0) {
       end_ = min(end_, position_ + part.last * kChunk);
-      chunk.flags |= Chunk::kPassesOn;
+      chunk.flags |= Chunk::kStoresPartial;
       chunk.end_slot = -1;
     }
     if (part.first > 0) {
       const int32_t passed = min(end_ - position_, part.first * kChunk);
       position_ += passed;
       chunk.row += passed;
-      chunk.flags |= Chunk::kTakesOver;
+      chunk.flags |= Chunk::kLoadsPartial;
       chunk.start_slot = -1;
     }
   }

@@ -39,12 +39,12 @@ __device__ __forceinline__ Summary load_summary(const float* added, const float*
                                                 const Share& share) {
   Summary summary;
 #pragma unroll
-  for (int strip = 0; strip < 2; ++strip) {
+  for (int half = 0; half < 2; ++half) {
     const auto* row = reinterpret_cast<const float4*>(
-        transition + (share.first_key + 8 * strip + share.quad) * kHeadDim);
+        transition + (share.first_key + 8 * half + share.quad) * kHeadDim);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      summary.transition[strip][step] = row[4 * step + share.member];
+      summary.transition[half][step] = row[4 * step + share.member];
     }
   }
 #pragma unroll
@@ -73,10 +73,10 @@ __device__ __forceinline__ void apply(float (&state)[8], const Summary& summary,
     const float4 upper = *reinterpret_cast<const float4*>(&earlier[share.quad][key]);
     const float4 lower = *reinterpret_cast<const float4*>(&earlier[share.quad + 8][key]);
 #pragma unroll
-    for (int strip = 0; strip < 2; ++strip) {
-      const float4 m = summary.transition[strip][step];
-      multiply_split(sums[strip], {upper.x, lower.x, upper.y, lower.y}, m.x, m.y);
-      multiply_split(sums[strip], {upper.z, lower.z, upper.w, lower.w}, m.z, m.w);
+    for (int half = 0; half < 2; ++half) {
+      const float4 m = summary.transition[half][step];
+      multiply_split(sums[half], {upper.x, lower.x, upper.y, lower.y}, m.x, m.y);
+      multiply_split(sums[half], {upper.z, lower.z, upper.w, lower.w}, m.z, m.w);
     }
   }
 #pragma unroll

@@ -74,8 +74,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
         zero_output(problem, chunk.batch, chunk.row, chunk.row + chunk.skipped_rows, chunk.head,
                     warp, kWarps);
       }
-      if (chunk.has(Chunk::kTakesOver)) {
-        take_state(state, arguments, lane.afresh());
+      if (chunk.has(Chunk::kLoadsPartial)) {
+        load_partial_state(state, arguments, lane.afresh());
       } else {
         start_state(state, arguments, chunk, lane.afresh());
       }
@@ -94,8 +94,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     const Chunk finished = last.notes.chunk;
     last.release();
     save_state(state, arguments, finished, lane.afresh());
-    if (finished.has(Chunk::kLast) && finished.has(Chunk::kPassesOn)) {
-      give_state<Shape::kStateGroups>(state, arguments, lane.afresh());
+    if (finished.has(Chunk::kLast) && finished.has(Chunk::kStoresPartial)) {
+      store_partial_state<Shape::kStateGroups>(state, arguments, lane.afresh());
     }
   }
 }

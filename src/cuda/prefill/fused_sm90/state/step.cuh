@@ -205,7 +205,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
     load_known();
   }
 
-  WideFragments operand;
+  Tf32Fragments operand;
   TokenBlocks update;
   TokenBlocks output;
   subtract_from_values<Element>(stored, values, key_scale);

@@ -68,7 +68,7 @@ __device__ __forceinline__ void store_block(Triangle& matrix, int row, int colum
       stored(first), stored(second)};
 }
 
-// Applies norms and scalar gates to the products. Q K^T goes to the record. N, the negated strictly
+// Applies norms and scalar gates to the products. Q K^T goes to the record. -A, from the strictly
 // lower part of K K^T, goes transposed above the diagonal, which leaves the products to other
 // heads.
 template <typename Element>
@@ -135,8 +135,8 @@ __device__ __forceinline__ void invert_diagonal_blocks(RecordScratch& scratch) {
   stored[1] = {column[4], column[5], column[6], column[7]};
 }
 
-// Block rows kUpper and the next of T = (I - N)^-1 Diag(beta), from the diagonal leftwards:
-// T_ij = (sum over k > j of T_ik N_kj) T_jj, in split products that keep fp32's accuracy.
+// Block rows kUpper and the next of T = (I + A)^-1 Diag(beta), from the diagonal leftwards:
+// T_ij = -(sum over k > j of T_ik A_kj) T_jj, in split products that keep fp32's accuracy.
 template <typename Element, int kUpper>
 __device__ __forceinline__ void solve_block_rows(const RecordScratch& scratch, Triangle& solve) {
   constexpr int kLower = kUpper + 1;

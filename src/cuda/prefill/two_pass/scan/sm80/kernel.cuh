@@ -11,7 +11,7 @@ namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 template <typename Element, int kKeys, bool kSharedStrips = false>
 __global__ __launch_bounds__(
-    32 * (kSharedStrips ? kSharingWarps : most_strips(kKeys, kIsFloat<Element>) + kMoverWarps),
+    32 * (kSharedStrips ? kSharingWarps : most_strips(kKeys, kIsFloat<Element>) + kProducerWarps),
     kKeys == 64 && !kIsFloat<Element>
         ? 2
         : 1) void scan_chunks(const __grid_constant__ Problem problem,

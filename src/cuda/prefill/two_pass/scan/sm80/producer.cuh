@@ -7,7 +7,7 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
-static_assert(kMoverWarps * kBandRows == kChunk);
+static_assert(kProducerWarps * kBandRows == kChunk);
 
 // Tokens [begin, end) of a block's sequence, and the record of the first chunk among them.
 struct ChunkRun {
@@ -54,12 +54,12 @@ struct Stage {
 
 enum KeyOperand : uint8_t { kQueries, kErasingKeys, kWritingKeys };
 
-// One of kMoverWarps warps, each of which moves its own band of every chunk's rows.
+// One of kProducerWarps warps, each of which moves its own band of every chunk's rows.
 template <typename Element>
-class Mover {
+class Producer {
  public:
-  __device__ __forceinline__ Mover(const Problem& problem, const Workspace& workspace,
-                                   const Slice& slice, const ChunkRun& run, int index)
+  __device__ __forceinline__ Producer(const Problem& problem, const Workspace& workspace,
+                                      const Slice& slice, const ChunkRun& run, int index)
       : problem_(problem),
         workspace_(workspace),
         band_(index * kBandRows),
@@ -93,7 +93,7 @@ class Mover {
     const std::byte* from =
         records_ + int64_t{chunk * problem_.value_heads} * stage.record_bytes() + own_byte;
 #pragma unroll 4
-    for (int byte = 0; byte < stage.record_bytes(); byte += kMoverWarps * 32 * kCopyBytes) {
+    for (int byte = 0; byte < stage.record_bytes(); byte += kProducerWarps * 32 * kCopyBytes) {
       if (byte + own_byte < stage.record_bytes()) {
         ptx::copy_async_16(to + byte, from + byte);
       }

@@ -34,28 +34,28 @@ __device__ __forceinline__ void sum_key_groups(const ScanShape& shape, const Tok
   }
 }
 
-// As run_whole_strips. The first state warps are also the movers.
+// As run_whole_strips. The first state warps are also the producers.
 template <typename Element>
 __device__ __forceinline__ int run_shared_strips(const Problem& problem, const Workspace& workspace,
                                                  const Slice& slice, const ChunkRun& run) {
   const ScanShape& shape = workspace.scan;
 
-  const Mover<Element> mover(problem, workspace, slice, run, warp_index());
+  const Producer<Element> producer(problem, workspace, slice, run, warp_index());
   const Stage<Element> stage(shape, 0, shape.keys());
   const Tile tile = stage.key_tile(shape.stage.erasing_keys);
   const int first_key = warp_index() / shape.strips * kGroupKeys;
   const int first_column = warp_index() % shape.strips * kStripColumns;
-  const bool moves = warp_index() < kMoverWarps;
+  const bool produces = warp_index() < kProducerWarps;
   const auto bring = [&](KeyOperand operand, auto load) {
-    if (moves) {
+    if (produces) {
       load();
       ptx::commit_copies();
       ptx::wait_copies<0>();
     }
     __syncthreads();
     if constexpr (kIsFloat<Element>) {
-      if (moves && operand <= mover.last_operand()) {
-        mover.template split<DELTARULE_MAX_HEAD_DIM>(stage, operand);
+      if (produces && operand <= producer.last_operand()) {
+        producer.template split<DELTARULE_MAX_HEAD_DIM>(stage, operand);
       }
       __syncthreads();
     }
@@ -73,12 +73,12 @@ __device__ __forceinline__ int run_shared_strips(const Problem& problem, const W
     TokenTiles stored;
     TokenTiles updates = {};
     bring(kQueries, [&] {
-      mover.load_queries(stage, chunk);
-      mover.load_record_and_values(stage, chunk);
+      producer.load_queries(stage, chunk);
+      producer.load_record_and_values(stage, chunk);
     });
     strip.project({tile}, first_key, product);
     sum_key_groups(shape, product[0], outputs);
-    bring(kErasingKeys, [&] { mover.load_erasing_keys(stage, chunk); });
+    bring(kErasingKeys, [&] { producer.load_erasing_keys(stage, chunk); });
     strip.project({tile}, first_key, product);
     load_written_values<Element>(problem, stage, first_column, values);
     sum_key_groups(shape, product[0], stored);
@@ -92,11 +92,11 @@ __device__ __forceinline__ int run_shared_strips(const Problem& problem, const W
     if (first_key == 0) {
       write_outputs<Element>(stage, first_column, updates, outputs);
     }
-    bring(kWritingKeys, [&] { mover.load_writing_keys(stage, chunk); });
+    bring(kWritingKeys, [&] { producer.load_writing_keys(stage, chunk); });
     scale_tokens(updates, stage.record().carry, updates);
     strip.update(stage.decays(), tile, first_key, updates);
-    if (moves) {
-      mover.store_outputs(stage, chunk);
+    if (produces) {
+      producer.store_outputs(stage, chunk);
     }
     __syncthreads();
   }

@@ -1,5 +1,5 @@
 // A run of chunks where each warp holds all the keys of its strip. Such warps need nothing of one
-// another: they meet the movers once a chunk, to take a full stage and hand back the last.
+// another: they meet the producers once a chunk, to take a full stage and hand back the last.
 #pragma once
 
 #include "cuda/prefill/two_pass/scan/chunk_steps.cuh"
@@ -10,20 +10,20 @@
 namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 inline constexpr int kLimitBarrier = 1;
-inline constexpr int kMoverBarrier = 2;
+inline constexpr int kProducerBarrier = 2;
 
 __device__ __forceinline__ void hand_over() { ptx::sync_roles(); }
 
-// By the movers, of a stage that has been handed back. None refills it before all have looked.
+// By the producers, of a stage that has been handed back. None refills it before all have looked.
 __device__ __forceinline__ bool was_given_up(const ChunkRecord& record) {
-  return ptx::sync_threads_any(kMoverBarrier, 32 * kMoverWarps, record.grows != 0);
+  return ptx::sync_threads_any(kProducerBarrier, 32 * kProducerWarps, record.grows != 0);
 }
 
 template <typename Element, int kKeys>
-__device__ __forceinline__ int move_chunks(const Problem& problem, const Workspace& workspace,
-                                           const Slice& slice, const ChunkRun& run) {
+__device__ __forceinline__ int produce_chunks(const Problem& problem, const Workspace& workspace,
+                                              const Slice& slice, const ChunkRun& run) {
   const ScanShape& shape = workspace.scan;
-  const Mover<Element> mover(problem, workspace, slice, run, warp_index() - shape.strips);
+  const Producer<Element> producer(problem, workspace, slice, run, warp_index() - shape.strips);
   const int chunks = run.chunks();
   hand_over();
 
@@ -38,17 +38,17 @@ __device__ __forceinline__ int move_chunks(const Problem& problem, const Workspa
       if (was_given_up(stage.record())) {
         break;
       }
-      mover.store_outputs(stage, done);
+      producer.store_outputs(stage, done);
     }
     if (done + 1 == chunks) {
       done = chunks;
       break;
     }
     if (const int next = done + shape.stages; next < chunks) {
-      mover.load_erasing_keys(stage, next);
-      mover.load_queries(stage, next);
-      mover.load_writing_keys(stage, next);
-      mover.load_record_and_values(stage, next);
+      producer.load_erasing_keys(stage, next);
+      producer.load_queries(stage, next);
+      producer.load_writing_keys(stage, next);
+      producer.load_record_and_values(stage, next);
     }
     ptx::commit_copies();
 
@@ -58,10 +58,10 @@ __device__ __forceinline__ int move_chunks(const Problem& problem, const Workspa
       static_assert(kMaxStages <= 4);
       ptx::wait_for_oldest_stage(shape.stages);
       if constexpr (kIsFloat<Element>) {
-        ptx::sync_threads(kMoverBarrier, 32 * kMoverWarps);
+        ptx::sync_threads(kProducerBarrier, 32 * kProducerWarps);
 #pragma unroll 1
-        for (int operand = kQueries; operand <= mover.last_operand(); ++operand) {
-          mover.template split<kKeys>(Stage<Element>(shape, due % shape.stages, kKeys), operand);
+        for (int operand = kQueries; operand <= producer.last_operand(); ++operand) {
+          producer.template split<kKeys>(Stage<Element>(shape, due % shape.stages, kKeys), operand);
         }
       }
     }
@@ -96,7 +96,7 @@ __device__ __forceinline__ bool take_chunk(const Problem& problem, const ScanSha
       ptx::sync_threads_any(kLimitBarrier, 32 * shape.strips,
                             may_reach(problem.state_limit, strip.tiles, record, updates))) {
     if (thread_index() == 0) {
-      stage.record().grows = 1;  // tells the movers
+      stage.record().grows = 1;  // tells the producers
     }
     return false;
   }
@@ -138,7 +138,7 @@ __device__ __forceinline__ int run_whole_strips(const Problem& problem, const Wo
                                                 const Slice& slice, const ChunkRun& run) {
   return warp_index() < workspace.scan.strips
              ? carry_strip<Element, kKeys>(problem, workspace.scan, run.chunks())
-             : move_chunks<Element, kKeys>(problem, workspace, slice, run);
+             : produce_chunks<Element, kKeys>(problem, workspace, slice, run);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

@@ -9,8 +9,7 @@
 namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 template <typename Element, int kPanels>
-inline constexpr int kMostWarps = most_groups(kPanels* kPlanes<Element>) * kGroupStrips
-                                  + kCopyWarps;
+inline constexpr int kMostWarps = most_groups(kPanels* kPlanes<Element>) * kGroupStrips + kTmaWarps;
 
 template <typename Element, int kPanels>
 __global__ __launch_bounds__(32 * kMostWarps<Element, kPanels>,

@@ -78,12 +78,12 @@ class RingStage {
     stage.offset_ += layout().bytes;
     if (stage.offset_ == shape_->shared_bytes) {
       stage.offset_ = 0;
-      ++stage.lap_;
+      ++stage.phase_;
     }
     return stage;
   }
 
-  [[nodiscard]] __device__ __forceinline__ uint32_t lap() const { return lap_; }
+  [[nodiscard]] __device__ __forceinline__ uint32_t phase() const { return phase_; }
   [[nodiscard]] __device__ __forceinline__ const StageLayout& layout() const {
     return shape_->stage;
   }
@@ -111,7 +111,7 @@ class RingStage {
 
   const ScanShape* shape_;
   int offset_;
-  uint32_t lap_ = 0;
+  uint32_t phase_ = 0;
 };
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass::sm90

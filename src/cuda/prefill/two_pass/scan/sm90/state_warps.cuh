@@ -44,7 +44,7 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
 
   // A full chunk that needs nothing but its products.
   const auto arrives_plain = [prepared](const RingStage& next) {
-    next.head().loaded.wait(next.lap());
+    next.head().loaded.wait(next.phase());
     return prepared & (next.head().note.tokens == kChunk) & (next.record().grows == 0);
   };
   arrives_plain(stage);
@@ -65,9 +65,9 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
               static_cast<bool>(arrives_plain(stage.next()) & (stage.head().note.slot < 0)));
         };
         if constexpr (kIsFloat<Element>) {
-          steps = !multiply_split_chunk(problem, stage, first_column, state, look_ahead);
+          steps = !run_fp32_chunk(problem, stage, first_column, state, look_ahead);
         } else {
-          multiply_narrow_chunk<Element>(problem, stage, first_column, state, look_ahead);
+          run_16bit_chunk<Element>(problem, stage, first_column, state, look_ahead);
         }
         if (!goes_on) {
           break;

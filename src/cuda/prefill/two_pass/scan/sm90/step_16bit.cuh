@@ -97,10 +97,9 @@ __device__ __forceinline__ void start_update(HeldState<kPanels>& state,
 
 // Calls `meanwhile` while the last product runs.
 template <typename Element, int kPanels, typename Meanwhile>
-__device__ __forceinline__ void multiply_narrow_chunk(const Problem& problem,
-                                                      const RingStage& stage, int first_column,
-                                                      HeldState<kPanels>& state,
-                                                      Meanwhile meanwhile) {
+__device__ __forceinline__ void run_16bit_chunk(const Problem& problem, const RingStage& stage,
+                                                int first_column, HeldState<kPanels>& state,
+                                                Meanwhile meanwhile) {
   const StageLayout& layout = stage.layout();
   const ChunkRecord& record = stage.record();
   uint32_t packed_state[kPanels * kPanelKeys / kDepth][4];

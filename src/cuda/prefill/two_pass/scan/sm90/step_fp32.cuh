@@ -56,9 +56,9 @@ __device__ __forceinline__ void project_split(const RingStage& stage, HeldState<
 // Calls `meanwhile` while the last product runs. False, with nothing changed, if the state limit
 // may act.
 template <int kPanels, typename Meanwhile>
-__device__ __forceinline__ bool multiply_split_chunk(const Problem& problem, const RingStage& stage,
-                                                     int first_column, HeldState<kPanels>& state,
-                                                     Meanwhile meanwhile) {
+__device__ __forceinline__ bool run_fp32_chunk(const Problem& problem, const RingStage& stage,
+                                               int first_column, HeldState<kPanels>& state,
+                                               Meanwhile meanwhile) {
   const ChunkRecord& record = stage.record();
   TokenTiles residuals;
   TokenTiles stored;

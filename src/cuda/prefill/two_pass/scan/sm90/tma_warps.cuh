@@ -1,4 +1,4 @@
-// The two warps of a wgmma scan block that drive the copy engine.
+// The two warps of a wgmma scan block that drive TMA.
 #pragma once
 
 #include "cuda/prefill/two_pass/scan/slice.cuh"
@@ -8,7 +8,7 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
-// Where a block's rows of one tensor start, in the copy engine's coordinates.
+// Where a block's rows of one tensor start, in TMA's coordinates.
 struct BoxOrigin {
   int4 first;
   int panel_channels;
@@ -42,7 +42,7 @@ __device__ __forceinline__ void load_chunks(const Problem& problem, const Worksp
 
   RingStage stage(shape);
   const auto post = [&stage](const Note& note) {
-    stage.head().stored.wait(stage.lap() - 1);
+    stage.head().stored.wait(stage.phase() - 1);
     stage.head().note = note;
   };
   const auto load = [&stage](const CUtensorMap& map, const BoxOrigin& origin, int offset,
@@ -101,7 +101,7 @@ __device__ __forceinline__ void store_chunks(const Problem& problem, const ScanS
   const BoxOrigin origin(problem.out, slice, slice.first_column);
 #pragma unroll 1
   for (RingStage stage(shape);; stage = stage.next()) {
-    stage.head().computed.wait(stage.lap());
+    stage.head().computed.wait(stage.phase());
     const Note note = stage.head().note;
     if (note.tokens == 0) {
       return;
