@@ -45,8 +45,8 @@ typedef enum deltarule_status {
  * on either device, its results are zero and the bit is set there. */
 typedef enum deltarule_fault {
   DELTARULE_FAULT_CU_SEQLENS = 1, /* negative, falling, or past the last row */
-  DELTARULE_FAULT_SLOT = 2,       /* past the pool, or written by one sequence and used by another */
-  DELTARULE_FAULT_ACCEPTED = 4,   /* below 1 or past the drafts */
+  DELTARULE_FAULT_SLOT = 2,     /* past the pool, or written by one sequence and used by another */
+  DELTARULE_FAULT_ACCEPTED = 4, /* below 1 or past the drafts */
   DELTARULE_FAULT_CHECKPOINT = 8, /* positions not rising, or past the sequence */
   DELTARULE_FAULT_DRAFTS = 16     /* too many drafts, a bad parent, or another layout's log */
 } deltarule_fault;

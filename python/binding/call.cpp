@@ -88,8 +88,8 @@ void refuse_lazy_negation(const deltarule_tensor& view, nb::handle array, const 
   }
 }
 
-// A view of a storage that has been freed, as FSDP leaves them, points at its offset from null. Real
-// memory seldom lies that low, so few tensors are asked.
+// A view of a storage that has been freed, as FSDP leaves them, points at its offset from null.
+// Real memory seldom lies that low, so few tensors are asked.
 void refuse_freed_storage(const deltarule_tensor& view, nb::handle array, const char* name) {
   constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
   if (reinterpret_cast<uintptr_t>(view.data) < kLargestOffset) {

@@ -12,7 +12,8 @@ namespace deltarule::python {
 
 // A call's structs. `args` points to the others once a keyword needs them.
 struct Arguments {
-  // `inputs` is (q, k, v, g, beta, w). None stands for a default. The context's options go to `call`.
+  // `inputs` is (q, k, v, g, beta, w). None stands for a default. The context's options go to
+  // `call`.
   Arguments(Call& owner, const nb::tuple& inputs, const nb::dict& options);
   Arguments(const Arguments&) = delete;
   Arguments& operator=(const Arguments&) = delete;

@@ -15,6 +15,7 @@ int32_t read_int32(nanobind::handle value, const char* name);
 bool read_flag(nanobind::handle value, const char* name);
 std::string_view read_text(nanobind::handle value, const char* name);
 // The position of `value` among `choices`.
-int32_t read_choice(nanobind::handle value, const char* name, std::span<const std::string_view> choices);
+int32_t read_choice(nanobind::handle value, const char* name,
+                    std::span<const std::string_view> choices);
 
 }  // namespace deltarule::python

@@ -23,7 +23,9 @@ class Layer(Generic[ArrayT]):
     def __init__(self, state: ArrayT, **settings: Unpack[Options]) -> None:
         for name in settings:
             if name not in BOUND:
-                raise TypeError(f"{name}: expected a keyword that a Layer binds: {', '.join(BOUND)}")
+                raise TypeError(
+                    f"{name}: expected a keyword that a Layer binds: {', '.join(BOUND)}"
+                )
         self.state: ArrayT = state
         self._settings: dict[str, Any] = {**settings}
         self._in_place = self._settings | {"initial_state": state, "final_state": state}

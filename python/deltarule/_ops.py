@@ -97,8 +97,7 @@ backward.register_autograd(_refuse_second_derivative)
 @torch.library.custom_op(
     "deltarule::forward_into",
     mutates_args=("written",),
-    schema="(Tensor[] read, Tensor(a!)[] written, str names, *, "
-    f"{_optional(SCALARS)}) -> ()",
+    schema=f"(Tensor[] read, Tensor(a!)[] written, str names, *, {_optional(SCALARS)}) -> ()",
 )
 def forward_into(read: list[Tensor], written: list[Tensor], names: str, **settings: Any) -> None:
     """Any call without a gradient. `names` has a word for each tensor: its keywords, with "="."""

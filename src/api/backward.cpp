@@ -157,13 +157,14 @@ Status choose_kernel(BackwardCall& call) {
       return {DELTARULE_UNSUPPORTED,
               "algorithm: expected a GPU algorithm, got the CPU's reference"};
     }
-    backward::Plan plan;
+    gpu::backward::Plan plan;
     DELTARULE_TRY(select_chip(call.context, call.chip));
-    DELTARULE_TRY(backward::make_plan(call.problem, call.gradients, call.chip, isa, nullptr, plan));
+    DELTARULE_TRY(
+        gpu::backward::make_plan(call.problem, call.gradients, call.chip, isa, nullptr, plan));
     call.workspace_bytes =
         (call.problem.has_indices() ? screen_bytes(call.problem) : 0) + plan.workspace_bytes;
     call.plan.workspace_bytes = padded_workspace(call.workspace_bytes);
-    call.plan.kernel = backward::kernel_name(plan);
+    call.plan.kernel = gpu::backward::kernel_name(plan);
   } else if (by_reference) {
     call.plan.kernel = "reference";
   } else {
@@ -191,9 +192,9 @@ Status run(const BackwardCall& call) {
   if (call.context.device == DELTARULE_CUDA) {
     return run_on_gpu(call.problem, call.context, call.chip, call.workspace_bytes, call.regions,
                       [&](const Problem& watched, const auto& queue) {
-                        return gpu::launch_backward(watched, call.gradients,
-                                                    static_cast<deltarule_isa>(call.context.isa),
-                                                    queue);
+                        return gpu::backward::launch_backward(
+                            watched, call.gradients, static_cast<deltarule_isa>(call.context.isa),
+                            queue);
                       });
   }
   const HostScreen screen(call.problem);

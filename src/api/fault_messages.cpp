@@ -131,8 +131,9 @@ Status describe_fault(const Problem& problem, int64_t sequence, uint32_t faults)
     case kSlotConflict:
       return describe_conflict(problem, sequence, rule);
     default:
-      return invalid(rule.argument, rule.expected,
-                     found_text(problem, sequence, fault) + " in entry " + std::to_string(sequence));
+      return invalid(
+          rule.argument, rule.expected,
+          found_text(problem, sequence, fault) + " in entry " + std::to_string(sequence));
   }
 }
 

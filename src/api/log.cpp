@@ -96,10 +96,9 @@ struct FlushCall {
     if (context.device == DELTARULE_CUDA) {
       Chip chip;
       DELTARULE_TRY(select_chip(context, chip));
-      return run_on_gpu(problem, context, chip, 0, regions,
-                        [](const Problem& watched, const auto& queue) {
-                          return launch_flush(watched, queue);
-                        });
+      return run_on_gpu(
+          problem, context, chip, 0, regions,
+          [](const Problem& watched, const auto& queue) { return launch_flush(watched, queue); });
     }
     cpu::Choice choice;
     DELTARULE_TRY(cpu::choose(problem, DELTARULE_ALGORITHM_AUTO,

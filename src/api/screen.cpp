@@ -60,7 +60,8 @@ void HostScreen::find_conflicts() {
   }
   std::ranges::sort(uses, {}, &Use::place);
   for (auto first = uses.begin(), last = first; first != uses.end(); first = last) {
-    last = std::find_if(first, uses.end(), [&](const Use& use) { return use.place != first->place; });
+    last =
+        std::find_if(first, uses.end(), [&](const Use& use) { return use.place != first->place; });
     const auto is_another = [&](const Use& use) { return use.sequence != first->sequence; };
     if (std::any_of(first, last, is_another) && std::ranges::any_of(first, last, &Use::writes)) {
       std::for_each(first, last,

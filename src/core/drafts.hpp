@@ -60,7 +60,8 @@ DELTARULE_SHARED int32_t find_final_entries(const Problem& problem, const LogHea
   const LogView& log = problem.serving.log;
   const int32_t committed = header.committed;
   const int32_t drafts = header.drafts;
-  const bool misread = (has_other_layout(problem, header) && !log.follows_layout) ||
+  const bool misread =
+      (has_other_layout(problem, header) && !log.follows_layout) ||
       ((header.form & kLoggedChannels) != 0 && log.takes_tokens() && !problem.g.per_channel);
   if (committed < 0 || drafts < 0 || drafts > log.capacity - committed || misread) {
     step.faults = kBadLog;
@@ -160,7 +161,7 @@ DELTARULE_SHARED void close_log_step(const Problem& problem, const LogStep& step
   header.drafts = log.holds_drafts ? step.appended : 0;
   header.committed = step.kept + (log.holds_drafts ? 0 : step.appended);
   header.form = (problem.state_layout == DELTARULE_STATE_KV ? kLoggedKv : kLoggedVk) |
- (problem.g.per_channel ? kLoggedChannels : 0);
+                (problem.g.per_channel ? kLoggedChannels : 0);
   header.prompt = 0;
 }
 

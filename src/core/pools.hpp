@@ -16,7 +16,8 @@ inline constexpr int kStateRoles = 4;
 inline constexpr int64_t kMostComparedSequences = 1024;
 
 struct Pools {
-  // The columns of core/slot_uses.hpp: the read slot, the write slot, token slots, checkpoint slots.
+  // The columns of core/slot_uses.hpp: the read slot, the write slot, token slots, checkpoint
+  // slots.
   int32_t first_final_column = 0;
   int32_t first_token_column = 0;
   int32_t first_checkpoint_column = 0;

@@ -15,7 +15,7 @@ struct alignas(16) LogHeader {
   int32_t committed;
   int32_t drafts;
   uint32_t lineage[DELTARULE_MAX_DRAFTS];  // of each draft: its own bit and its ancestors'
-  uint32_t form;  // LogForm bits; none in an empty log
+  uint32_t form;                           // LogForm bits; none in an empty log
   // The last call's length, if it was given as drafts but taken as final. None may be rejected.
   int32_t prompt;
 };

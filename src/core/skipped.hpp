@@ -55,7 +55,8 @@ DELTARULE_SHARED void for_state(const Problem& problem, const StateView& pool, i
   }
 }
 
-// One head of a skipped sequence: its output and, if it is faulty, the states that the call returns.
+// One head of a skipped sequence: its output and, if it is faulty, the states that the call
+// returns.
 template <typename Fill>
 DELTARULE_SHARED void for_skipped_head(const Problem& problem, const Sequence& sequence,
                                        int64_t index, int32_t head, Share share, const Fill& fill) {
@@ -98,7 +99,8 @@ DELTARULE_SHARED void for_faulty_gradients(const Problem& problem, const Gradien
   for (const ParameterView* view : {&gradients.a_log, &gradients.dt_bias}) {
     const int32_t heads = view->present() && problem.faults == nullptr ? problem.g.heads : 0;
     for (int32_t head = 0; head < heads; ++head) {
-      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): Gradients says that these are written.
+      // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): Gradients says that these are
+      // written.
       fill(Run{const_cast<void*>(view->data), view->dtype, head * view->head_stride,
                view->channel_stride != 0 ? problem.key_dim : 1});
     }

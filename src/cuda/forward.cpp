@@ -16,9 +16,9 @@ Status launch_recurrence(const Problem& problem, const ForwardPlan& plan, const 
     DELTARULE_TRY(launch_flush(problem.serving.log.only_flushes ? problem : prompts, queue));
   }
   if (is_chunked(plan)) {
-    DELTARULE_TRY(recurrence.kernel == CudaKernel::kSm90Chunked
-                      ? launch_sm90(prompts, recurrence.sm90, queue)
-                      : launch_sm80(prompts, recurrence.sm80, queue));
+    DELTARULE_TRY(recurrence.kernel == CudaKernel::kFused
+                      ? prefill::fused_sm90::launch_prefill(prompts, recurrence.fused, queue)
+                      : prefill::two_pass::launch_prefill(prompts, recurrence.two_pass, queue));
     if (recurrence.stepped_length < 0) {
       return {};
     }

@@ -33,11 +33,9 @@ Status plan_drafts(const Problem& recurrence, const Chip& chip, deltarule_algori
   DELTARULE_TRY(check_fits_block(recurrence, chip));
   plan.runs_heads = true;
   if (may_outgrow_log(recurrence) && algorithm == DELTARULE_ALGORITHM_AUTO &&
-      recurrence.sequences > 0 && recurrence.value_heads > 0 &&
-      probably_has_prompts(recurrence)) {
+      recurrence.sequences > 0 && recurrence.value_heads > 0 && probably_has_prompts(recurrence)) {
     const int64_t capacity = recurrence.serving.log.capacity;
-    plan.flushes_log =
-        plan_chunked(longer_than(recurrence, capacity), chip, isa, plan.recurrence);
+    plan.flushes_log = plan_chunked(longer_than(recurrence, capacity), chip, isa, plan.recurrence);
   }
   return {};
 }

@@ -1,4 +1,4 @@
-// The plan of the mma.sync prefill: its workspace, and the shape of the blocks that scan it.
+// The plan of the two-pass prefill: its workspace, and the shape of the blocks that scan it.
 // docs/ampere.md explains the design.
 #pragma once
 
@@ -8,14 +8,14 @@
 #include "core/problem.hpp"
 
 namespace deltarule::detail {
-
 struct Chip;
+}  // namespace deltarule::detail
 
-namespace sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 inline constexpr int kChunk = 32;         // tokens
 inline constexpr int kStripColumns = 16;  // value columns of the state that one warp holds
-inline constexpr int kMoverWarps = 4;
+inline constexpr int kProducerWarps = 4;
 inline constexpr int kSharingWarps = 8;  // the most of a block whose warps share strips
 inline constexpr int kMaxStages = 4;
 inline constexpr int kMaxSharedBytes = 99 * 1024;  // what every chip from sm_80 on can give a block
@@ -28,7 +28,7 @@ inline constexpr int kPrepareWarps = 4;
 // The wgmma scan.
 inline constexpr int kGroupStrips = 4;  // of a warpgroup
 inline constexpr int kMostGroups = 2;
-inline constexpr int kCopyWarps = 2;
+inline constexpr int kTmaWarps = 2;
 inline constexpr int kPanelKeys = 64;
 inline constexpr int kPanelRowBytes = 128;
 inline constexpr int kPanelBytes = kChunk * kPanelRowBytes;
@@ -95,19 +95,17 @@ struct ScanShape {
   [[nodiscard]] DELTARULE_SHARED int32_t columns() const { return strips * kStripColumns; }
   [[nodiscard]] DELTARULE_SHARED int32_t state_warps() const { return strips * key_groups; }
   [[nodiscard]] int32_t warps() const {
-    const int32_t movers = key_groups > 1 ? 0 : kMoverWarps;
-    return state_warps() + (wgmma ? kCopyWarps : movers);
+    const int32_t producers = key_groups > 1 ? 0 : kProducerWarps;
+    return state_warps() + (wgmma ? kTmaWarps : producers);
   }
   [[nodiscard]] DELTARULE_SHARED int32_t record_bytes() const {
     return static_cast<int32_t>(sizeof(ChunkRecord) + keys() * sizeof(float));
   }
 };
 
-}  // namespace sm80
-
-struct Sm80Plan {
+struct Plan {
   size_t workspace_bytes = 0;
-  sm80::ScanShape scan;
+  ScanShape scan;
 
   // Chunks depend on index data, so a kernel lists them first.
   bool indexed = false;
@@ -123,8 +121,8 @@ struct Sm80Plan {
   int32_t operand_keys = 0;
 };
 
-bool sm80_accepts(const Problem& problem, const Chip& chip);
+bool accepts(const Problem& problem, const Chip& chip);
 // `hopper` allows the wgmma scan.
-Sm80Plan plan_sm80(const Problem& problem, const Chip& chip, bool hopper);
+Plan make_plan(const Problem& problem, const Chip& chip, bool hopper);
 
-}  // namespace deltarule::detail
+}  // namespace deltarule::detail::gpu::prefill::two_pass

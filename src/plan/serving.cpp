@@ -56,7 +56,8 @@ HeadPlan plan_heads(const Problem& problem, const Chip& chip) {
     plan.stores_history = siblings <= (chip.capability == 90 ? kLargestCluster : 1);
     plan.cluster_heads = plan.stores_history ? siblings : 1;
   }
-  plan.task_at = kLogHeaderFloats + (serving.log.takes_tokens() ? serving.log.capacity : 0) * plan.record.query;
+  plan.task_at = kLogHeaderFloats +
+                 (serving.log.takes_tokens() ? serving.log.capacity : 0) * plan.record.query;
   plan.tokens_at = plan.task_at + 4 * ceil_div<int32_t>(sizeof(HeadTask), 16);
   plan.outputs_at = plan.tokens_at + tokens * plan.record.size;
   plan.lineages_at = plan.outputs_at + (serving.norm.present() ? tokens * columns : 0);

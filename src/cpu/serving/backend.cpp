@@ -100,7 +100,8 @@ void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_conte
   share_draft_heads(problem, isa, context, [&](const auto& run, int64_t index, int32_t head) {
     const Sequence sequence = resolve_sequence(problem, index);
     if (!sequence.skipped && (!log.takes_tokens() || sequence.length <= log.capacity)) {
-      const LogHeader* header = log.takes_tokens() ? log.header(sequence.write_slot, head) : nullptr;
+      const LogHeader* header =
+          log.takes_tokens() ? log.header(sequence.write_slot, head) : nullptr;
       run(problem, {index, sequence, head,
                     plan_log_step(problem, sequence, header, accepted_of(problem, index))});
     }

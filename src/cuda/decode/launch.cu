@@ -45,7 +45,8 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
   const int column = strip.first_column + Tile::column_in_block();
   const TokenRows first_rows =
       rows_of_lane(problem, place_of(sequence, warp, strip.head), strip.first_column);
-  const TilePlace start = starting_place(problem, sequence, sequence_of_block(), strip.head.value, column);
+  const TilePlace start =
+      starting_place(problem, sequence, sequence_of_block(), strip.head.value, column);
   const TileAddress<Tile> source(problem, start, sequence.read_slot >= 0);
   OutputCursor<Tile> output(problem, place_of(sequence, 0, strip.head), column);
   wait_unless_beside_prefill(longest);

@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(kThreads)
   const ChannelWork<1> work(problem);
   ptx::wait_for_prior_grid();
   const Sequence sequence = screen_in_block(problem, work.item);
-  const bool has_bad_log = problem.screened == nullptr && log_faults(problem, sequence, work.item) != 0;
+  const bool has_bad_log =
+      problem.screened == nullptr && log_faults(problem, sequence, work.item) != 0;
   if (sequence.skipped || has_bad_log || work.channel >= convolution.channels) {
     return;
   }

@@ -19,7 +19,8 @@ inline dim3 sequence_grid(const Problem& problem, int64_t blocks_per_sequence,
   const int64_t waiting_rows = longest < INT64_MAX ? 1 : 0;
   const int64_t rows =
       problem.sequences +
-      (fills ? std::min(1 + problem.tokens / kTokensPerFillingRow, kMostFillingRows) : waiting_rows);
+      (fills ? std::min(1 + problem.tokens / kTokensPerFillingRow, kMostFillingRows)
+             : waiting_rows);
   const int64_t layers = ceil_div(rows, kAxisLimit);
   return {static_cast<unsigned>(blocks_per_sequence), static_cast<unsigned>(ceil_div(rows, layers)),
           static_cast<unsigned>(layers)};

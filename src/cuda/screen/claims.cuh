@@ -18,7 +18,8 @@ __device__ __forceinline__ void walk_claims(const Problem& problem, OnGap on_gap
   bool after_fault = false;
 #pragma unroll 1
   for (int first = 0; first < problem.sequences; first += 32) {
-    const Claim claim = first + lane < problem.sequences ? claim_of(problem, first + lane) : Claim{};
+    const Claim claim =
+        first + lane < problem.sequences ? claim_of(problem, first + lane) : Claim{};
     int through = max(reach, claim.end);
 #pragma unroll
     for (unsigned distance = 1; distance < 32; distance *= 2) {

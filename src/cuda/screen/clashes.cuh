@@ -67,8 +67,8 @@ __device__ __forceinline__ bool may_clash(const Problem& problem, int index, boo
                                           Sharers sharers) {
   const bool one_slot_each = problem.pools.columns == 1 && problem.pools.first_token_column == 1;
   const bool by_slot = compares_slots(problem) && one_slot_each;
-  bool suspect = compares_slots(problem) && !one_slot_each &&
-                 may_share_a_slot(problem, index, sharers);
+  bool suspect =
+      compares_slots(problem) && !one_slot_each && may_share_a_slot(problem, index, sharers);
   if (compares_rows || by_slot) {
     const IndexView& slots = slots_of(problem, kFinal);
     const int own_row = compares_rows ? *low_word(problem.cu_seqlens, index) : 0;

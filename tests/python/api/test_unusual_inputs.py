@@ -28,7 +28,9 @@ def test_subclasses_that_stand_for_a_tensor(wrap, name, device):
     call = small_call(device)
     expected = deltarule.gated_delta_rule(**call)
     wrapped = wrap(torch.cat([call[name]] * 2))[2:]
-    for actual, plain in zip(deltarule.gated_delta_rule(**call | {name: wrapped}), expected, strict=True):
+    for actual, plain in zip(
+        deltarule.gated_delta_rule(**call | {name: wrapped}), expected, strict=True
+    ):
         assert same_bits(actual, plain)
 
 
@@ -137,7 +139,9 @@ def test_meta_tensors_give_shapes():
 
 
 def test_torch_func_gives_what_autograd_does(device):
-    call = to_device(fuse(make_call(dtype=F32, batch=3, tokens=5, dims=(8, 8), state=False)), device)
+    call = to_device(
+        fuse(make_call(dtype=F32, batch=3, tokens=5, dims=(8, 8), state=False)), device
+    )
 
     def loss(a_log, *tokens):
         inputs = dict(zip(("q", "k", "v", "g", "beta"), tokens, strict=True))

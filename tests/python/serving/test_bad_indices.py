@@ -84,16 +84,24 @@ every_length = pytest.mark.parametrize("length", [1, 3, 70])
 def assert_only_those_are_skipped(results, call, length, faulty, filler):
     sound = [-1 if index in faulty else slot for index, slot in enumerate([1, 2, 3])]
     good = pooled(length, read_slots=sound)
-    expected = reference(good | {"initial_state": call["initial_state"], "final_state": call["final_state"]})
+    expected = reference(
+        good | {"initial_state": call["initial_state"], "final_state": call["final_state"]}
+    )
     for index in range(3):
         rows = (0, slice(index * length, (index + 1) * length))
         if index in faulty:
-            assert same_bits(results["out"][rows].nan_to_num(7), torch.full_like(results["out"][rows], filler).nan_to_num(7))
+            assert same_bits(
+                results["out"][rows].nan_to_num(7),
+                torch.full_like(results["out"][rows], filler).nan_to_num(7),
+            )
         else:
             assert relative_error(results["out"][rows], expected["out"][rows]) < BOUND[BF16]
     for slot in range(SLOTS):
         if slot in sound:
-            assert relative_error(results["final_state"][slot], expected["final_state"][slot]) < BOUND[BF16]
+            assert (
+                relative_error(results["final_state"][slot], expected["final_state"][slot])
+                < BOUND[BF16]
+            )
         else:
             assert same_bits(results["final_state"][slot], call["final_state"][slot])
 
@@ -183,7 +191,10 @@ def test_padding_entries_are_never_faults(junk, length, backend):
         checkpoint_positions=positions,
         checkpoint_slots=saved,
     )
-    for options in ({}, {"checkpoints": None, "checkpoint_positions": None, "checkpoint_slots": None}):
+    for options in (
+        {},
+        {"checkpoints": None, "checkpoint_positions": None, "checkpoint_slots": None},
+    ):
         results = run(backend, call | options | {"padding_slot": 0})
         assert_only_those_are_skipped(results, call, length, [1], 0.0)
 
@@ -216,7 +227,9 @@ def test_sharing_a_slot_without_writing_it_is_no_conflict(length, backend):
 def test_conflicts_between_the_slots_of_drafts(slots, conflicts, backend):
     call = make_call(batch=2, tokens=2, state=False, faults=no_faults())
     call |= {"token_states": torch.randn(5, 2, 128, 128), "output_final_state": False}
-    results = run(backend, call | {"token_slots": torch.tensor(slots), "accepted": torch.tensor([1, 1])})
+    results = run(
+        backend, call | {"token_slots": torch.tensor(slots), "accepted": torch.tensor([1, 1])}
+    )
     assert results["faults"].item() == (Fault.SLOT if conflicts else 0)
     assert same_bits(results["token_states"], call["token_states"]) == conflicts
 
@@ -273,7 +286,9 @@ def expected_skips(bounds, reads, writes, tokens):
 @given(data=st.data())
 def test_any_indices_give_what_the_rule_says(data, backend):
     count, unit = data.draw(st.integers(1, 5)), data.draw(st.sampled_from([1, 9]))
-    steps = data.draw(st.lists(st.sampled_from([1, 1, 1, 0, 2, -2]), min_size=count, max_size=count))
+    steps = data.draw(
+        st.lists(st.sampled_from([1, 1, 1, 0, 2, -2]), min_size=count, max_size=count)
+    )
     bounds = [unit * x for x in itertools.accumulate([0, *steps])]
     slots = st.lists(st.integers(-1, SLOTS), min_size=count, max_size=count)
     reads = data.draw(slots)

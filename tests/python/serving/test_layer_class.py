@@ -12,7 +12,9 @@ TOKENS = ("q", "k", "v", "g", "beta")
 @pytest.mark.parametrize("logged", [False, True])
 def test_prefill_decode_and_verify_continue_each_other(logged, device):
     settings = {"l2_norm": True, "state_layout": "vk", "gate_activation": "softplus"}
-    call = make_call(dtype=F32, tokens=30, dims=(32, 48), state=False, a_log=-torch.ones(2), **settings)
+    call = make_call(
+        dtype=F32, tokens=30, dims=(32, 48), state=False, a_log=-torch.ones(2), **settings
+    )
     expected, placed = reference(call), to_device(call, device)
     pool = torch.full((8, 2, 48, 32), float("nan"), device=device)
     log = deltarule.new_log(pool, 8, state_layout="vk") if logged else None

@@ -31,7 +31,9 @@ GIVEN = pytest.mark.parametrize("given", ["implied", "verify", "decode", "flush"
 class Engine:
     """A logged pool, beside the states that it stands for."""
 
-    def __init__(self, device, layout="kv", variant="gdn", dims=(128, 128), dtype=F32, declared=True):
+    def __init__(
+        self, device, layout="kv", variant="gdn", dims=(128, 128), dtype=F32, declared=True
+    ):
         self.device, self.seed = device, 0
         self.shape = {"variant": variant, "dtype": dtype, "dims": dims, "state_layout": layout}
         self.truth = make_call(batch=6, tokens=1, **self.shape)["initial_state"].double()
@@ -47,7 +49,9 @@ class Engine:
 
     def run(self, call, given, **indices):
         """Checks the output of a call in place on the pool. Its tokens count as final."""
-        indices = {name: torch.tensor(x) if isinstance(x, list) else x for name, x in indices.items()}
+        indices = {
+            name: torch.tensor(x) if isinstance(x, list) else x for name, x in indices.items()
+        }
         names = ["initial_state", "final_state"] + ["checkpoints"] * ("checkpoint_slots" in indices)
         plain = {name: x for name, x in indices.items() if name != "accepted"}
         expected = reference(call | plain | dict.fromkeys(names, self.truth))
@@ -158,7 +162,9 @@ def test_pools_that_take_turns_in_one_buffer_keep_their_logs_apart():
     logged, other = buffer.unbind(1)
     log = deltarule.new_log(logged, 4)
     call = make_call(dtype=F32, batch=3, tokens=1, dims=(8, 8), state=False)
-    deltarule.gated_delta_rule(**call, initial_state=logged, final_state=logged, log=log, log_mode="decode")
+    deltarule.gated_delta_rule(
+        **call, initial_state=logged, final_state=logged, log=log, log_mode="decode"
+    )
     before = log.clone()
     deltarule.gated_delta_rule(**call, initial_state=other, final_state=other)
     assert same_bits(log, before)
@@ -180,8 +186,13 @@ def test_a_log_is_not_read_in_another_layout_or_variant(device):
     engine.defer([2])
     before, faults = engine.pool.clone(), torch.zeros(1, dtype=torch.int32, device=device)
     logged = {"initial_state": engine.pool, "final_state": engine.pool, "log": engine.log}
-    for call in (make_call("kda", F32, tokens=1), make_call("gdn", F32, tokens=1, state_layout="vk")):
-        deltarule.gated_delta_rule(**to_device(call, device) | logged, read_slots=[2], faults=faults.zero_())
+    for call in (
+        make_call("kda", F32, tokens=1),
+        make_call("gdn", F32, tokens=1, state_layout="vk"),
+    ):
+        deltarule.gated_delta_rule(
+            **to_device(call, device) | logged, read_slots=[2], faults=faults.zero_()
+        )
         assert faults.item() == Fault.DRAFTS
     assert same_bits(engine.pool, before)
     engine.assert_flushes_to_the_truth()
@@ -192,7 +203,9 @@ def test_a_declared_layout_is_binding():
     with pytest.raises(ValueError, match=r"^state_layout: expected 'vk'"):
         deltarule.flush_log(engine.pool, engine.log, state_layout="kv")
     with pytest.raises(ValueError, match=r"^state_layout: expected 'vk'"):
-        deltarule.gated_delta_rule(**make_call(batch=6, state_layout="kv") | {"initial_state": engine.pool})
+        deltarule.gated_delta_rule(
+            **make_call(batch=6, state_layout="kv") | {"initial_state": engine.pool}
+        )
 
 
 def test_drafts_without_a_count_are_an_error():

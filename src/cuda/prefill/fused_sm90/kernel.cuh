@@ -9,7 +9,7 @@
 #include "cuda/prefill/fused_sm90/state/role.cuh"
 #include "cuda/ptx/cluster_barrier.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 template <typename Shape>
 __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<Shape>& pipeline) {
@@ -20,7 +20,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     notes.exchanged.init(Shape::kChannelDecay ? 1 : kGroupThreads);
     notes.prepared.init(32 * Shape::kPreparers);
     notes.consumed.init(Shape::kConsumers);
-    notes.walker.reset();
+    notes.scheduler.reset();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(maps.k);
     ptx::prefetch_map(maps.q);
@@ -58,13 +58,13 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
     prepare_channels(arguments, pipeline, lane);
   } else if constexpr (!Shape::kTakesTurns) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
-    prepare_and_feed(arguments, pipeline, lane);
+    prepare_and_produce(arguments, pipeline, lane);
   } else if (lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
     prepare_in_turn(arguments.problem, pipeline, lane);
   } else {
-    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kFeedRegisters>();
-    feed_in_turn(arguments, pipeline, lane);
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kProducerRegisters>();
+    produce_in_turn(arguments, pipeline, lane);
   }
 }
 
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 }
 
 template <typename Element, Variant kVariant, int kKeyPanels>
-Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& queue) {
+Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
   constexpr int kMostGroups = kHasWholeHeads<kVariant, kKeyPanels> ? 2 : 1;
   constexpr size_t kSharedBytes =
       std::max(sizeof(Pipeline<Shape<Element, kVariant, 1, kKeyPanels>>),
@@ -108,4 +108,4 @@ Status launch_pass(const Arguments& arguments, int blocks, const gpu::Queue& que
                      queue, arguments);
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -5,7 +5,7 @@
 #include "cuda/prefill/fused_sm90/state/stream_k.cuh"
 #include "cuda/prefill/fused_sm90/state/token_loop.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 enum class Stop : uint8_t {
   kSaves,      // the chunk is done, and its state is wanted
@@ -65,8 +65,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       return;
     }
     if (chunk.has(Chunk::kFirst)) {
-      if (chunk.has(Chunk::kTakesOver)) {
-        take_state(state, arguments, lane.afresh());
+      if (chunk.has(Chunk::kLoadsPartial)) {
+        load_partial_state(state, arguments, lane.afresh());
       } else {
         start_state(state, arguments, chunk, lane.afresh());
       }
@@ -85,10 +85,10 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     const Chunk finished = last.notes.chunk;
     last.release();
     save_state(state, arguments, finished, lane.afresh());
-    if (finished.has(Chunk::kLast) && finished.has(Chunk::kPassesOn)) {
-      give_state<Shape::kStateGroups>(state, arguments, lane.afresh());
+    if (finished.has(Chunk::kLast) && finished.has(Chunk::kStoresPartial)) {
+      store_partial_state<Shape::kStateGroups>(state, arguments, lane.afresh());
     }
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

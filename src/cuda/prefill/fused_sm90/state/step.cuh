@@ -8,7 +8,7 @@
 #include "cuda/prefill/fused_sm90/state/io.cuh"
 #include "cuda/ptx/math.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 using TokenFragments = uint32_t[kBlocks][4];
 
@@ -205,7 +205,7 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
     load_known();
   }
 
-  WideFragments operand;
+  Tf32Fragments operand;
   TokenBlocks update;
   TokenBlocks output;
   subtract_from_values<Element>(stored, values, key_scale);
@@ -277,4 +277,4 @@ __device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, floa
   return true;
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -7,7 +7,7 @@
 #include "cuda/ptx/opaque.cuh"
 #include "cuda/runtime/launch.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass {
 
 struct Slice {
   int64_t batch;
@@ -47,7 +47,7 @@ struct ScanTask {
   }
 };
 
-inline gpu::Grid scan_grid(const Problem& problem, const ScanShape& shape) {
+inline Grid scan_grid(const Problem& problem, const ScanShape& shape) {
   return {.blocks = static_cast<unsigned>(problem.sequences * problem.value_heads * shape.slices),
           .threads = static_cast<unsigned>(32 * shape.warps()),
           .shared_bytes = static_cast<size_t>(shape.shared_bytes),
@@ -61,4 +61,4 @@ __device__ __forceinline__ ScanTask task_of_block(const Problem& problem, const 
           block % shape.slices};
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -2,16 +2,16 @@
 #pragma once
 
 #include "cuda/prefill/two_pass/scan/sm80/shared_strips.cuh"
+#include "cuda/prefill/two_pass/scan/sm80/token_loop.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/whole_strips.cuh"
-#include "cuda/prefill/two_pass/scan/token_loop.cuh"
 #include "cuda/prefill/two_pass/segments.cuh"
 #include "cuda/runtime/launch.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 template <typename Element, int kKeys, bool kSharedStrips = false>
 __global__ __launch_bounds__(
-    32 * (kSharedStrips ? kSharingWarps : most_strips(kKeys, kIsFloat<Element>) + kMoverWarps),
+    32 * (kSharedStrips ? kSharingWarps : most_strips(kKeys, kIsFloat<Element>) + kProducerWarps),
     kKeys == 64 && !kIsFloat<Element>
         ? 2
         : 1) void scan_chunks(const __grid_constant__ Problem problem,
@@ -29,18 +29,18 @@ __global__ __launch_bounds__(
   RestingState(problem, shape).load(problem, own_slice(), sequence.read_slot);
   for (Segment segment; advance(problem, task.index, task.length(), segment);) {
     for (int position = segment.begin; position < segment.end; position += kChunk, ++chunk) {
-        const int64_t record = int64_t{chunk} * problem.value_heads + task.head;
-        const ChunkRun run = {position, segment.end,
-                              workspace.records + record * shape.record_bytes()};
-        int done = 0;
-        if constexpr (kSharedStrips) {
-          done = run_shared_strips<Element>(problem, workspace, own_slice(), run);
-        } else {
-          done = run_whole_strips<Element, kKeys>(problem, workspace, own_slice(), run);
-        }
-        __syncthreads();
-        chunk += done;
-        position += done * kChunk;
+      const int64_t record = int64_t{chunk} * problem.value_heads + task.head;
+      const ChunkRun run = {position, segment.end,
+                            workspace.records + record * shape.record_bytes()};
+      int done = 0;
+      if constexpr (kSharedStrips) {
+        done = run_shared_strips<Element>(problem, workspace, own_slice(), run);
+      } else {
+        done = run_whole_strips<Element, kKeys>(problem, workspace, own_slice(), run);
+      }
+      __syncthreads();
+      chunk += done;
+      position += done * kChunk;
       if (position >= segment.end) {
         break;
       }
@@ -73,10 +73,10 @@ auto* scan_kernel(const ScanShape& shape) {
 }
 
 template <typename Element>
-Status launch_scan(const Problem& problem, const Workspace& workspace, const gpu::Queue& queue) {
+Status launch_scan(const Problem& problem, const Workspace& workspace, const Queue& queue) {
   const ScanShape& shape = workspace.scan;
   return gpu::launch(scan_kernel<Element>(shape), scan_grid(problem, shape), queue, problem,
                      workspace);
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm80
