@@ -21,7 +21,7 @@ Status refuse_with(const char* name, bool given, const char* other) {
 
 Status check_room(const char* name, const char* what, int64_t room, const Problem& problem) {
   if (!problem.cu_seqlens.present() && room < problem.tokens) {
-    return invalid(name, what + (" of at least T=" + std::to_string(problem.tokens)), room);
+    return invalid(name, std::string(what) + " of at least T=" + std::to_string(problem.tokens), room);
   }
   return {};
 }

@@ -8,6 +8,7 @@ set(layers
     "cuda/ptx|cuda/runtime"
     cuda/tile
     cuda/ops
+    cuda/screen
     cuda
     "cuda/decode|cuda/prefill/fused_sm90|cuda/prefill/two_pass|cuda/backward"
     api)
