@@ -6,6 +6,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <fstream>
+#include <memory>
 #include <mutex>
 #include <sstream>
 #include <string>
@@ -14,11 +15,21 @@
 namespace deltarule::detail::cpu {
 namespace {
 
-// It stays, so that its team does too.
+// It stays until the process exits, so that its team does too.
 class Deputy {
  public:
-  Deputy() {
-    std::thread([this] { serve(); }).detach();
+  Deputy() = default;
+  Deputy(const Deputy&) = delete;
+  Deputy& operator=(const Deputy&) = delete;
+
+  // New threads take over the handles of those that the fork lost, and PyTorch joins those at exit.
+  ~Deputy() {
+    {
+      const std::scoped_lock lock(mutex_);
+      stops_ = true;
+    }
+    changed_.notify_all();
+    thread_.join();
   }
 
   void run(const std::function<void()>& work) {
@@ -29,10 +40,13 @@ class Deputy {
   }
 
  private:
-  [[noreturn]] void serve() {
+  void serve() {
     std::unique_lock lock(mutex_);
     for (;;) {
-      changed_.wait(lock, [&] { return work_ != nullptr; });
+      changed_.wait(lock, [&] { return work_ != nullptr || stops_; });
+      if (stops_) {
+        return;
+      }
       (*work_)();
       work_ = nullptr;
       changed_.notify_one();
@@ -42,6 +56,8 @@ class Deputy {
   std::mutex mutex_;
   std::condition_variable changed_;
   const std::function<void()>* work_ = nullptr;
+  bool stops_ = false;
+  std::thread thread_{[this] { serve(); }};
 };
 
 // The ninth field of /proc/self/stat holds the kernel's flags; see proc_pid_stat(5).
@@ -61,14 +77,15 @@ bool forked_without_exec() {
 
 struct Process {
   bool forked = forked_without_exec();
-  Deputy* deputy = nullptr;  // never freed: its thread outlives main()
+  std::unique_ptr<Deputy> deputy;
 };
 
 Process& process() {
   static Process state;
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] {
     state.forked = true;
-    state.deputy = nullptr;
+    // NOLINTNEXTLINE(bugprone-unused-return-value): its thread is gone, and cannot be joined
+    state.deputy.release();
   });
   return state;
 }
@@ -78,9 +95,9 @@ Process& process() {
 bool may_have_lost_its_team() { return process().forked && gettid() == getpid(); }
 
 void run_on_new_thread(const std::function<void()>& work) {
-  Deputy*& deputy = process().deputy;
+  std::unique_ptr<Deputy>& deputy = process().deputy;
   if (deputy == nullptr) {
-    deputy = new Deputy;
+    deputy = std::make_unique<Deputy>();
   }
   deputy->run(work);
 }

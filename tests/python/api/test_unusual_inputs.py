@@ -66,7 +66,7 @@ os._exit(0)
 
 @pytest.mark.parametrize("before", ["import deltarule", ""], ids=["imported", "not-yet-imported"])
 def test_the_first_call_after_a_fork_completes(before):
-    subprocess.run([sys.executable, "-c", FORKING.format(before=before)], check=True, timeout=300)
+    subprocess.run([sys.executable, "-c", FORKING.format(before=before)], check=True, timeout=120)
 
 
 def test_any_number_of_threads():
