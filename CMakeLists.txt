@@ -15,7 +15,6 @@ endif()
 
 set(DELTARULE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO (if nvcc is found)")
 set(DELTARULE_SANITIZE "" CACHE STRING "Sanitizers for the host code, such as address,undefined")
-option(DELTARULE_HOPPER_ONLY "Compile every GPU kernel for sm_90a alone" OFF)
 option(DELTARULE_OPENMP "Thread CPU calls with OpenMP, if it is found" ON)
 option(DELTARULE_BUILD_PYTHON "Build the Python extension" ${SKBUILD})
 option(DELTARULE_BUILD_TESTS "Build the C and C++ tests (needs GoogleTest)" OFF)

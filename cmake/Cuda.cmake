@@ -25,15 +25,18 @@ if(DELTARULE_CUDA)
   endif()
 endif()
 message(STATUS "deltarule: GPU kernels ${DELTARULE_WITH_CUDA}")
+set(DELTARULE_WITH_SM90 OFF)
+if(DELTARULE_WITH_CUDA)
+  set(CMAKE_CUDA_COMPILER "${nvcc}")
+  include(${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake)
+endif()
 target_compile_definitions(deltarule_settings INTERFACE
                            DELTARULE_WITH_CUDA=$<BOOL:${DELTARULE_WITH_CUDA}>
-                           DELTARULE_HOPPER_ONLY=$<BOOL:${DELTARULE_HOPPER_ONLY}>)
+                           DELTARULE_WITH_SM90=$<BOOL:${DELTARULE_WITH_SM90}>)
 if(NOT DELTARULE_WITH_CUDA)
   return()
 endif()
 
-set(CMAKE_CUDA_COMPILER "${nvcc}")
-enable_language(CUDA)
 # The static runtime opens the driver on first use, so the library loads where there is none.
 find_library(DELTARULE_CUDART cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
@@ -57,18 +60,19 @@ endfunction()
 function(deltarule_add_cuda_objects libraries)
   include(${CMAKE_CURRENT_FUNCTION_LIST_DIR}/CudaSources.cmake)
 
-  set(sm90_code -gencode=arch=compute_90a,code=sm_90a)
-  set(portable_code ${sm90_code})
-  if(NOT DELTARULE_HOPPER_ONLY)
-    list(APPEND portable_code -gencode=arch=compute_80,code=sm_80
-                              -gencode=arch=compute_80,code=compute_80)
+  add_library(deltarule_cuda OBJECT ${portable_sources})
+  deltarule_compile_cuda(deltarule_cuda ${DELTARULE_GENCODE})
+  list(JOIN DELTARULE_NATIVE_CODE "," native)
+  list(JOIN DELTARULE_PTX_CODE "," ptx)
+  set_source_files_properties(src/cuda/runtime/device.cpp PROPERTIES COMPILE_DEFINITIONS
+                              "DELTARULE_NATIVE_CODE=${native};DELTARULE_PTX_CODE=${ptx}")
+  if(NOT DELTARULE_WITH_SM90)
+    set(${libraries} ${${libraries}} deltarule_cuda PARENT_SCOPE)
+    return()
   endif()
 
-  add_library(deltarule_cuda OBJECT ${portable_sources})
-  deltarule_compile_cuda(deltarule_cuda ${portable_code})
-
   add_library(deltarule_sm90 OBJECT ${sm90_sources})
-  deltarule_compile_cuda(deltarule_sm90 ${sm90_code})
+  deltarule_compile_cuda(deltarule_sm90 -gencode=arch=compute_90a,code=sm_90a)
   # This one needs a few more than a thread's 255 registers. It spills once a chunk, in no loop.
   list(REMOVE_ITEM sm90_sources src/cuda/backward/sm90/channel_gradients.cu)
   set_source_files_properties(${sm90_sources} PROPERTIES COMPILE_OPTIONS -Xptxas=--warn-on-spills)

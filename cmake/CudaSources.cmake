@@ -12,11 +12,13 @@ set(portable_sources
     backward/sm80/scalar_gradients.cu
     backward/sm80/scan.cu
     decode/direct.cu
+    decode/direct_layer.cu
     decode/flush_log.cu
     decode/heads.cu
-    decode/launch.cu
-    decode/layer.cu
+    decode/strips.cu
     forward.cpp
+    layer/convolution.cu
+    layer/gated_norm.cu
     prefill/two_pass/launch.cu
     prefill/two_pass/list_chunks.cu
     prefill/two_pass/prepare/bf16.cu

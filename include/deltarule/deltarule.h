@@ -131,8 +131,8 @@ typedef struct deltarule_args {
    * outside every sequence are zero. Absent: N == B sequences of T tokens. */
   deltarule_tensor cu_seqlens;
 
-  /* [N or slots, HV, K, V] (see `state_layout`), f32 or bf16. They may be the same view. Absent:
-   * start from zero; do not store. */
+  /* [N or slots, HV, K, V] (see `state_layout`), f32, bf16 or f16. They may be the same view.
+   * Absent: start from zero; do not store. */
   deltarule_tensor initial_state;
   deltarule_tensor final_state;
   /* [N], i32 or i64. Absent: `read_slots` is n, `write_slots` is `read_slots`. A padding value in
@@ -173,6 +173,10 @@ typedef struct deltarule_args {
 
   const struct deltarule_drafts* drafts; /* optional: speculative verify and the token log */
   const struct deltarule_layer* layer;   /* optional: the convolution and the gated norm */
+
+  /* Absent (to nearest) or [1], i32 or i64: 16-bit states are rounded stochastically, so that small
+   * changes count on average. Its low 32 bits are the seed: give each step another. */
+  deltarule_tensor rounding_seed;
 } deltarule_args;
 
 typedef enum deltarule_device { DELTARULE_CPU = 0, DELTARULE_CUDA = 1 } deltarule_device;
@@ -192,6 +196,22 @@ typedef void (*deltarule_parallel_for)(void* pool, int32_t count,
                                        void (*task)(void* task_data, int32_t index),
                                        void* task_data);
 
+/* How Hopper's fused prefill can divide its work. */
+typedef enum deltarule_split {
+  DELTARULE_SPLIT_VALUES = 1,     /* two blocks took half of a head's columns each */
+  DELTARULE_SPLIT_STREAM_K = 2,   /* a block passed a state on to another */
+  DELTARULE_SPLIT_OUTPUTS = 4,    /* two blocks ran one sequence, and shared its outputs */
+  DELTARULE_SPLIT_SEGMENTS = 8,   /* the segments of a sequence ran side by side */
+  DELTARULE_SPLIT_TOKEN_LOOP = 16 /* a chunk was run token by token */
+} deltarule_split;
+
+/* Shows what a GPU call did, for tests and profiles. Either part may be null. */
+typedef struct deltarule_trace {
+  void (*on_launch)(void* user, const char* kernel); /* the name is static, and mangled */
+  void* user;
+  int32_t* splits; /* on the device: receives deltarule_split bits; never cleared */
+} deltarule_trace;
+
 /* Where a call runs. A null context is the CPU with its default threads. */
 typedef struct deltarule_context {
   uint32_t struct_size;
@@ -206,7 +226,9 @@ typedef struct deltarule_context {
   deltarule_parallel_for parallel_for; /* CPU: the caller's pool in place of OpenMP */
   void* pool;
   int32_t threads; /* CPU: 0 is OpenMP's default */
-  int32_t reserved;
+  /* CUDA: 0, or from 101376 on: plan as for a GPU whose blocks have no more shared memory. */
+  int32_t shared_bytes;
+  const deltarule_trace* trace; /* optional */
 } deltarule_context;
 
 typedef struct deltarule_plan {

@@ -60,9 +60,13 @@ typedef struct deltarule_layer {
   /* q, k and v become silu(bias + sum over i of weight[i] * x[t - W + 1 + i]). */
   deltarule_tensor conv_weight; /* [C, W], any strides */
   deltarule_tensor conv_bias;   /* absent (0) or [C] */
-  /* [slots, C, L], any strides and float type, L from W - 1 to DELTARULE_MAX_CONV_WIDTH: the last
-   * L inputs, oldest first. It is read at the slot where `initial_state` is, and written at the
-   * slot where `final_state` is. Absent: the inputs before a sequence are zeros. */
+  /* The history that goes with each state: the last L inputs, oldest first, with L from W - 1 to
+   * DELTARULE_MAX_CONV_WIDTH. Any strides and float type. Absent: earlier inputs are zeros.
+   *
+   * [slots, C, L] holds one for each slot of the states' pool. [slots, D, C, L] holds one for each
+   * of D drafts, and other calls use the first. A last axis longer than DELTARULE_MAX_CONV_WIDTH
+   * does the same for a chain of drafts: history d is the W - 1 columns from column d on. Drafts use
+   * the slot of the log, or that of their first token, and `accepted` picks the history. */
   deltarule_tensor conv_state;
 
   /* out becomes out / sqrt(mean(out * out) + norm_epsilon) * norm_weight * activation(norm_gate),
@@ -70,6 +74,11 @@ typedef struct deltarule_layer {
   deltarule_tensor norm_gate;   /* [B, T, HV, V]; f32 or q's type */
   deltarule_tensor norm_weight; /* absent (1) or [V] */
   double norm_epsilon;          /* 0 means 1e-6 */
+
+  /* The histories of `token_states` and of `checkpoints`: their leading axes, then [C, L]. Absent:
+   * those states lie in the pool of the others, and their histories in `conv_state`. */
+  deltarule_tensor conv_token_states;
+  deltarule_tensor conv_checkpoints;
 } deltarule_layer;
 
 typedef struct deltarule_flush_args {
@@ -85,6 +94,11 @@ typedef struct deltarule_flush_args {
   int64_t padding_slot;
   int32_t state_layout; /* deltarule_state_layout; where K == V, the log's own record counts */
   int32_t reserved;
+
+  /* As in deltarule_layer: needed for the slots that hold drafts of a call with these. */
+  deltarule_tensor conv_weight;
+  deltarule_tensor conv_state;
+  deltarule_tensor rounding_seed; /* as in deltarule_args */
 } deltarule_flush_args;
 
 /* The last axis of a log with room for `capacity` tokens; 0 if an argument is out of range. */

@@ -105,7 +105,7 @@ Status check_state_gradient(const char* name, const deltarule_tensor& gradient, 
   if (!present(gradient)) {
     return {};
   }
-  DELTARULE_TRY(check_pool(name, gradient, allowed_types(call.args, kStateTypes),
+  DELTARULE_TRY(check_pool(name, gradient, allowed_types(call.args, kInputTypes),
                            {"N", call.problem.sequences}, call.problem));
   view = state_view(gradient, call.problem.state_layout);
   call.regions.add(name, gradient, access);
@@ -160,7 +160,7 @@ Status choose_kernel(BackwardCall& call) {
     gpu::backward::Plan plan;
     DELTARULE_TRY(select_chip(call.context, call.chip));
     DELTARULE_TRY(
-        gpu::backward::make_plan(call.problem, call.gradients, call.chip, isa, nullptr, plan));
+        gpu::backward::make_plan(call.problem, call.gradients, call.chip, nullptr, plan));
     call.workspace_bytes =
         (call.problem.has_indices() ? screen_bytes(call.problem) : 0) + plan.workspace_bytes;
     call.plan.workspace_bytes = padded_workspace(call.workspace_bytes);
@@ -193,8 +193,7 @@ Status run(const BackwardCall& call) {
     return run_on_gpu(call.problem, call.context, call.chip, call.workspace_bytes, call.regions,
                       [&](const Problem& watched, const auto& queue) {
                         return gpu::backward::launch_backward(
-                            watched, call.gradients, static_cast<deltarule_isa>(call.context.isa),
-                            queue);
+                            watched, call.gradients, queue);
                       });
   }
   const HostScreen screen(call.problem);

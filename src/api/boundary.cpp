@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "api/tensor_checks.hpp"
+#include "plan/chip.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -57,8 +58,9 @@ Status read_context(const deltarule_context* given, deltarule_context& context) 
   if (context.threads < 0) {
     return invalid("context.threads", "0 or more", context.threads);
   }
-  if (context.reserved != 0) {
-    return invalid("context.reserved", "0", context.reserved);
+  if (context.shared_bytes != 0 && context.shared_bytes < kLeastSharedBytes) {
+    return invalid("context.shared_bytes", "0, or at least " + std::to_string(kLeastSharedBytes),
+                   context.shared_bytes);
   }
   return {};
 }

@@ -16,14 +16,20 @@ void relate_pools(Problem& problem) {
   const auto states = states_by_role(problem);
   const Serving& serving = problem.serving;
   Pools& pools = problem.pools;
+  // Roles also meet where their histories do, whichever pools their states lie in.
+  const Convolution& convolution = serving.convolution;
+  const std::array histories{&convolution.state, &convolution.state, &convolution.token_states,
+                             &convolution.checkpoints};
+  const auto coincide = [](const auto& views, int one, int other) {
+    return views[one]->present() && views[other]->present() &&
+           views[one]->data == views[other]->data;
+  };
   for (int role = 1; role < kStateRoles; ++role) {
-    int id = 0;
-    // The convolution has one pool of histories, whichever pools the states lie in.
-    while (id < role && !serving.convolution.state.present() &&
-           !(states[id]->present() && states[id]->data == states[role]->data)) {
-      ++id;
+    int first = 0;
+    while (first < role && !coincide(states, first, role) && !coincide(histories, first, role)) {
+      ++first;
     }
-    pools.ids |= id << (2 * role);
+    pools.ids |= (first < role ? pools.id(static_cast<StateRole>(first)) : role) << (2 * role);
   }
   const bool reads = problem.initial_state.present();
   const bool writes = problem.final_state.present();

@@ -1,6 +1,5 @@
-// Checks of deltarule_drafts and deltarule_layer.
+// Checks of deltarule_drafts.
 #include <algorithm>
-#include <cmath>
 #include <string>
 #include <utility>
 
@@ -9,8 +8,6 @@
 
 namespace deltarule::detail {
 namespace {
-
-constexpr double kDefaultNormEpsilon = 1e-6;
 
 Status refuse_with(const char* name, bool given, const char* other) {
   if (given) {
@@ -61,7 +58,7 @@ Status check_logged(const deltarule_args& args, const deltarule_drafts& drafts, 
     pool = present(*pool) ? pool : state;
   }
   DELTARULE_TRY(check_needs("log", true, "a pool of states", present(*pool)));
-  DELTARULE_TRY(check_pool("log_pool", *pool, kStateTypes, {"slots"}, problem));
+  DELTARULE_TRY(check_pool("log_pool", *pool, kInputTypes, {"slots"}, problem));
   regions.add("log_pool", *pool, Access::kWritePool);
   DELTARULE_TRY(check_log(drafts.log, state_view(*pool, problem.state_layout), problem, regions));
   LogView& log = problem.serving.log;
@@ -111,104 +108,6 @@ Status check_drafts(const deltarule_args& args, const deltarule_drafts& drafts, 
                      "drafts; expected auto or recurrent");
 }
 
-// The axes of a checked tensor, from `channel_axis` on.
-ChannelView channel_view(const deltarule_tensor& tensor, int channel_axis) {
-  const bool has_columns = tensor.rank > channel_axis + 1;
-  return {.data = tensor.data,
-          .slot_stride = channel_axis > 0 ? stride_of(tensor, 0) : 0,
-          .channel_stride = stride_of(tensor, channel_axis),
-          .column_stride = has_columns ? stride_of(tensor, channel_axis + 1) : 0,
-          .columns = has_columns ? static_cast<int32_t>(tensor.shape[channel_axis + 1]) : 1,
-          .dtype = tensor.dtype};
-}
-
-Status check_columns(const char* name, const char* axis, int64_t columns, int64_t least) {
-  if (columns < least || columns > DELTARULE_MAX_CONV_WIDTH) {
-    return invalid(name,
-                   axis + (" from " + std::to_string(least) + " to " +
-                           std::to_string(DELTARULE_MAX_CONV_WIDTH)),
-                   columns);
-  }
-  return {};
-}
-
-Status check_conv_state(const deltarule_tensor& state, Problem& problem, Regions& regions) {
-  constexpr const char* kName = "conv_state";
-  Convolution& convolution = problem.serving.convolution;
-  DELTARULE_TRY(check_needs(kName, true, "initial_state or final_state",
-                            problem.initial_state.present() || problem.final_state.present()));
-  const Axis slots{"slots", std::max(problem.initial_state.slots, problem.final_state.slots)};
-  DELTARULE_TRY(
-      check_tensor(kName, state, kInputTypes, {slots, {"C", convolution.channels}, {"L"}}));
-  DELTARULE_TRY(check_columns(kName, "L", state.shape[2], convolution.weight.columns - 1));
-  // Each of these keeps a state from before the last token, whose inputs are not stored.
-  DELTARULE_TRY(refuse_with("checkpoints", problem.checkpoints.present(), kName));
-  DELTARULE_TRY(refuse_with("token_states", problem.token_states.present(), kName));
-  const LogView& log = problem.serving.log;
-  DELTARULE_TRY(
-      refuse_with("log", log.takes_tokens() && log.holds_drafts, "conv_state in verify mode"));
-  convolution.state = channel_view(state, 1);
-  regions.add(kName, state, problem.final_state.present() ? Access::kWrite : Access::kRead);
-  return {};
-}
-
-Status check_convolution(const deltarule_layer& layer, Problem& problem, Regions& regions) {
-  constexpr const char* kName = "conv_weight";
-  if (!present(layer.conv_weight)) {
-    DELTARULE_TRY(check_needs("conv_bias", present(layer.conv_bias), kName, false));
-    return check_needs("conv_state", present(layer.conv_state), kName, false);
-  }
-  const Axis channels{"C", int64_t{2} * problem.qk_heads * problem.key_dim +
-                               int64_t{problem.value_heads} * problem.value_dim};
-  if (channels.size > kMaxCount) {
-    return invalid(kName, "C below 2^31", channels.size);
-  }
-  DELTARULE_TRY(check_tensor(kName, layer.conv_weight, kInputTypes, {channels, {"W"}}));
-  DELTARULE_TRY(check_columns(kName, "W", layer.conv_weight.shape[1], 1));
-  DELTARULE_TRY(refuse_with("parents", problem.serving.parents.present(), kName));
-  Convolution& convolution = problem.serving.convolution;
-  convolution.channels = static_cast<int32_t>(channels.size);
-  convolution.weight = channel_view(layer.conv_weight, 0);
-  regions.add(kName, layer.conv_weight, Access::kRead);
-  if (present(layer.conv_bias)) {
-    DELTARULE_TRY(check_tensor("conv_bias", layer.conv_bias, kInputTypes, {channels}));
-    convolution.bias = channel_view(layer.conv_bias, 0);
-    regions.add("conv_bias", layer.conv_bias, Access::kRead);
-  }
-  return present(layer.conv_state) ? check_conv_state(layer.conv_state, problem, regions)
-                                   : Status{};
-}
-
-Status check_norm(const deltarule_layer& layer, Problem& problem, Regions& regions) {
-  constexpr const char* kName = "norm_gate";
-  DELTARULE_TRY(check_choice("norm_activation", layer.norm_activation, DELTARULE_NORM_SIGMOID));
-  if (!present(layer.norm_gate)) {
-    DELTARULE_TRY(check_needs("norm_activation", layer.norm_activation != 0, kName, false));
-    DELTARULE_TRY(check_needs("norm_epsilon", layer.norm_epsilon != 0, kName, false));
-    return check_needs("norm_weight", present(layer.norm_weight), kName, false);
-  }
-  const Axis values{"V", problem.value_dim};
-  DELTARULE_TRY(check_rows(
-      kName, layer.norm_gate, only(DELTARULE_F32) | only(problem.q.dtype),
-      {{"B", problem.batch}, {"T", problem.tokens}, {"HV", problem.value_heads}, values}));
-  if (layer.norm_epsilon < 0 || !std::isfinite(layer.norm_epsilon)) {
-    return invalid("norm_epsilon", "a finite number, not negative",
-                   std::to_string(layer.norm_epsilon));
-  }
-  GatedNorm& norm = problem.serving.norm;
-  norm.gate = token_view(layer.norm_gate, problem.value_heads, DELTARULE_HEADS_GROUPED);
-  norm.epsilon =
-      static_cast<float>(layer.norm_epsilon == 0 ? kDefaultNormEpsilon : layer.norm_epsilon);
-  norm.activation = static_cast<deltarule_norm_activation>(layer.norm_activation);
-  regions.add(kName, layer.norm_gate, Access::kRead);
-  if (present(layer.norm_weight)) {
-    DELTARULE_TRY(check_rows("norm_weight", layer.norm_weight, kInputTypes, {values}));
-    norm.weight = channel_view(layer.norm_weight, 0);
-    regions.add("norm_weight", layer.norm_weight, Access::kRead);
-  }
-  return {};
-}
-
 }  // namespace
 
 Status check_log(const deltarule_tensor& log, const StateView& pool, Problem& problem,
@@ -250,9 +149,8 @@ Status check_serving(const deltarule_args& args, ServingArgs& copies, Problem& p
     DELTARULE_TRY(check_drafts(args, copies.drafts, problem, regions));
   }
   if (args.layer != nullptr) {
-    DELTARULE_TRY(read_struct("layer", args.layer, sizeof(deltarule_layer), copies.layer));
-    DELTARULE_TRY(check_convolution(copies.layer, problem, regions));
-    DELTARULE_TRY(check_norm(copies.layer, problem, regions));
+    DELTARULE_TRY(read_struct("layer", args.layer, offsetof(deltarule_layer, conv_token_states), copies.layer));
+    DELTARULE_TRY(check_layer(copies.layer, problem, regions));
   }
   return refuse_with("algorithm",
                      problem.serving.has_layer() && args.algorithm == DELTARULE_ALGORITHM_REFERENCE,

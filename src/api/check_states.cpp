@@ -54,7 +54,7 @@ Status check_slots(const deltarule_args& args, Problem& problem, Regions& region
 }
 
 Status check_first_and_last(const deltarule_args& args, Problem& problem, Regions& regions) {
-  const TypeSet types = allowed_types(args, kStateTypes);
+  const TypeSet types = allowed_types(args, kInputTypes);
   if (present(args.initial_state)) {
     DELTARULE_TRY(check_pool("initial_state", args.initial_state, types,
                              slot_axis(problem, present(args.read_slots)), problem));
@@ -77,7 +77,7 @@ Status check_token_states(const deltarule_args& args, Problem& problem, Regions&
   if (!present(states)) {
     return check_needs("token_slots", present(slots), "token_states", false);
   }
-  const TypeSet types = allowed_types(args, kStateTypes);
+  const TypeSet types = allowed_types(args, kInputTypes);
   const Axis sequences{"N", problem.sequences};
   const bool slot_per_token = present(slots) && slots.rank > 1;
   if (slot_per_token) {
@@ -113,7 +113,7 @@ Status check_checkpoints(const deltarule_args& args, Problem& problem, Regions& 
     return {};
   }
   const Axis sequences{"N", problem.sequences};
-  DELTARULE_TRY(check_pool("checkpoints", args.checkpoints, allowed_types(args, kStateTypes),
+  DELTARULE_TRY(check_pool("checkpoints", args.checkpoints, allowed_types(args, kInputTypes),
                            {"slots"}, problem));
   DELTARULE_TRY(check_indices("checkpoint_positions", args.checkpoint_positions, kIndexTypes,
                               {sequences, {"C"}}, problem.checkpoint_positions, regions));
@@ -135,11 +135,27 @@ Status check_pool(const char* name, const deltarule_tensor& tensor, TypeSet type
   return check_slot_count(name, tensor);
 }
 
+Status check_rounding_seed(const deltarule_tensor& seed, Problem& problem, Regions& regions) {
+  if (!present(seed)) {
+    return {};
+  }
+  DELTARULE_TRY(check_tensor("rounding_seed", seed, kIndexTypes, {{"words", 1}}));
+  regions.add("rounding_seed", seed, Access::kRead);
+  for (StateView* view : {&problem.initial_state, &problem.final_state, &problem.token_states,
+                          &problem.checkpoints}) {
+    if (element_bytes(view->dtype) == 2) {
+      view->rounding_seed = static_cast<const uint32_t*>(seed.data);  // its low word
+    }
+  }
+  return {};
+}
+
 Status check_states(const deltarule_args& args, Problem& problem, Regions& regions) {
   DELTARULE_TRY(check_slots(args, problem, regions));
   DELTARULE_TRY(check_first_and_last(args, problem, regions));
   DELTARULE_TRY(check_token_states(args, problem, regions));
-  return check_checkpoints(args, problem, regions);
+  DELTARULE_TRY(check_checkpoints(args, problem, regions));
+  return check_rounding_seed(args.rounding_seed, problem, regions);
 }
 
 }  // namespace deltarule::detail

@@ -18,6 +18,8 @@ Status check_results(const deltarule_args& args, Problem& problem, Regions& regi
 Status check_faults(const deltarule_args& args, Problem& problem, Regions& regions);
 // Every state, and the indices into their pools.
 Status check_states(const deltarule_args& args, Problem& problem, Regions& regions);
+// After the states.
+Status check_rounding_seed(const deltarule_tensor& seed, Problem& problem, Regions& regions);
 
 // Copies of the caller's structs, which the regions point into.
 struct ServingArgs {
@@ -28,6 +30,11 @@ struct ServingArgs {
 // The drafts and the layer.
 Status check_serving(const deltarule_args& args, ServingArgs& copies, Problem& problem,
                      Regions& regions);
+// The convolution and the gated norm, after the drafts. This may rewrite `layer`.
+Status check_layer(deltarule_layer& layer, Problem& problem, Regions& regions);
+// The weight and the histories alone, whatever C is. This may rewrite `state`.
+Status check_flushed_histories(const deltarule_tensor& weight, deltarule_tensor& state,
+                               Problem& problem, Regions& regions);
 // The log of `pool`.
 Status check_log(const deltarule_tensor& log, const StateView& pool, Problem& problem,
                  Regions& regions);

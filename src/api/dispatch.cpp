@@ -6,19 +6,21 @@
 #include "api/screen.hpp"
 #include "core/stages.hpp"
 #include "cpu/serving/backend.hpp"
-#include "plan/serving.hpp"
 #include "reference/forward.hpp"
 
 namespace deltarule::detail {
 namespace {
 
+// The sequences whose tokens no log takes.
+Problem unlogged(const Problem& problem) {
+  const LogView& log = problem.serving.log;
+  return longer_than(problem, log.takes_tokens() ? log.capacity : -1);
+}
+
 Status run_recurrence_on_cpu(const Problem& problem, const Route& route,
                              const deltarule_context& context) {
   const Serving& serving = problem.serving;
-  const Problem rest = longer_than(problem, serving.log.takes_tokens() ? serving.log.capacity : -1);
-  if (serving.log.only_flushes || may_outgrow_log(problem)) {
-    cpu::flush_log(rest, route.cpu.isa, context);
-  }
+  const Problem rest = unlogged(problem);
   if (serving.logs_or_branches() || serving.resumes_token_state) {
     cpu::run_drafts(problem, route.cpu.isa, context);
     if (!may_outgrow_log(problem)) {
@@ -32,18 +34,19 @@ Status run_recurrence_on_cpu(const Problem& problem, const Route& route,
 
 Status run_stages_on_cpu(const Problem& problem, const Route& route,
                          const deltarule_context& context) {
+  if (problem.serving.log.only_flushes || may_outgrow_log(problem)) {
+    cpu::flush_log(unlogged(problem), route.cpu.isa, context);
+  }
   if (!problem.serving.has_layer()) {
     return run_recurrence_on_cpu(problem, route, context);
   }
-  // As in the fused GPU kernel. Rounding would show wherever a token's q . k nearly cancels.
-  const int32_t dtype = has_short_layer(problem) ? DELTARULE_F32 : problem.q.dtype;
-  const auto convolved =
-      std::make_unique_for_overwrite<std::byte[]>(convolved_bytes(problem, dtype));
+  Convolved convolved{.dtype = has_short_layer(problem) ? DELTARULE_F32 : problem.q.dtype};
+  const auto buffer = std::make_unique_for_overwrite<std::byte[]>(convolved.bytes(problem));
+  convolved.buffer = buffer.get();
   if (problem.serving.convolution.present()) {
-    cpu::run_convolution(problem, convolved.get(), dtype, route.cpu.isa, context);
+    cpu::run_convolution(problem, convolved.buffer, convolved.dtype, route.cpu.isa, context);
   }
-  DELTARULE_TRY(
-      run_recurrence_on_cpu(without_layer(problem, convolved.get(), dtype), route, context));
+  DELTARULE_TRY(run_recurrence_on_cpu(without_layer(problem, convolved), route, context));
   if (problem.serving.norm.present()) {
     cpu::run_gated_norm(problem, route.cpu.isa, context);
   }
@@ -58,7 +61,7 @@ Status choose_route(const Problem& problem, deltarule_algorithm algorithm,
   const bool by_reference = algorithm == DELTARULE_ALGORITHM_REFERENCE;
   if (context.device == DELTARULE_CUDA) {
     DELTARULE_TRY(select_chip(context, route.chip));
-    DELTARULE_TRY(plan_forward(problem, route.chip, algorithm, isa, route.cuda));
+    DELTARULE_TRY(plan_forward(problem, route.chip, algorithm, route.cuda));
     route.plan.algorithm =
         is_chunked(route.cuda) ? DELTARULE_ALGORITHM_CHUNKED : DELTARULE_ALGORITHM_RECURRENT;
     route.plan.workspace_bytes = padded_workspace(route.cuda.workspace_bytes);

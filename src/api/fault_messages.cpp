@@ -17,7 +17,7 @@ struct Rule {
 };
 
 // In the order of Fault's bits.
-constexpr std::array<Rule, std::bit_width(uint32_t{kBadLog})> kRules = {{
+constexpr std::array<Rule, std::bit_width(uint32_t{kHistoryLeftBehind})> kRules = {{
     {"cu_seqlens", "offsets that rise from 0 to at most the number of tokens"},
     {"cu_seqlens", "rows after those of the earlier sequences"},
     {"read_slots", "a slot of initial_state"},
@@ -36,6 +36,8 @@ constexpr std::array<Rule, std::bit_width(uint32_t{kBadLog})> kRules = {{
      "all of the last call's tokens, which its log could not take as drafts (a prompt goes with "
      "log_mode decode)"},
     {"log", "zeros, or what calls with this state_layout and kind of g have written"},
+    {"conv_state", "room for a history after each draft"},
+    {"conv_state", "the one that holds the histories of the log's drafts"},
 }};
 
 std::string entry_text(const IndexView& view, int64_t sequence) {
@@ -107,6 +109,7 @@ std::string found_text(const Problem& problem, int64_t sequence, Fault fault) {
     case kAcceptsPartOfPrompt:
       return entry_text(problem.serving.accepted, sequence);
     case kBadLog:
+    case kHistoryLeftBehind:
       return "something else";
     default:
       return tokens;

@@ -11,7 +11,7 @@
 
 namespace deltarule::detail {
 
-// The GPU that `context` names. Refuses in a build without CUDA.
+// The GPU that `context` names, within its limits. Refuses in a build without CUDA.
 Status select_chip(const deltarule_context& context, Chip& chip);
 
 // What a caller must bring, at any alignment, for kernels that need `aligned_bytes`.
@@ -37,7 +37,8 @@ Status run_on_gpu(Problem problem, const deltarule_context& context, const Chip&
       DELTARULE_TRY(gpu::check_pointer(region.name, region.tensor->data, context.device_index,
                                        context.stream));
     }
-    gpu::Queue queue{.stream = context.stream, .workspace = nullptr, .chip = chip};
+    gpu::Queue queue{.stream = context.stream, .workspace = nullptr, .chip = chip,
+ .trace = context.trace != nullptr ? *context.trace : deltarule_trace{}};
     if (aligned_bytes != 0) {
       DELTARULE_TRY(gpu::check_pointer("context.workspace", context.workspace, context.device_index,
                                        context.stream));

@@ -20,7 +20,7 @@ bool supports(const deltarule_context& asked) {
   }
   Chip chip;
   return select_chip(context, chip).ok() &&
-         (context.isa != DELTARULE_ISA_SM90 || chip.capability == 90);
+         (context.isa != DELTARULE_ISA_SM90 || chip.has_wgmma);
 }
 
 Status watch_faults(int32_t device_index) {

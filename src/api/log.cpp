@@ -21,7 +21,7 @@ Status check_flushed_pool(const deltarule_flush_args& args, Problem& problem, Re
   const bool keys_first = problem.state_layout == DELTARULE_STATE_KV;
   const deltarule_tensor& state = args.state;
   DELTARULE_TRY(
-      check_rows("state", state, kStateTypes,
+      check_rows("state", state, kInputTypes,
                  {{"slots"}, {"HV"}, {keys_first ? "K" : "V"}, {keys_first ? "V" : "K"}}));
   for (const int64_t size : {state.shape[2], state.shape[3]}) {
     if (!is_head_dim(size)) {
@@ -84,9 +84,11 @@ struct FlushCall {
   Regions regions;
 
   Status check(const deltarule_flush_args* given) {
-    DELTARULE_TRY(read_struct("args", given, sizeof args, args));
+    DELTARULE_TRY(read_struct("args", given, offsetof(deltarule_flush_args, conv_weight), args));
     DELTARULE_TRY(check_flushed_pool(args, problem, regions));
     DELTARULE_TRY(check_flushed_slots(args, problem, regions));
+    DELTARULE_TRY(check_flushed_histories(args.conv_weight, args.conv_state, problem, regions));
+    DELTARULE_TRY(check_rounding_seed(args.rounding_seed, problem, regions));
     DELTARULE_TRY(regions.check_overlap());
     relate_pools(problem);
     return regions.check_not_null();

@@ -5,7 +5,9 @@ namespace deltarule::detail {
 
 Status select_chip(const deltarule_context& context, Chip& chip) {
   if constexpr (gpu::kHasCuda) {
-    return gpu::find_chip(context.device_index, chip);
+    DELTARULE_TRY(gpu::find_chip(context.device_index, chip));
+    chip = limited(chip, context);
+    return {};
   } else {
     return {DELTARULE_UNSUPPORTED,
             "context.device: expected the CPU, since this build was made without nvcc, got CUDA"};

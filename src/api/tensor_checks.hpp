@@ -18,7 +18,6 @@ constexpr TypeSet only(int32_t dtype) { return TypeSet{1} << dtype; }
 
 inline constexpr TypeSet kInputTypes =
     only(DELTARULE_F32) | only(DELTARULE_BF16) | only(DELTARULE_F16);
-inline constexpr TypeSet kStateTypes = only(DELTARULE_F32) | only(DELTARULE_BF16);
 inline constexpr TypeSet kReferenceTypes = kInputTypes | only(DELTARULE_F64);
 inline constexpr TypeSet kIndexTypes = only(DELTARULE_I32) | only(DELTARULE_I64);
 

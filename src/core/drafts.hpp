@@ -19,14 +19,20 @@ DELTARULE_SHARED int32_t count_bits(uint32_t bits) {
 #endif
 }
 
+// The token that `token` follows. Negative ones count back into the sequence's past.
+DELTARULE_SHARED int64_t parent_of(const Problem& problem, int64_t sequence, int64_t token) {
+  return problem.serving.parents.present() && token > 0
+             ? problem.serving.parents.at(sequence, token)
+             : token - 1;
+}
+
 // The bits of `token` and of its ancestors.
 DELTARULE_SHARED uint32_t lineage_of(const Problem& problem, int64_t sequence, int32_t token) {
   if (!problem.serving.parents.present()) {
     return low_bits(token + 1);
   }
   uint32_t lineage = 0;
-  for (int64_t node = token; node >= 0;
-       node = node == 0 ? -1 : problem.serving.parents.at(sequence, node)) {
+  for (int64_t node = token; node >= 0; node = parent_of(problem, sequence, node)) {
     lineage |= uint32_t{1} << node;
   }
   return lineage;
@@ -54,6 +60,20 @@ DELTARULE_SHARED bool has_other_layout(const Problem& problem, const LogHeader& 
   return (header.form & (problem.state_layout == DELTARULE_STATE_KV ? kLoggedVk : kLoggedKv)) != 0;
 }
 
+// Which of its slot's histories goes with the log's final entries.
+DELTARULE_SHARED int32_t accepted_history(const LogHeader& header, int32_t accepted) {
+  return header.drafts > 0 && (header.form & kLoggedHistories) != 0 ? accepted - 1 : 0;
+}
+
+DELTARULE_SHARED bool logs_as_drafts(const LogView& log, int64_t length) {
+  return log.takes_tokens() && log.holds_drafts && length <= log.capacity;
+}
+
+DELTARULE_SHARED uint32_t history_faults(const LogView& log, int64_t length) {
+  const bool fit = log.histories == 0 || length <= log.histories;
+  return fit || !logs_as_drafts(log, length) ? 0U : kTooManyHistories;
+}
+
 // The entries that are final once `accepted` is taken into account, and how many there are.
 DELTARULE_SHARED int32_t find_final_entries(const Problem& problem, const LogHeader& header,
                                             int32_t accepted, LogStep& step) {
@@ -74,6 +94,11 @@ DELTARULE_SHARED int32_t find_final_entries(const Problem& problem, const LogHea
   }
   if (accepted < 1 || accepted > drafts) {
     step.faults = kBadAccepted;
+    return 0;
+  }
+  if (const int32_t history = accepted_history(header, accepted);
+      history > 0 && history >= log.histories) {
+    step.faults = kHistoryLeftBehind;
     return 0;
   }
   const uint32_t lineage = header.lineage[accepted - 1] & low_bits(drafts);
@@ -103,7 +128,8 @@ DELTARULE_SHARED LogHeader* starting_header(const Problem& problem, const Sequen
 DELTARULE_SHARED uint32_t log_faults(const Problem& problem, const Sequence& sequence,
                                      int64_t index) {
   const LogHeader* header = starting_header(problem, sequence, 0);
-  return header == nullptr ? 0 : plan_flush(problem, *header, accepted_of(problem, index)).faults;
+  return (sequence.skipped ? 0 : history_faults(problem.serving.log, sequence.length)) |
+         (header == nullptr ? 0 : plan_flush(problem, *header, accepted_of(problem, index)).faults);
 }
 
 // For a sequence that is not skipped. `header` is read only if the log takes the call's tokens.
@@ -118,9 +144,10 @@ DELTARULE_SHARED LogStep plan_log_step(const Problem& problem, const Sequence& s
   const bool fresh = sequence.read_slot < 0;
   const int32_t count = fresh ? 0 : find_final_entries(problem, *header, accepted, step);
   const auto length = static_cast<int32_t>(sequence.length);
+  step.faults |= history_faults(log, length);
   // Entries are never moved, so a path through a tree with gaps in it goes into the state.
   const bool must_store = fresh || step.replayed != low_bits(count);
-  if (log.holds_drafts && length <= log.capacity) {
+  if (logs_as_drafts(log, length)) {
     step.stores_before = must_store || length > log.capacity - count;
   } else {
     step.stores_after = must_store || length >= log.capacity - count;
@@ -161,7 +188,7 @@ DELTARULE_SHARED void close_log_step(const Problem& problem, const LogStep& step
   header.drafts = log.holds_drafts ? step.appended : 0;
   header.committed = step.kept + (log.holds_drafts ? 0 : step.appended);
   header.form = (problem.state_layout == DELTARULE_STATE_KV ? kLoggedKv : kLoggedVk) |
-                (problem.g.per_channel ? kLoggedChannels : 0);
+                (problem.g.per_channel ? kLoggedChannels : 0) | (log.histories > 0 ? kLoggedHistories : 0);
   header.prompt = 0;
 }
 

@@ -24,12 +24,15 @@ enum Fault : uint32_t {  // NOLINT(performance-enum-size): ORed into words
   kBadAccepted = 1U << 11,
   kAcceptsPartOfPrompt = 1U << 12,
   kBadLog = 1U << 13,
+  kTooManyHistories = 1U << 14,
+  kHistoryLeftBehind = 1U << 15,  // the log holds drafts whose histories the call lacks
 };
 
 DELTARULE_SHARED constexpr int32_t public_faults(uint32_t faults) {
   constexpr uint32_t kSlots =
       kBadReadSlot | kBadWriteSlot | kBadTokenSlot | kBadCheckpointSlot | kSlotConflict;
-  constexpr uint32_t kDrafts = kTooManyTokenStates | kTreeTooLarge | kBadParent | kBadLog;
+  constexpr uint32_t kDrafts = kTooManyTokenStates | kTreeTooLarge | kBadParent | kBadLog |
+ kTooManyHistories | kHistoryLeftBehind;
   return ((faults & (kBadOffsets | kOverlappingRows)) != 0 ? DELTARULE_FAULT_CU_SEQLENS : 0) |
          ((faults & kSlots) != 0 ? DELTARULE_FAULT_SLOT : 0) |
          ((faults & (kBadAccepted | kAcceptsPartOfPrompt)) != 0 ? DELTARULE_FAULT_ACCEPTED : 0) |

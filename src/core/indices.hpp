@@ -110,6 +110,9 @@ DELTARULE_SHARED uint32_t token_state_faults(const Problem& problem, int64_t seq
   if (length > problem.token_state_count) {
     return kTooManyTokenStates;
   }
+  if (problem.serving.convolution.drafts_share_slot && token_slot(problem, sequence, 0) < 0) {
+    return kBadTokenSlot;
+  }
   for (int64_t token = 0; token < length; ++token) {
     if (token_slot(problem, sequence, token) >= problem.token_states.slots) {
       return kBadTokenSlot;

@@ -65,6 +65,7 @@ struct Problem {
   double scale = 1;
   bool l2_norm = false;
   bool invariant = false;
+  bool overwrites_values = false;  // v is out, so only the block that writes a row may read it
 
   int32_t* faults = nullptr;
   Alarm* alarm = nullptr;  // takes a GPU's faults where `faults` is null

@@ -20,8 +20,9 @@ struct alignas(16) LogHeader {
   int32_t prompt;
 };
 
-// The layout of the state that a log's entries belong to, and whether they decay per channel.
-enum LogForm : uint8_t { kLoggedKv = 1, kLoggedVk = 2, kLoggedChannels = 4 };
+// The layout of the state that a log's entries belong to, whether they decay per channel, and
+// whether each draft has left a history of the convolution.
+enum LogForm : uint8_t { kLoggedKv = 1, kLoggedVk = 2, kLoggedChannels = 4, kLoggedHistories = 8 };
 
 inline constexpr int32_t kLogHeaderFloats = sizeof(LogHeader) / sizeof(float);
 
@@ -37,6 +38,7 @@ struct LogView {
   int64_t head_stride = 0;
   int32_t entry_floats = 0;
   int32_t capacity = 0;
+  int32_t histories = 0;        // in each slot of conv_state
   uint8_t roles = 0;            // a bit for each StateRole whose tensor is the log's pool
   bool holds_drafts = false;    // the call's tokens are drafts
   bool only_flushes = false;    // the call logs no token
@@ -55,24 +57,27 @@ struct LogView {
   }
 };
 
-// [slot, channel, column]; weights have one slot, and biases one column too.
+// [slot, draft, channel, column]; weights have only the last two, and biases one column.
 struct ChannelView {
   void* data = nullptr;
   int64_t slot_stride = 0;
+  int64_t draft_stride = 0;
   int64_t channel_stride = 0;
   int64_t column_stride = 0;
   int32_t columns = 0;
   int32_t dtype = 0;
 
   [[nodiscard]] DELTARULE_SHARED bool present() const { return dtype != 0; }
-  [[nodiscard]] DELTARULE_SHARED int64_t offset(int64_t slot, int64_t channel) const {
-    return slot * slot_stride + channel * channel_stride;
+  [[nodiscard]] DELTARULE_SHARED int64_t offset(int64_t slot, int64_t draft = 0) const {
+    return slot * slot_stride + draft * draft_stride;
   }
 };
 
 struct Convolution {
-  ChannelView weight, bias, state;
+  ChannelView weight, bias;
+  ChannelView state, token_states, checkpoints;  // histories; the last two may be `state`
   int32_t channels = 0;
+  bool drafts_share_slot = false;  // every token's history lies in the slot of the first
 
   [[nodiscard]] DELTARULE_SHARED bool present() const { return weight.present(); }
 };

@@ -1,39 +1,84 @@
-// A call that one kernel cannot do runs in stages: the convolution into a buffer, a flush of the
-// log, the recurrence, and the norm in place. These give each stage its own view of the problem.
+// A call that one kernel cannot do runs in stages: a flush of the log, the
+// convolution, the recurrence, and the norm in place. These give each stage its own view of the problem.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
 
 #include "core/problem.hpp"
 
 namespace deltarule::detail {
 
-// Of a dense [B, T, C] buffer.
-inline size_t convolved_bytes(const Problem& problem, int32_t dtype) {
-  return static_cast<size_t>(problem.batch * problem.tokens) *
-         problem.serving.convolution.channels * element_bytes(dtype);
+// A packed batch may hold sequences that are too long for the log that takes the others.
+inline bool may_outgrow_log(const Problem& problem) {
+  const Serving& serving = problem.serving;
+  return serving.log.takes_tokens() && !serving.parents.present() &&
+         problem.tokens > serving.log.capacity;
 }
 
-// The problem without its layer. `convolved` is null while planning.
-inline Problem without_layer(const Problem& problem, const void* convolved, int32_t dtype) {
+// Where the convolution leaves q, k and v.
+struct Convolved {
+  enum class Values : uint8_t {
+    kInBuffer,
+    kInOutput,  // which the recurrence then overwrites, row for row
+    kUntouched  // the recurrence's kernel convolves them
+  };
+
+  void* buffer = nullptr;  // dense [B, T, channels()]; null while planning
+  int32_t dtype = 0;
+  Values values = Values::kInBuffer;
+
+  [[nodiscard]] int64_t channels(const Problem& problem) const {
+    const int64_t value_channels = int64_t{problem.value_heads} * problem.value_dim;
+    const int64_t all = problem.serving.convolution.channels;
+    return all == 0 || values == Values::kInBuffer ? all : all - value_channels;
+  }
+  [[nodiscard]] size_t bytes(const Problem& problem) const {
+    return static_cast<size_t>(problem.batch * problem.tokens * channels(problem)) *
+           element_bytes(dtype);
+  }
+};
+
+// The problem with the inputs that the convolution leaves.
+inline Problem with_convolved_inputs(const Problem& problem, const Convolved& convolved) {
   Problem recurrence = problem;
-  recurrence.serving.convolution = {};
-  recurrence.serving.norm = {};
   if (!problem.serving.convolution.present()) {
     return recurrence;
   }
-  auto address = reinterpret_cast<uintptr_t>(convolved);
-  for (TokenView* view : {&recurrence.q, &recurrence.k, &recurrence.v}) {
-    view->data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-    view->dtype = dtype;
-    view->head_stride = view == &recurrence.v ? problem.value_dim : problem.key_dim;
-    view->token_stride = problem.serving.convolution.channels;
-    view->batch_stride = problem.tokens * view->token_stride;
-    address += view->heads * view->head_stride * element_bytes(view->dtype);
+  auto address = reinterpret_cast<uintptr_t>(convolved.buffer);
+  const auto move = [&](TokenView& view, int32_t width) {
+    view.data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    view.dtype = convolved.dtype;
+    view.head_stride = width;
+    view.token_stride = convolved.channels(problem);
+    view.batch_stride = problem.tokens * view.token_stride;
+    address += view.heads * view.head_stride * element_bytes(view.dtype);
+  };
+  move(recurrence.q, problem.key_dim);
+  move(recurrence.k, problem.key_dim);
+  if (convolved.values == Convolved::Values::kInBuffer) {
+    move(recurrence.v, problem.value_dim);
+  } else if (convolved.values == Convolved::Values::kInOutput) {
+    recurrence.v = problem.out;
+    recurrence.overwrites_values = true;
   }
   return recurrence;
+}
+
+inline Problem without_layer(const Problem& problem, const Convolved& convolved) {
+  Problem recurrence = with_convolved_inputs(problem, convolved);
+  recurrence.serving.convolution = {};
+  recurrence.serving.norm = {};
+  return recurrence;
+}
+
+// So few tokens are worth keeping in fp32 once convolved. Rounding would show wherever a token's
+// q . k nearly cancels.
+inline bool has_short_layer(const Problem& problem) {
+  constexpr int64_t kLongestMean = 8;
+  return !problem.invariant &&
+         ((problem.serving.logs_or_branches() && !may_outgrow_log(problem)) ||
+          problem.batch * problem.tokens <= kLongestMean * problem.sequences);
 }
 
 // The problem's sequences of more than `length` tokens. It is screened.
@@ -41,13 +86,6 @@ inline Problem longer_than(const Problem& problem, int64_t length) {
   Problem prompts = problem;
   prompts.stepped_length = length;
   return prompts;
-}
-
-// A packed batch may hold sequences that are too long for the log that takes the others.
-inline bool may_outgrow_log(const Problem& problem) {
-  const Serving& serving = problem.serving;
-  return serving.log.takes_tokens() && !serving.parents.present() &&
-         problem.tokens > serving.log.capacity;
 }
 
 }  // namespace deltarule::detail

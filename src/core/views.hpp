@@ -59,6 +59,7 @@ struct StateView {
   int64_t key_stride = 0;
   int64_t value_stride = 0;
   int32_t dtype = 0;
+  const uint32_t* rounding_seed = nullptr;  // only for 16 bits; null rounds to nearest
 
   [[nodiscard]] DELTARULE_SHARED bool present() const { return dtype != 0; }
   [[nodiscard]] DELTARULE_SHARED int64_t offset(int64_t slot, int32_t head) const {

@@ -12,6 +12,7 @@ struct StateBlock {
   int64_t row_stride = 0;
   int32_t dtype = DELTARULE_F32;
   deltarule_state_layout layout = DELTARULE_STATE_KV;
+  const uint32_t* rounding_seed = nullptr;  // as StateView's
 
   [[nodiscard]] bool present() const { return data != nullptr; }
   [[nodiscard]] bool rows_are_keys() const { return layout == DELTARULE_STATE_KV; }

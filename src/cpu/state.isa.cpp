@@ -1,5 +1,8 @@
 #include "cpu/state.hpp"
 
+#include <type_traits>
+
+#include "core/rounding.hpp"
 #include "cpu/simd/convert.hpp"
 
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
@@ -9,17 +12,28 @@ template <typename Element>
 struct Matrix {
   Element* data;
   int64_t stride;
+  const uint32_t* rounding_seed = nullptr;
 
   [[nodiscard]] Element* at(int64_t row, int column) const { return data + row * stride + column; }
+
+  // What to store for `values`.
+  [[nodiscard]] Floats rounded(Floats values) const {
+    if (sizeof(Element) == 2 && rounding_seed != nullptr) {
+      const uint32_t key = scramble(*rounding_seed);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        values[lane] = round_stochastically(
+            values[lane], std::is_same_v<Element, F16> ? DELTARULE_F16 : DELTARULE_BF16, key);
+      }
+    }
+    return values;
+  }
 };
 
 template <typename Visitor>
 void with_matrix(const StateBlock& block, Visitor visitor) {
-  if (block.dtype == DELTARULE_F32) {
-    visitor(Matrix<float>{static_cast<float*>(block.data), block.row_stride});
-  } else {
-    visitor(Matrix<Bf16>{static_cast<Bf16*>(block.data), block.row_stride});
-  }
+  with_elements(block.data, block.dtype, [&]<typename Element>(Element* data) {
+    visitor(Matrix<Element>{data, block.row_stride, block.rounding_seed});
+  });
 }
 
 template <typename From, typename To>
@@ -27,10 +41,10 @@ void copy_rows(Matrix<From> source, Matrix<To> target, int rows, int width) {
   const int whole = width / kLanes * kLanes;
   for (int row = 0; row < rows; ++row) {
     for (int column = 0; column < whole; column += kLanes) {
-      store(target.at(row, column), load(source.at(row, column)));
+      store(target.at(row, column), target.rounded(load(source.at(row, column))));
     }
     if (whole < width) {
-      store_first(target.at(row, whole), load_first(source.at(row, whole), width - whole),
+      store_first(target.at(row, whole), target.rounded(load_first(source.at(row, whole), width - whole)),
                   width - whole);
     }
   }
@@ -46,7 +60,7 @@ void transpose_whole_tile(Matrix<From> source, Matrix<To> target) {
   transpose(tile);
   DELTARULE_UNROLL
   for (int row = 0; row < kLanes; ++row) {
-    store(target.at(row, 0), tile[row]);
+    store(target.at(row, 0), target.rounded(tile[row]));
   }
 }
 
@@ -56,7 +70,7 @@ void copy_transposed(Matrix<From> source, Matrix<To> target, int rows, int width
   for (int row = 0; row < rows; row += kLanes) {
     for (int column = 0; column < width; column += kLanes) {
       const Matrix<From> from{source.at(column, row), source.stride};
-      const Matrix<To> to{target.at(row, column), target.stride};
+      const Matrix<To> to{target.at(row, column), target.stride, target.rounding_seed};
       const int tile_rows = smaller(kLanes, rows - row);
       const int tile_width = smaller(kLanes, width - column);
       if (tile_rows == kLanes && tile_width == kLanes) {
@@ -91,7 +105,7 @@ StateBlock pool_block(const Problem& problem, const StateView& pool, int64_t slo
   const StateBlock head{
       static_cast<char*>(pool.data) + pool.offset(slot, work.head) * element_bytes(pool.dtype),
       problem.state_layout == DELTARULE_STATE_KV ? pool.key_stride : pool.value_stride, pool.dtype,
-      problem.state_layout};
+      problem.state_layout, pool.rounding_seed};
   return head.from_column(work.first_column);
 }
 

@@ -277,11 +277,9 @@ void overlap_steps(const OpenStep* closing, OpenStep* opening) {
   const Step& step = opening != nullptr ? opening->step : closing->step;
   const float query_dot_key = opening != nullptr ? prepare_read(*opening) : 0;
   const bool clamps = step.state_limit > 0;
-  if (step.source.dtype == DELTARULE_F32) {
-    (clamps ? run_passes<float, true> : run_passes<float, false>)(step, closing, opening);
-  } else {
-    (clamps ? run_passes<Bf16, true> : run_passes<Bf16, false>)(step, closing, opening);
-  }
+  with_elements(step.source.data, step.source.dtype, [&]<typename Element>(Element* /*data*/) {
+    (clamps ? run_passes<Element, true> : run_passes<Element, false>)(step, closing, opening);
+  });
   if (opening != nullptr) {
     finish_read(*opening, query_dot_key);
   }

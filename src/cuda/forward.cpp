@@ -4,28 +4,40 @@
 #include "core/stages.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/decode/backend.hpp"
+#include "cuda/layer/backend.hpp"
 #include "cuda/screen/screen.hpp"
 
 namespace deltarule::detail::gpu {
 namespace {
 
-Status launch_recurrence(const Problem& problem, const ForwardPlan& plan, const Queue& queue) {
-  const CudaPlan& recurrence = plan.recurrence;
-  const Problem prompts = longer_than(problem, recurrence.stepped_length);
-  if (plan.flushes_log) {
-    DELTARULE_TRY(launch_flush(problem.serving.log.only_flushes ? problem : prompts, queue));
+using prefill::fused_sm90::FusedLayer;
+
+Status launch_prefill(const Problem& prompts, const CudaPlan& plan, const FusedLayer& layer,
+                      const Queue& queue) {
+  return kHasSm90 && plan.kernel == CudaKernel::kFused
+             ? prefill::fused_sm90::launch_prefill(prompts, plan.fused, layer, queue)
+             : prefill::two_pass::launch_prefill(prompts, plan.two_pass, queue);
+}
+
+// `problem` has its layer, and `recurrence` has none.
+Status launch_decode(const Problem& problem, const Problem& recurrence, const ForwardPlan& plan,
+                     const Queue& queue) {
+  if (problem.sequences == 0 && !problem.cu_seqlens.present()) {
+    return {};
   }
-  if (is_chunked(plan)) {
-    DELTARULE_TRY(recurrence.kernel == CudaKernel::kFused
-                      ? prefill::fused_sm90::launch_prefill(prompts, recurrence.fused, queue)
-                      : prefill::two_pass::launch_prefill(prompts, recurrence.two_pass, queue));
-    if (recurrence.stepped_length < 0) {
+  const int64_t longest = longest_decode(plan);
+  switch (plan.decode) {
+    case DecodeKernel::kStrips:
+      return launch_strips(recurrence, queue, longest);
+    case DecodeKernel::kDirect:
+      return launch_direct(recurrence, queue, longest);
+    case DecodeKernel::kDirectLayer:
+      return launch_direct_layer(problem, queue, longest);
+    case DecodeKernel::kHeads:
+      return launch_heads(recurrence, queue, longest);
+    default:
       return {};
-    }
   }
-  const int64_t longest = is_chunked(plan) ? recurrence.stepped_length : INT64_MAX;
-  return plan.runs_heads ? launch_heads(problem, queue, longest)
-                         : launch_step(problem, queue, longest);
 }
 
 }  // namespace
@@ -39,15 +51,29 @@ Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue) {
     problem.screened = reinterpret_cast<const SequenceEntry*>(workspace);
   }
   queue.workspace = workspace + plan.recurrence_at;
-  if (plan.fuses_layer || !problem.serving.has_layer()) {
-    return launch_recurrence(problem, plan, queue);
+  const int64_t stepped = plan.recurrence.stepped_length;
+  if (plan.flushes_log) {
+    DELTARULE_TRY(launch_flush(
+        problem.serving.log.only_flushes ? problem : longer_than(problem, stepped), queue));
   }
-  void* convolved = workspace + plan.convolved_at;
-  if (problem.serving.convolution.present()) {
-    DELTARULE_TRY(launch_convolution(problem, convolved, queue));
+  Convolved convolved = plan.convolved;
+  convolved.buffer = workspace + plan.convolved_at;
+  const bool fuses = convolved.values == Convolved::Values::kUntouched;
+  const FusedLayer layer =
+      fuses ? FusedLayer{reinterpret_cast<float*>(workspace + plan.value_filters_at),
+                         reinterpret_cast<float*>(workspace + plan.value_histories_at)}
+            : FusedLayer{};
+  if (plan.convolves) {
+    DELTARULE_TRY(launch_convolution(longer_than(problem, fuses ? stepped : -1), convolved,
+                                     is_chunked(plan), layer, queue));
   }
-  DELTARULE_TRY(launch_recurrence(without_layer(problem, convolved, problem.q.dtype), plan, queue));
-  return problem.serving.norm.present() ? launch_gated_norm(problem, queue) : Status{};
+  const Problem recurrence =
+      fuses ? with_convolved_inputs(problem, convolved) : without_layer(problem, convolved);
+  if (is_chunked(plan)) {
+    DELTARULE_TRY(launch_prefill(longer_than(recurrence, stepped), plan.recurrence, layer, queue));
+  }
+  DELTARULE_TRY(launch_decode(problem, recurrence, plan, queue));
+  return plan.normalises ? launch_gated_norm(problem, queue) : Status{};
 }
 
 }  // namespace deltarule::detail::gpu

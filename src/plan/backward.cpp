@@ -110,9 +110,9 @@ Status choose_gradient_stages(const Problem& problem, const Chip& chip, Plan& pl
   while (plan.gradient_stages > 0 && shape.shared_bytes(plan.gradient_stages) > chip.shared_bytes) {
     --plan.gradient_stages;
   }
-  if (chip.capability < 80 || plan.gradient_stages == 0) {
+  if (plan.gradient_stages == 0) {
     return {DELTARULE_UNSUPPORTED,
-            "context.device_index: expected a GPU of compute capability 8.0 or later with " +
+            "context.device_index: expected a GPU with " +
                 std::to_string(shape.shared_bytes(1)) +
                 " bytes of shared memory a block, got less"};
   }
@@ -130,7 +130,7 @@ bool is_ready(const TokenView& view, int32_t columns, const Plan& plan) {
 
 bool suits_hopper(const Problem& problem, const Gradients& gradients, const Chip& chip,
                   const Plan& plan) {
-  if (chip.capability != 90 || plan.planes != 1 || problem.key_dim > kTileChannels ||
+  if (!chip.has_wgmma || plan.planes != 1 || problem.key_dim > kTileChannels ||
       problem.tokens > INT32_MAX / 2) {
     return false;
   }
@@ -277,13 +277,13 @@ const char* kernel_name(const Plan& plan) {
 }
 
 Status make_plan(const Problem& problem, const Gradients& gradients, const Chip& chip,
-                 deltarule_isa isa, void* workspace, Plan& plan) {
+                 void* workspace, Plan& plan) {
   plan.per_channel = problem.variant != Variant::kScalar;
   plan.key_blocks = ceil_div(problem.key_dim, kBlock);
   plan.value_blocks = ceil_div(problem.value_dim, kBlock);
   choose_scan(problem, chip, plan);
   DELTARULE_TRY(choose_gradient_stages(problem, chip, plan));
-  if (isa != DELTARULE_ISA_SM80 && suits_hopper(problem, gradients, chip, plan)) {
+  if (suits_hopper(problem, gradients, chip, plan)) {
     use_wgmma(problem, chip, plan);
   }
 

@@ -81,6 +81,6 @@ const char* kernel_name(const Plan& plan);
 
 // `workspace` may be null if only the sizes are wanted.
 Status make_plan(const Problem& problem, const Gradients& gradients, const Chip& chip,
-                 deltarule_isa isa, void* workspace, Plan& plan);
+                 void* workspace, Plan& plan);
 
 }  // namespace deltarule::detail::gpu::backward

@@ -1,17 +1,20 @@
 #include "plan/forward.hpp"
 
 #include <string>
+#include <utility>
 
-#include "core/stages.hpp"
-#include "plan/serving.hpp"
+#include "plan/decode.hpp"
+#include "plan/decode_heads.hpp"
 
 namespace deltarule::detail {
 namespace {
 
+namespace fused = gpu::prefill::fused_sm90;
+
 size_t aligned(size_t bytes) { return ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment; }
 
 Status check_fits_block(const Problem& recurrence, const Chip& chip) {
-  const size_t needed = plan_heads(recurrence, chip).shared_bytes;
+  const size_t needed = plan_heads(recurrence).shared_bytes;
   if (needed > static_cast<size_t>(chip.shared_bytes)) {
     return {DELTARULE_UNSUPPORTED,
             "drafts: expected a log capacity and a count of drafts that fit this GPU's " +
@@ -29,15 +32,70 @@ bool probably_has_prompts(const Problem& problem) {
 }
 
 Status plan_drafts(const Problem& recurrence, const Chip& chip, deltarule_algorithm algorithm,
-                   deltarule_isa isa, ForwardPlan& plan) {
+                   ForwardPlan& plan) {
   DELTARULE_TRY(check_fits_block(recurrence, chip));
-  plan.runs_heads = true;
   if (may_outgrow_log(recurrence) && algorithm == DELTARULE_ALGORITHM_AUTO &&
       recurrence.sequences > 0 && recurrence.value_heads > 0 && probably_has_prompts(recurrence)) {
     const int64_t capacity = recurrence.serving.log.capacity;
-    plan.flushes_log = plan_chunked(longer_than(recurrence, capacity), chip, isa, plan.recurrence);
+    plan.flushes_log = plan_chunked(longer_than(recurrence, capacity), chip, plan.recurrence);
   }
   return {};
+}
+
+// Hopper's prefill convolves v and normalises by itself, and leaves the decodes to the kernel that
+// does the same.
+bool plan_fused_layer(const Problem& problem, const Chip& chip, ForwardPlan& plan) {
+  const int64_t stepped = plan.recurrence.stepped_length;
+  if (!is_chunked(plan) || !chip.has_wgmma || problem.serving.logs_or_branches() ||
+      (stepped >= 0 && !prefers_direct_layer(problem, chip, stepped))) {
+    return false;
+  }
+  const Convolved convolved{.dtype = problem.q.dtype, .values = Convolved::Values::kUntouched};
+  const Problem prompts = longer_than(with_convolved_inputs(problem, convolved), stepped);
+  if (!fused::accepts_layer(prompts, chip)) {
+    return false;
+  }
+  plan.convolved = convolved;
+  plan.recurrence.kernel = CudaKernel::kFused;
+  plan.recurrence.fused = fused::make_plan(prompts, chip);
+  plan.recurrence.workspace_bytes = plan.recurrence.fused.workspace_bytes;
+  return true;
+}
+
+void plan_layer_and_decode(const Problem& problem, const Chip& chip, ForwardPlan& plan) {
+  const Serving& serving = problem.serving;
+  const bool decodes = !is_chunked(plan) || plan.recurrence.stepped_length >= 0;
+  if (is_chunked(plan) ? plan_fused_layer(problem, chip, plan)
+                       : prefers_direct_layer(problem, chip, INT64_MAX)) {
+    plan.convolves = is_chunked(plan);
+    plan.decode = decodes ? DecodeKernel::kDirectLayer : DecodeKernel::kNone;
+    return;
+  }
+  plan.convolves = serving.convolution.present();
+  plan.normalises = serving.norm.present();
+  if (!is_chunked(plan) && has_short_layer(problem)) {
+    plan.convolved = {.dtype = DELTARULE_F32};
+  }
+  if (serving.logs_or_branches()) {
+    plan.decode = DecodeKernel::kHeads;
+  } else if (decodes) {
+    const bool direct = prefers_direct(without_layer(problem, plan.convolved), longest_decode(plan));
+    plan.decode = direct ? DecodeKernel::kDirect : DecodeKernel::kStrips;
+  }
+}
+
+void lay_out_workspace(const Problem& problem, ForwardPlan& plan) {
+  size_t used = plan.screens ? screen_bytes(problem) : 0;
+  const auto reserve = [&](size_t bytes) { return std::exchange(used, used + aligned(bytes)); };
+  plan.convolved_at = reserve(plan.convolves ? plan.convolved.bytes(problem) : 0);
+  if (plan.convolved.values == Convolved::Values::kUntouched) {
+    const size_t channels = static_cast<size_t>(problem.value_heads) * problem.value_dim;
+    plan.value_filters_at = reserve(sizeof(float) * fused::kFilterRows * channels);
+    plan.value_histories_at =
+        reserve(sizeof(float) * fused::kHistoryRows * channels * problem.sequences);
+  }
+  plan.recurrence_at = used;
+  plan.workspace_bytes = used + plan.recurrence.workspace_bytes;
 }
 
 }  // namespace
@@ -47,35 +105,40 @@ size_t screen_bytes(const Problem& problem) {
 }
 
 Status plan_forward(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
-                    deltarule_isa isa, ForwardPlan& plan) {
+                    ForwardPlan& plan) {
   plan = {};
   const Serving& serving = problem.serving;
-  const Problem recurrence = without_layer(problem, nullptr, problem.q.dtype);
+  plan.convolved = {.dtype = problem.q.dtype, .values = Convolved::Values::kInOutput};
+  const Problem recurrence = without_layer(problem, plan.convolved);
   if (serving.logs_or_branches()) {
-    DELTARULE_TRY(plan_drafts(recurrence, chip, algorithm, isa, plan));
+    DELTARULE_TRY(plan_drafts(recurrence, chip, algorithm, plan));
   } else {
-    DELTARULE_TRY(plan_cuda(recurrence, chip, algorithm, isa, plan.recurrence));
+    DELTARULE_TRY(plan_cuda(recurrence, chip, algorithm, plan.recurrence));
   }
   plan.flushes_log = plan.flushes_log || serving.log.only_flushes;
-  plan.fuses_layer = serving.has_layer() && !is_chunked(plan) && can_fuse_layer(problem, chip);
-  plan.runs_heads = plan.runs_heads || plan.fuses_layer;
+  plan_layer_and_decode(problem, chip, plan);
   // A block of a decode kernel can compare its sequence with only so many others.
   const bool too_many = problem.cu_seqlens.present() && problem.sequences > kMostComparedSequences;
   plan.screens = plan.flushes_log || too_many || (is_chunked(plan) && problem.has_indices());
-  plan.convolved_at = plan.screens ? screen_bytes(problem) : 0;
-  plan.recurrence_at = plan.convolved_at +
-                       (plan.fuses_layer ? 0 : aligned(convolved_bytes(problem, problem.q.dtype)));
-  plan.workspace_bytes = plan.recurrence_at + plan.recurrence.workspace_bytes;
+  lay_out_workspace(problem, plan);
   return {};
 }
 
 bool is_chunked(const ForwardPlan& plan) { return plan.recurrence.kernel != CudaKernel::kStep; }
 
+int64_t longest_decode(const ForwardPlan& plan) {
+  return is_chunked(plan) ? plan.recurrence.stepped_length : INT64_MAX;
+}
+
 const char* kernel_name(const ForwardPlan& plan) {
-  if (plan.runs_heads && !is_chunked(plan)) {
-    return plan.fuses_layer ? "cuda_layer" : "cuda_drafts";
+  if (is_chunked(plan)) {
+    const bool has_layer = plan.convolved.values == Convolved::Values::kUntouched;
+    return has_layer ? "sm90_layer" : kernel_name(plan.recurrence);
   }
-  return kernel_name(plan.recurrence);
+  if (plan.decode == DecodeKernel::kHeads) {
+    return "cuda_drafts";
+  }
+  return plan.decode == DecodeKernel::kDirectLayer ? "cuda_layer" : kernel_name(plan.recurrence);
 }
 
 }  // namespace deltarule::detail

@@ -4,18 +4,26 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/stages.hpp"
 #include "plan/plan.hpp"
 
 namespace deltarule::detail {
 
+// The kernel for the sequences that no prefill takes.
+enum class DecodeKernel : uint8_t { kNone, kStrips, kDirect, kDirectLayer, kHeads };
+
 struct ForwardPlan {
   bool screens = false;      // a kernel screens the indices first; otherwise each block does
-  bool flushes_log = false;  // for the sequences that `recurrence` takes
-  bool runs_heads = false;   // the head kernel takes the sequences that `recurrence` leaves
-  bool fuses_layer = false;  // and the layer too
+  bool flushes_log = false;  // for the sequences that the head kernel leaves
+  bool convolves = false;    // in a kernel before the recurrence
+  bool normalises = false;   // in a kernel after it
+  Convolved convolved;
   CudaPlan recurrence;
+  DecodeKernel decode = DecodeKernel::kNone;
   // Offsets into the workspace, which starts with the screen's table.
   size_t convolved_at = 0;
+  size_t value_filters_at = 0;  // these two as in FusedLayer
+  size_t value_histories_at = 0;
   size_t recurrence_at = 0;
   size_t workspace_bytes = 0;
 };
@@ -24,9 +32,11 @@ struct ForwardPlan {
 size_t screen_bytes(const Problem& problem);
 
 Status plan_forward(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
-                    deltarule_isa isa, ForwardPlan& plan);
+                    ForwardPlan& plan);
 
 bool is_chunked(const ForwardPlan& plan);
+// The length up to which the decode kernel takes sequences.
+int64_t longest_decode(const ForwardPlan& plan);
 const char* kernel_name(const ForwardPlan& plan);
 
 }  // namespace deltarule::detail

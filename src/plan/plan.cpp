@@ -34,9 +34,8 @@ bool has_no_tokens(const Problem& problem) {
 
 }  // namespace
 
-bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, CudaPlan& plan) {
-  const bool hopper = isa != DELTARULE_ISA_SM80 && chip.capability == 90;
-  if (hopper && fused::accepts(problem, chip) &&
+bool plan_chunked(const Problem& problem, const Chip& chip, CudaPlan& plan) {
+  if (chip.has_wgmma && fused::accepts(problem, chip) &&
       !(fused::pads_too_much(problem, chip) && two_pass::accepts(problem, chip))) {
     plan.kernel = CudaKernel::kFused;
     plan.fused = fused::make_plan(problem, chip);
@@ -46,7 +45,7 @@ bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, C
   }
   if (two_pass::accepts(problem, chip)) {
     plan.kernel = CudaKernel::kTwoPass;
-    plan.two_pass = two_pass::make_plan(problem, chip, hopper);
+    plan.two_pass = two_pass::make_plan(problem, chip, chip.has_wgmma);
     plan.workspace_bytes = plan.two_pass.workspace_bytes;
     plan.stepped_length = problem.stepped_length;
     return true;
@@ -55,7 +54,7 @@ bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, C
 }
 
 Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
-                 deltarule_isa isa, CudaPlan& plan) {
+                 CudaPlan& plan) {
   plan = {};
   if (algorithm == DELTARULE_ALGORITHM_REFERENCE) {
     return {DELTARULE_UNSUPPORTED,
@@ -68,7 +67,7 @@ Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm a
   if (algorithm == DELTARULE_ALGORITHM_AUTO) {
     if (!needs_steps && !prefers_steps(problem)) {
       const int64_t stepped = may_mix_in_decodes(problem) ? kLongestSteppedSequence : -1;
-      plan_chunked(longer_than(problem, stepped), chip, isa, plan);
+      plan_chunked(longer_than(problem, stepped), chip, plan);
     }
     return {};
   }
@@ -76,7 +75,7 @@ Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm a
     return {DELTARULE_UNSUPPORTED,
             "algorithm: expected auto or recurrent with token_states, got chunked"};
   }
-  if (!plan_chunked(problem, chip, isa, plan)) {
+  if (!plan_chunked(problem, chip, plan)) {
     return {DELTARULE_UNSUPPORTED,
             "algorithm: expected auto or recurrent, since no chunked kernel takes these arguments "
             "on this GPU, got chunked"};

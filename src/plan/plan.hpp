@@ -6,17 +6,11 @@
 
 #include "core/problem.hpp"
 #include "core/status.hpp"
+#include "plan/chip.hpp"
 #include "plan/prefill_fused.hpp"
 #include "plan/prefill_two_pass.hpp"
 
 namespace deltarule::detail {
-
-// What the planner may know about a GPU.
-struct Chip {
-  int32_t capability = 0;  // 90 for an H100
-  int32_t multiprocessors = 0;
-  int32_t shared_bytes = 0;  // the most that one block can opt in to
-};
 
 enum class CudaKernel : uint8_t { kStep, kTwoPass, kFused };
 
@@ -34,10 +28,10 @@ struct CudaPlan {
 inline constexpr int64_t kLongestHiddenPrompt = 64;
 
 // False if no chunked kernel takes the problem's sequences that are longer than its stepped_length.
-bool plan_chunked(const Problem& problem, const Chip& chip, deltarule_isa isa, CudaPlan& plan);
+bool plan_chunked(const Problem& problem, const Chip& chip, CudaPlan& plan);
 
 Status plan_cuda(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
-                 deltarule_isa isa, CudaPlan& plan);
+                 CudaPlan& plan);
 
 const char* kernel_name(const CudaPlan& plan);
 

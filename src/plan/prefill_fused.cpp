@@ -42,8 +42,9 @@ bool accepts_gates(const Problem& problem) {
           (bf16_tiles(problem.beta) && bf16_tiles(problem.w)));
 }
 
+// A block of a whole head has no warps to spare for the layer.
 int32_t most_state_groups(const Problem& problem) {
-  return problem.variant == Variant::kScalar && !has_few_keys(problem) ? 2 : 1;
+  return problem.variant == Variant::kScalar && !has_few_keys(problem) && !problem.serving.has_layer() ? 2 : 1;
 }
 
 // The times are those of an H100 SXM; only their ratios matter.
@@ -142,7 +143,7 @@ float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths
   const CostModel model = cost_model(problem, chip, 1);
   const PassCost& pass = model.outputs[0];
   if (2 * problem.sequences * pass.items_per_segment > model.blocks ||
-      !may_cut_between_chunks(problem)) {
+      !may_cut_between_chunks(problem) || problem.overwrites_values) {
     return std::numeric_limits<float>::infinity();
   }
   const float chunks = std::ceil(static_cast<float>(lengths.longest) * lead_share(model));
@@ -192,6 +193,14 @@ bool accepts(const Problem& problem, const Chip& /*chip*/) {
          loads_as_tiles(problem.out) && accepts_gates(problem) &&
          moves_as_fragments(problem.initial_state) && moves_as_fragments(problem.final_state) &&
          moves_as_fragments(problem.checkpoints);
+}
+
+// A cluster must hold a whole row for its norm.
+bool accepts_layer(const Problem& problem, const Chip& chip) {
+  const GatedNorm& norm = problem.serving.norm;
+  return problem.serving.convolution.present() && norm.gate.dtype == DELTARULE_BF16 &&
+         problem.q.dtype == DELTARULE_BF16 && loads_as_tiles(norm.gate) &&
+         problem.value_dim == kHeadDim && !has_few_keys(problem) && accepts(problem, chip);
 }
 
 // Padding costs the same in every item, and shows once short sequences keep the chip full.

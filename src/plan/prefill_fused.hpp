@@ -5,11 +5,8 @@
 #include <cstdint>
 
 #include "core/problem.hpp"
+#include "plan/chip.hpp"
 #include "plan/prefill_fused_cost.hpp"
-
-namespace deltarule::detail {
-struct Chip;
-}  // namespace deltarule::detail
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -47,6 +44,15 @@ struct Counts {
   int32_t summaries;
   int32_t splits;
 };
+
+// What the kernel needs to convolve v, from the pass that convolves q and k. Both have rows of HV V
+// floats.
+struct FusedLayer {
+  float* filters = nullptr;    // the taps, oldest first, and the bias
+  float* histories = nullptr;  // of each sequence, oldest first
+};
+inline constexpr int kFilterRows = DELTARULE_MAX_CONV_WIDTH + 1;
+inline constexpr int kHistoryRows = DELTARULE_MAX_CONV_WIDTH - 1;
 
 struct Plan {
   // Warpgroups that hold state in each block: 2 for a whole head, 1 for half its value columns.
@@ -86,6 +92,8 @@ inline int32_t column_parts(const Problem& problem, int32_t state_groups) {
 }
 
 bool accepts(const Problem& problem, const Chip& chip);
+// With the convolution of v and the gated norm inside it.
+bool accepts_layer(const Problem& problem, const Chip& chip);
 // Whether padding the heads costs more than the two-pass prefill does.
 bool pads_too_much(const Problem& problem, const Chip& chip);
 Plan make_plan(const Problem& problem, const Chip& chip);

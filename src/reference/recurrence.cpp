@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/elements.hpp"
+#include "core/rounding.hpp"
 
 namespace deltarule::detail::reference {
 namespace {
@@ -107,8 +108,13 @@ void read_state(const Problem& problem, const StateView& view, int64_t offset, S
 void write_state(const Problem& problem, const StateView& view, int64_t offset, State state) {
   for (int64_t i = 0; i < problem.key_dim; ++i) {
     for (int64_t j = 0; j < problem.value_dim; ++j) {
+      double value = state[i * problem.value_dim + j];
+      if (view.rounding_seed != nullptr) {
+        value = round_stochastically(static_cast<float>(value), view.dtype,
+                                     scramble(*view.rounding_seed));
+      }
       store_double(view.data, view.dtype, offset + i * view.key_stride + j * view.value_stride,
-                   state[i * problem.value_dim + j]);
+                   value);
     }
   }
 }

@@ -10,7 +10,7 @@ set(layers
     cuda/ops
     cuda/screen
     cuda
-    "cuda/decode|cuda/prefill/fused_sm90|cuda/prefill/two_pass|cuda/backward"
+    "cuda/decode|cuda/layer|cuda/prefill/fused_sm90|cuda/prefill/two_pass|cuda/backward"
     api)
 
 # Sets `folder` to the deepest listed folder that holds `path`, and `height` to its layer.

@@ -1,9 +1,11 @@
 #include "cpu/serving/backend.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <utility>
 
+#include "core/histories.hpp"
 #include "cpu/serving/kernels.hpp"
 #include "cpu/threads.hpp"
 
@@ -71,6 +73,15 @@ Problem flushing(const Problem& problem, bool other_layout) {
   return flush;
 }
 
+void move_history(const Problem& problem, const LogHeader& header, int64_t slot, int32_t accepted) {
+  const ChannelView& view = problem.serving.convolution.state;
+  auto* data = static_cast<char*>(view.data);
+  const int bytes = element_bytes(view.dtype);
+  roll_back_history(problem, header, slot, accepted, 0, 1, [&](int64_t from, int64_t to) {
+    std::memcpy(data + to * bytes, data + from * bytes, bytes);
+  });
+}
+
 }  // namespace
 
 void flush_log(const Problem& problem, deltarule_isa isa, const deltarule_context& context) {
@@ -87,6 +98,9 @@ void flush_log(const Problem& problem, deltarule_isa isa, const deltarule_contex
         const Sequence in_place{.read_slot = sequence.read_slot, .write_slot = sequence.read_slot};
         if (step.stores_before) {
           run(flushes[has_other_layout(problem, *header) ? 1 : 0], {index, in_place, head, step});
+        }
+        if (head == 0) {
+          move_history(problem, *header, sequence.read_slot, accepted_of(problem, index));
         }
         clear_log(log, 0, *header);
       }
@@ -114,9 +128,7 @@ void run_convolution(const Problem& problem, void* convolved, int32_t dtype, del
   const auto run = DELTARULE_CPU_SELECT(isa, convolve_head);
   share_heads(problem, heads, workers_for(std::max<int64_t>(problem.sequences, heads), context),
               context, [&](int32_t /*worker*/, int64_t index, int32_t head) {
-                if (const Sequence sequence = resolve_sequence(problem, index); !sequence.skipped) {
-                  run(problem, sequence, head, convolved, dtype);
-                }
+                run(problem, index, head, convolved, dtype);
               });
 }
 

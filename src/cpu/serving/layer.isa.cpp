@@ -1,4 +1,5 @@
 // The short convolution and the gated norm.
+#include "core/histories.hpp"
 #include "cpu/serving/kernels.hpp"
 #include "cpu/simd/convert.hpp"
 #include "cpu/simd/math.hpp"
@@ -11,11 +12,11 @@ constexpr int kRowsFetchedAhead = 8;
 
 using Row = float[DELTARULE_MAX_HEAD_DIM];
 
-// Some channels of one slot of a ChannelView. Its columns are the last of kTaps rows.
+// Some channels of a ChannelView, `offset` elements in. Its columns are the last of kTaps rows.
 class ChannelBlock {
  public:
-  ChannelBlock(const ChannelView& view, int64_t slot, int first_channel, int count)
-      : view_(view), first_(view.offset(slot, first_channel)), count_(count) {}
+  ChannelBlock(const ChannelView& view, int64_t offset, int first_channel, int count)
+      : view_(view), first_(offset + first_channel * view.channel_stride), count_(count) {}
 
   void read(Row* rows) const {
     if (is_interleaved()) {
@@ -121,33 +122,80 @@ void fetch_row(const TokenView& view, int64_t offset, int count) {
   }
 }
 
+// One head's inputs, and the history before them.
+class Inputs {
+ public:
+  Inputs(const Problem& problem, const Sequence& sequence, int64_t index, const InputHead& head)
+      : problem_(problem),
+        head_(head),
+        index_(index),
+        first_(sequence.batch * head.view->batch_stride +
+               sequence.first_row * head.view->token_stride + head.head * head.view->head_stride) {
+    clear(history_, head.count);
+    if (const HistoryPlace start = starting_history(problem, sequence, index); start.view) {
+      ChannelBlock(*start.view, start.offset, head.first_channel, head.count).read(history_);
+    }
+  }
+
+  [[nodiscard]] int64_t offset(int64_t token) const {
+    return first_ + token * head_.view->token_stride;
+  }
+
+  // Negative tokens are the history's.
+  void read(int64_t token, float* row) const {
+    if (token < 0) {
+      __builtin_memcpy(row, history_[kTaps + token], sizeof(float) * round_up(head_.count, kLanes));
+    } else {
+      load_row(head_.view->data, head_.view->dtype, offset(token), head_.count, row);
+    }
+  }
+
+  // The kTaps inputs that end in `token`, along its branch of a tree. Tap t is row t + turn.
+  void read_path(int64_t token, Row* rows, int64_t turn = 0) const {
+    for (int tap = kTaps - 1; tap >= 0; --tap, token = parent_of(problem_, index_, token)) {
+      read(token, rows[(tap + turn) % kTaps]);
+    }
+  }
+
+ private:
+  alignas(kCacheLine) Row history_[kTaps];
+  const Problem& problem_;
+  InputHead head_;
+  int64_t index_;
+  int64_t first_;
+};
+
 }  // namespace
 
-void convolve_head(const Problem& problem, const Sequence& sequence, int32_t head, void* convolved,
+void convolve_head(const Problem& problem, int64_t index, int32_t head, void* convolved,
                    int32_t dtype) {
   const Convolution& convolution = problem.serving.convolution;
-  const auto [view, head_in_view, first_channel, count] = input_head(problem, head);
+  const Sequence sequence = resolve_sequence(problem, index);
+  if (sequence.skipped) {
+    return;
+  }
+  const InputHead own = input_head(problem, head);
+  const int count = own.count;
   alignas(kCacheLine) Row weights[kTaps];
   alignas(kCacheLine) Row biases[kTaps];
   alignas(kCacheLine) Row window[kTaps];  // a ring: token t is row t % kTaps
   clear(weights, count);
   clear(biases, count);
-  clear(window, count);
-  ChannelBlock(convolution.weight, 0, first_channel, count).read(weights);
-  ChannelBlock(convolution.bias, 0, first_channel, count).read(biases);
-  if (sequence.read_slot >= 0) {
-    ChannelBlock(convolution.state, sequence.read_slot, first_channel, count).read(window);
-  }
+  ChannelBlock(convolution.weight, 0, own.first_channel, count).read(weights);
+  ChannelBlock(convolution.bias, 0, own.first_channel, count).read(biases);
+  const Inputs inputs(problem, sequence, index, own);
 
-  int64_t input = sequence.batch * view->batch_stride + sequence.first_row * view->token_stride +
-                  head_in_view * view->head_stride;
-  int64_t output =
-      (sequence.batch * problem.tokens + sequence.first_row) * convolution.channels + first_channel;
-  for (int64_t token = 0; token < sequence.length; ++token) {
+  int64_t output = (sequence.batch * problem.tokens + sequence.first_row) * convolution.channels +
+                   own.first_channel;
+  for (int64_t token = 0; token < sequence.length; ++token, output += convolution.channels) {
     if (token + kRowsFetchedAhead < sequence.length) {
-      fetch_row(*view, input + kRowsFetchedAhead * view->token_stride, count);
+      fetch_row(*own.view, inputs.offset(token + kRowsFetchedAhead), count);
     }
-    load_row(view->data, view->dtype, input, count, window[token % kTaps]);
+    if (token == 0 || parent_of(problem, index, token) != token - 1) {
+      inputs.read_path(token, window, token + 1);
+    } else {
+      inputs.read(token, window[token % kTaps]);
+    }
     alignas(kCacheLine) Row result;
     for (int at = 0; at < count; at += kLanes) {
       Floats total = load(biases[kTaps - 1] + at);
@@ -158,18 +206,12 @@ void convolve_head(const Problem& problem, const Sequence& sequence, int32_t hea
       store(result + at, total * sigmoid(total));
     }
     store_row(convolved, dtype, output, count, result);
-    input += view->token_stride;
-    output += convolution.channels;
   }
 
-  if (sequence.write_slot >= 0) {
-    alignas(kCacheLine) Row history[kTaps];
-    for (int tap = 0; tap < kTaps; ++tap) {
-      __builtin_memcpy(history[tap], window[(sequence.length + tap) % kTaps],
-                       sizeof(float) * round_up(count, kLanes));
-    }
-    ChannelBlock(convolution.state, sequence.write_slot, first_channel, count).write(history);
-  }
+  for_stored_histories(problem, sequence, index, [&](int64_t token, const HistoryPlace& place) {
+    inputs.read_path(token, window);
+    ChannelBlock(*place.view, place.offset, own.first_channel, count).write(window);
+  });
 }
 
 void gate_rows(const Problem& problem, int64_t begin, int64_t end) {

@@ -9,20 +9,19 @@ namespace {
 
 Status launch_gradients(const Work& work, const Queue& queue) {
   if (!work.plan.per_channel) {
-    return work.plan.wgmma ? sm90::launch_scalar_gradients(work, queue)
+    return kHasSm90 && work.plan.wgmma ? sm90::launch_scalar_gradients(work, queue)
                            : sm80::launch_scalar_gradients(work, queue);
   }
-  if (!work.plan.wgmma) {
+  if (!kHasSm90 || !work.plan.wgmma) {
     return sm80::launch_channel_gradients(work, queue);
   }
   DELTARULE_TRY(sm90::launch_channel_gradients(work, queue));
   return work.problem.w.present() ? sm90::launch_write_gate_gradients(work, queue) : Status{};
 }
 
-Status launch_passes(const Problem& problem, const Gradients& gradients, deltarule_isa isa,
-                     const Queue& queue) {
+Status launch_passes(const Problem& problem, const Gradients& gradients, const Queue& queue) {
   Work work{problem, gradients, {}};
-  DELTARULE_TRY(make_plan(problem, gradients, queue.chip, isa, queue.workspace, work.plan));
+  DELTARULE_TRY(make_plan(problem, gradients, queue.chip, queue.workspace, work.plan));
   const bool per_channel = work.plan.per_channel;
   const bool has_chunks = work.plan.chunk_slots > 0;
   if (problem.cu_seqlens.present()) {
@@ -34,7 +33,7 @@ Status launch_passes(const Problem& problem, const Gradients& gradients, deltaru
                               : launch_prepare_scalar(work, queue));
   }
   if (problem.sequences > 0) {
-    DELTARULE_TRY(work.plan.wgmma ? sm90::launch_scan(work, queue)
+    DELTARULE_TRY(kHasSm90 && work.plan.wgmma ? sm90::launch_scan(work, queue)
                                   : sm80::launch_scan(work, queue));
   }
   if (!gradients.needs_states()) {
@@ -48,15 +47,14 @@ Status launch_passes(const Problem& problem, const Gradients& gradients, deltaru
 
 }  // namespace
 
-Status launch_backward(Problem problem, const Gradients& gradients, deltarule_isa isa,
-                       Queue queue) {
+Status launch_backward(Problem problem, const Gradients& gradients, Queue queue) {
   if (!problem.has_indices()) {
-    return launch_passes(problem, gradients, isa, queue);
+    return launch_passes(problem, gradients, queue);
   }
   DELTARULE_TRY(launch_screen(problem, true, queue));
   problem.screened = static_cast<const SequenceEntry*>(queue.workspace);
   queue.workspace = static_cast<std::byte*>(queue.workspace) + screen_bytes(problem);
-  DELTARULE_TRY(launch_passes(problem, gradients, isa, queue));
+  DELTARULE_TRY(launch_passes(problem, gradients, queue));
   return launch_gradient_fill(problem, gradients, queue);
 }
 

@@ -7,6 +7,6 @@
 
 namespace deltarule::detail::gpu::backward {
 
-Status launch_backward(Problem problem, const Gradients& gradients, deltarule_isa isa, Queue queue);
+Status launch_backward(Problem problem, const Gradients& gradients, Queue queue);
 
 }  // namespace deltarule::detail::gpu::backward

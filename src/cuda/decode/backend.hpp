@@ -1,20 +1,20 @@
-// The serving kernels' entry points.
+// The decode kernels' entry points.
 #pragma once
+
+#include <cstdint>
 
 #include "cuda/backend.hpp"
 
 namespace deltarule::detail::gpu {
 
+// Each of these leaves alone the sequences of more than `longest` tokens. With such a limit it must
+// follow the prefill of the others, and runs beside it.
+Status launch_strips(const Problem& problem, const Queue& queue, int64_t longest);
+Status launch_direct(const Problem& problem, const Queue& queue, int64_t longest);
+Status launch_direct_layer(const Problem& problem, const Queue& queue, int64_t longest);
+Status launch_heads(const Problem& problem, const Queue& queue, int64_t longest);
+
 // Brings the slots that the sequences read up to date, and empties the logs of those they write.
 Status launch_flush(const Problem& problem, const Queue& queue);
-// The recurrence with its drafts and its layer, for a problem that plan_heads() takes. `longest` is
-// as for launch_step().
-Status launch_heads(const Problem& problem, const Queue& queue, int64_t longest);
-// Writes the convolved q, k and v to `convolved`, a dense [B, T, C] of q's type.
-Status launch_convolution(const Problem& problem, void* convolved, const Queue& queue);
-// Only moves the convolution's state past the tokens.
-Status launch_history_update(const Problem& problem, const Queue& queue);
-// Normalises and gates `out` in place.
-Status launch_gated_norm(const Problem& problem, const Queue& queue);
 
 }  // namespace deltarule::detail::gpu

@@ -2,11 +2,12 @@
 // A replay needs no sum, so a thread takes any cells, in either layout and at any alignment.
 #include <cstdint>
 
-#include "core/drafts.hpp"
+#include "core/histories.hpp"
 #include "cuda/decode/backend.hpp"
 #include "cuda/decode/sequence_grid.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
+#include "cuda/tile/state_format.cuh"
 
 namespace deltarule::detail::gpu {
 namespace {
@@ -18,6 +19,7 @@ constexpr int kRowsInFlight = 16;
 __device__ __forceinline__ void replay_into_state(const Problem& problem, LogHeader* header,
                                                   uint32_t chosen, int64_t state) {
   const StateView& pool = starting_pool(problem);
+  const StateFormat format(pool);
   const RecordLayout layout = record_layout(problem.key_dim, problem.value_dim, true, false);
   const bool by_key = problem.state_layout == DELTARULE_STATE_KV;
   const bool rows_are_keys = by_key != has_other_layout(problem, *header);
@@ -54,9 +56,20 @@ __device__ __forceinline__ void replay_into_state(const Problem& problem, LogHea
       });
     }
     for_each_row([&](int step, int row) {
-      store_element(pool.data, pool.dtype, state + row * row_stride + at, cells[step]);
+      store_element(pool.data, pool.dtype, state + row * row_stride + at, format.rounded(cells[step]));
     });
   }
+}
+
+// The heads share the channels.
+__device__ __forceinline__ void move_history(const Problem& problem, const LogHeader& header,
+                                             int64_t slot, int32_t accepted) {
+  const ChannelView& view = problem.serving.convolution.state;
+  roll_back_history(problem, header, slot, accepted,
+                    static_cast<int>(blockIdx.x * kThreads + threadIdx.x),
+                    static_cast<int>(gridDim.x * kThreads), [&](int64_t from, int64_t to) {
+                      store_element(view.data, view.dtype, to, load_element(view.data, view.dtype, from));
+                    });
 }
 
 // Of the sequences that read one slot, the first flushes it, while the others look at its header.
@@ -92,6 +105,7 @@ __global__ void __launch_bounds__(kThreads)
     if (step.stores_before) {
       replay_into_state(problem, header, step.replayed,
                         starting_pool(problem).offset(sequence.read_slot, head));
+      move_history(problem, *header, sequence.read_slot, accepted_of(problem, index));
     }
     __syncthreads();
     if (threadIdx.x == 0 && !sequence.skipped) {

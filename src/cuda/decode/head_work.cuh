@@ -6,13 +6,13 @@
 #include "core/drafts.hpp"
 #include "cuda/decode/staging.cuh"
 #include "cuda/ptx/grid.cuh"
-#include "plan/serving.hpp"
+#include "plan/decode_heads.hpp"
 
 namespace deltarule::detail::gpu {
 
 // A block starts with a chain of tests for options, while memory waits. The common tiles therefore
-// have a kernel for each common use, without the code for the rest.
-enum class Uses : uint8_t { kLogAlone, kNoTrees, kAnything };
+// have a kernel without the code for trees.
+enum class Uses : uint8_t { kLogAlone, kAnything };
 
 // One sequence's head, and the block's shared memory.
 struct HeadWork {
@@ -26,12 +26,6 @@ struct HeadWork {
   }
   [[nodiscard]] __device__ __forceinline__ bool has_tree() const {
     return uses == Uses::kAnything && problem.serving.parents.present();
-  }
-  [[nodiscard]] __device__ __forceinline__ bool has_convolution() const {
-    return uses != Uses::kLogAlone && problem.serving.convolution.present();
-  }
-  [[nodiscard]] __device__ __forceinline__ bool has_norm() const {
-    return uses != Uses::kLogAlone && problem.serving.norm.present();
   }
 
   static __device__ __forceinline__ float* shared(int offset) {
@@ -52,9 +46,6 @@ struct HeadWork {
   [[nodiscard]] __device__ __forceinline__ float* record(int token) const {
     return shared(plan.tokens_at + token * plan.record.size);
   }
-  [[nodiscard]] __device__ __forceinline__ float* outputs(int token) const {
-    return shared(plan.outputs_at + token * padded_columns());
-  }
   [[nodiscard]] __device__ __forceinline__ uint32_t* lineages() const {
     return reinterpret_cast<uint32_t*>(shared(plan.lineages_at));
   }
@@ -71,10 +62,6 @@ __device__ __forceinline__ void by_warps(int count, Visit visit) {
        item += static_cast<int>(blockDim.x / 32)) {
     visit(item);
   }
-}
-
-__device__ __forceinline__ Row row_in_shared(const float* row) {
-  return {reinterpret_cast<const char*>(row), DELTARULE_F32};
 }
 
 }  // namespace deltarule::detail::gpu

@@ -1,10 +1,10 @@
-// The recurrent kernel for logs, trees and the fused layer. Each of them needs a head's columns
-// together, so one block stages all of a short sequence and then takes the head's strips in turn.
+// The decode kernel for logs and trees. Both need a head's columns together, so one block stages all
+// of a short sequence and then takes the head's strips in turn.
 #include <cstdint>
 
 #include "core/drafts.hpp"
 #include "cuda/decode/backend.hpp"
-#include "cuda/decode/head_convolution.cuh"
+#include "cuda/decode/head_work.cuh"
 #include "cuda/decode/prefetch.cuh"
 #include "cuda/decode/recurrence.cuh"
 #include "cuda/decode/sequence_grid.cuh"
@@ -13,20 +13,12 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
-#include "plan/serving.hpp"
+#include "plan/decode_heads.hpp"
 
 namespace deltarule::detail::gpu {
 namespace {
 
 constexpr int kLogWarps = 4;
-
-Uses uses_of(const Problem& problem) {
-  const Serving& serving = problem.serving;
-  if (serving.parents.present()) {
-    return Uses::kAnything;
-  }
-  return serving.log.takes_tokens() && !serving.has_layer() ? Uses::kLogAlone : Uses::kNoTrees;
-}
 
 // The last warp is the least likely to have a token to stage, so it works out the block's task.
 __device__ __forceinline__ int lane_in_last_warp() {
@@ -63,17 +55,9 @@ __device__ __forceinline__ void begin_loading_log(const HeadWork& work) {
 template <typename Tile, typename Meanwhile>
 __device__ __forceinline__ void stage(const HeadWork& work, int token, const Meanwhile& meanwhile) {
   const Problem& problem = work.problem;
-  const RecordLayout& layout = work.plan.record;
-  float* record = work.record(token);
-  TokenRows rows = rows_of_lane(problem, work.place(token), 0);
-  if (work.has_convolution()) {
-    const float* convolved = record + first_channel_of_lane();
-    rows.query = row_in_shared(convolved + layout.query);
-    rows.key = row_in_shared(convolved + RecordLayout::kKey);
-    rows.value = row_in_shared(convolved + layout.value);
-  }
-  stage_token<Tile::kKeys, Tile::kVectorised>(problem, rows, problem.value_dim, layout, record,
-                                              meanwhile);
+  stage_token<Tile::kKeys, Tile::kVectorised>(problem, rows_of_lane(problem, work.place(token), 0),
+                                              problem.value_dim, work.plan.record,
+                                              work.record(token), meanwhile);
 }
 
 // Replays the records first + i * stride, for each bit i of `chosen`.
@@ -123,11 +107,7 @@ __device__ __forceinline__ void run_tokens(Tile& tile, const HeadWork& work, int
     if (Tile::key_lane() == 0) {
       store_four(record + layout.value + column, result.update);
     }
-    if (!work.has_norm()) {
-      output.write(problem, result.output);
-    } else if (Tile::key_lane() < 4) {
-      work.outputs(token)[column + Tile::key_lane()] = result.output;
-    }
+    output.write(problem, result.output);
     if (!work.has_log()) {
       store_token_state(tile, problem, sequence_of_block(), token, work.task.head, column);
     }
@@ -194,9 +174,6 @@ __device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work, Head
     kept = work.task;
     kept.accepted = accepted_of(work.problem, sequence_of_block());
   }
-  if (work.has_convolution()) {
-    convolve_tokens(work);
-  }
   if (const int token = static_cast<int>(blockDim.x - 1 - threadIdx.x); token < work.length()) {
     work.lineages()[token] = work.has_tree() ? lineage_of(work.problem, sequence_of_block(), token)
                                              : low_bits(token + 1);
@@ -221,23 +198,10 @@ __device__ __forceinline__ void load_head(Tile& tile, const HeadWork& work, Head
 
 template <typename Tile>
 __device__ __forceinline__ void run_head(Tile& tile, const HeadWork& work) {
-  const Problem& problem = work.problem;
-  if (work.has_convolution()) {
-    release_histories(work);
-  }
   run_strips(tile, work);
-  if (work.has_convolution() && problem.serving.convolution.state.present()) {
-    store_histories(work);
-  }
   __syncthreads();
   if (work.has_log()) {
     append_to_log(work);
-  }
-  if (work.has_norm()) {
-    by_warps(work.length(), [&](int token) {
-      write_gated_norm<Tile::kVectorised>(problem, work.place(token),
-                                          row_in_shared(work.outputs(token)));
-    });
   }
 }
 
@@ -287,22 +251,12 @@ __device__ __noinline__ void run_prompt(const Problem& problem, const HeadPlan& 
   }
 }
 
-// The blocks of a cluster take the value heads of one q/k head, however those are numbered.
-__device__ __forceinline__ Head head_of_block(const Problem& problem, int cluster_heads) {
-  const int block = static_cast<int>(blockIdx.x);
-  if (cluster_heads > 1 && problem.q.head_divisor == 1) {
-    const int key_head = block / cluster_heads;
-    return {sibling_head(problem.q, key_head, block % cluster_heads), key_head};
-  }
-  return {block, problem.q.head_of(block)};
-}
-
 template <typename Tile, Uses kUses>
 __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     head_kernel(const __grid_constant__ Problem problem, const __grid_constant__ HeadPlan plan,
                 int64_t longest) {
   const int64_t index = sequence_of_block();
-  const Head head = head_of_block(problem, kUses == Uses::kLogAlone ? 1 : plan.cluster_heads);
+  const Head head{static_cast<int>(blockIdx.x), problem.q.head_of(static_cast<int>(blockIdx.x))};
   prefetch_if_first(problem, plan.prefetch, index, head.value, 0);
   wait_unless_beside_prefill(longest);
   ptx::allow_next_grid();
@@ -314,7 +268,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   if (__builtin_expect(sequence.skipped || sequence.length > plan.staged_tokens, 0)) {
     if (sequence.skipped) {
       skip_head(problem, sequence, index, head.value);
-    } else if (kUses != Uses::kNoTrees && sequence.length <= longest) {
+    } else if (sequence.length <= longest) {
       run_prompt<Tile>(problem, plan, {sequence, {}, head.value, head.key, 0});
     }
     return;
@@ -339,11 +293,10 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
 }
 
 template <typename Tile>
-auto kernel_for(Uses uses) {
+auto kernel_for(const Problem& problem) {
   if constexpr (Tile::kVectorised && Tile::kKeys <= 128) {
-    if (uses != Uses::kAnything) {
-      return uses == Uses::kLogAlone ? head_kernel<Tile, Uses::kLogAlone>
-                                     : head_kernel<Tile, Uses::kNoTrees>;
+    if (!problem.serving.parents.present()) {
+      return head_kernel<Tile, Uses::kLogAlone>;
     }
   }
   return head_kernel<Tile, Uses::kAnything>;
@@ -352,20 +305,17 @@ auto kernel_for(Uses uses) {
 }  // namespace
 
 Status launch_heads(const Problem& problem, const Queue& queue, int64_t longest) {
-  HeadPlan plan = plan_heads(problem, queue.chip);
+  HeadPlan plan = plan_heads(problem);
   if (longest < INT64_MAX) {
     plan.prefetch.first = 0;  // they may all be prompts
   }
   const Grid grid{.blocks = sequence_grid(problem, problem.value_heads, longest),
                   .threads = 32U * plan.warps,
                   .shared_bytes = plan.shared_bytes,
-                  .cluster_blocks = static_cast<unsigned>(plan.cluster_heads),
                   .overlaps_prior = true};
-  const auto launch_for = [&]<typename Tile>(Tile*) {
-    return launch(kernel_for<Tile>(uses_of(problem)), grid, queue, problem, plan, longest);
-  };
-  DELTARULE_TRY(with_tile(plan.tile, launch_for));
-  return plan.stores_history ? Status{} : launch_history_update(problem, queue);
+  return with_tile(plan.tile, [&]<typename Tile>(Tile*) {
+    return launch(kernel_for<Tile>(problem), grid, queue, problem, plan, longest);
+  });
 }
 
 }  // namespace deltarule::detail::gpu

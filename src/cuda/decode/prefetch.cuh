@@ -5,11 +5,11 @@
 #include <cstdint>
 
 #include "core/drafts.hpp"
-#include "cuda/decode/row.cuh"
+#include "cuda/tile/row.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/prefetch.cuh"
 #include "cuda/screen/clashes.cuh"
-#include "plan/step.hpp"
+#include "plan/decode.hpp"
 
 namespace deltarule::detail::gpu {
 

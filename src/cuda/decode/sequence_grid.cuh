@@ -56,7 +56,7 @@ __device__ __noinline__ inline void fill_unclaimed_share(const Problem& problem)
           fill_output_rows(problem, begin, end, after_fault, share);
         }
       },
-      [](int /*first*/, uint32_t /*overlapping*/) {});
+      [](int /*first*/, uint32_t /*overlapping*/, int /*reach*/) {});
 }
 
 }  // namespace deltarule::detail::gpu

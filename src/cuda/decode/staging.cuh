@@ -6,7 +6,7 @@
 
 #include "core/record.hpp"
 #include "core/sequence.hpp"
-#include "cuda/decode/row.cuh"
+#include "cuda/tile/row.cuh"
 #include "cuda/ops/gates.cuh"
 
 namespace deltarule::detail::gpu {

@@ -5,8 +5,9 @@
 #include <cstdint>
 
 #include "core/sequence.hpp"
-#include "cuda/decode/row.cuh"
-#include "plan/step.hpp"
+#include "cuda/tile/row.cuh"
+#include "cuda/tile/state_format.cuh"
+#include "plan/decode.hpp"
 
 namespace deltarule::detail::gpu {
 
@@ -83,14 +84,14 @@ struct TileAddress {
   char* first;  // the thread's first cell
   int64_t key_bytes;
   int64_t column_bytes;
+  const StateView& pool;
   int dtype;
   int keys;  // of the state, from the thread's first on; none if it has no column there
   int columns;
 
   __device__ __forceinline__ TileAddress(const Problem& problem, const TilePlace& place,
                                          bool exists = true)
-      : dtype(place.pool.dtype), columns(problem.value_dim - place.column) {
-    const StateView& pool = place.pool;
+      : pool(place.pool), dtype(pool.dtype), columns(problem.value_dim - place.column) {
     const int shift = dtype == DELTARULE_F32 ? 2 : 1;
     const int key = Tile::first_key(0);
     key_bytes = (Tile::kKeyRows ? pool.key_stride : 1) << shift;
@@ -172,15 +173,15 @@ __device__ __forceinline__ void begin_load(Tile& tile, const TileAddress<Tile>& 
   }
 }
 
-// Widens the bf16 pairs that begin_load() left packed.
+// Widens the 16-bit pairs that begin_load() left packed.
 template <typename Tile>
 __device__ __forceinline__ void finish_load(Tile& tile, int dtype) {
   if constexpr (Tile::kVectorised) {
-    if (__builtin_expect(dtype == DELTARULE_BF16, 0)) {
+    if (__builtin_expect(element_bytes(dtype) == 2, 0)) {
 #pragma unroll
       for (int run = 0; run < Tile::kRuns; ++run) {
-        const float2 low = unpack<Bf16>(__float_as_uint(tile.in_run(run, 0)));
-        const float2 high = unpack<Bf16>(__float_as_uint(tile.in_run(run, 1)));
+        const float2 low = unpack_state(__float_as_uint(tile.in_run(run, 0)), dtype);
+        const float2 high = unpack_state(__float_as_uint(tile.in_run(run, 1)), dtype);
         tile.set_run(run, make_float4(low.x, low.y, high.x, high.y));
       }
     }
@@ -194,18 +195,20 @@ __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& 
     kStreaming ? __stcs(destination, cells) : __stcg(destination, cells);
   };
   if constexpr (!Tile::kVectorised) {
+    const StateFormat format(address.pool);
     float stored[Tile::kCells];
     tile.for_each_cell([&](const float& cell, int ordinal) { stored[ordinal] = cell; });
     address.for_each_element([&](int cell, char* destination) {
-      store_element(destination, address.dtype, 0, stored[cell]);
+      store_element(destination, address.dtype, 0, format.rounded(stored[cell]));
     });
   } else if (__builtin_expect(address.dtype == DELTARULE_F32, 1)) {
     address.template for_each_run<float4>(
         [&](int run, float4* destination) { store(destination, tile.run(run)); });
   } else {
+    const StateFormat format(address.pool);
     address.template for_each_run<uint2>([&](int run, uint2* destination) {
       const float4 cells = tile.run(run);
-      store(destination, make_uint2(pack<Bf16>(cells.x, cells.y), pack<Bf16>(cells.z, cells.w)));
+      store(destination, make_uint2(format.packed(cells.x, cells.y), format.packed(cells.z, cells.w)));
     });
   }
 }

@@ -2,8 +2,11 @@
 
 #include <cuda_runtime.h>
 
+#include <algorithm>
+#include <initializer_list>
 #include <map>
 #include <mutex>
+#include <string>
 #include <vector>
 
 #include "cuda/runtime/driver.hpp"
@@ -12,16 +15,50 @@
 namespace deltarule::detail::gpu {
 namespace {
 
+// The compute capabilities that the build has machine code for, and PTX.
+constexpr std::initializer_list<int> kNativeCode = {DELTARULE_NATIVE_CODE};
+constexpr std::initializer_list<int> kPtxCode = {DELTARULE_PTX_CODE};
+constexpr int kHopper = 90;
+
+struct Device {
+  Chip chip;
+  std::string obstacle;  // to running any of our code
+};
+
+// The driver takes the newest machine code of the GPU's generation, or else compiles the newest PTX.
+Device match_code(int capability, Chip chip, int driver_version) {
+  int native = 0;
+  for (const int code : kNativeCode) {
+    native = code / 10 == capability / 10 && code <= capability ? std::max(native, code) : native;
+  }
+  int ptx = 0;
+  for (const int code : kPtxCode) {
+    ptx = code <= capability ? std::max(ptx, code) : ptx;
+  }
+  chip.has_clusters = chip.overlaps_launches = (native > 0 ? native : ptx) >= kHopper;
+  chip.has_wgmma = native == kHopper;
+  const std::string name = "sm_" + std::to_string(capability);
+  if (native == 0 && ptx == 0) {
+    return {chip, name + ", which this build has no code for (see CMAKE_CUDA_ARCHITECTURES)"};
+  }
+  if (native == 0 && driver_version / 10 < CUDART_VERSION / 10) {
+    return {chip, name + ", whose driver is too old to compile this build's PTX"};
+  }
+  return {chip, {}};
+}
+
 struct Machine {
   cudaError_t error = cudaSuccess;
-  std::vector<Chip> chips;
+  std::vector<Device> devices;
 };
 
 // Reading attributes creates no context on the devices.
 Machine survey() {
   Machine machine;
   int count = 0;
+  int driver_version = 0;
   machine.error = cudaGetDeviceCount(&count);
+  static_cast<void>(cudaDriverGetVersion(&driver_version));
   for (int device = 0; machine.error == cudaSuccess && device < count; ++device) {
     const auto attribute = [&](cudaDeviceAttr which) {
       int value = 0;
@@ -30,11 +67,18 @@ Machine survey() {
       }
       return value;
     };
-    machine.chips.push_back({.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-                                           attribute(cudaDevAttrComputeCapabilityMinor),
-                             .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-                             .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
+    machine.devices.push_back(
+        match_code(10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                       attribute(cudaDevAttrComputeCapabilityMinor),
+                   {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+                    .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)},
+                   driver_version));
   }
+  return machine;
+}
+
+const Machine& this_machine() {
+  static const Machine machine = survey();
   return machine;
 }
 
@@ -74,24 +118,34 @@ bool is_capturing(void* stream) {
 }
 
 Status find_chip(int32_t device, Chip& chip) {
-  static const Machine machine = survey();
+  const Machine& machine = this_machine();
   if (machine.error != cudaSuccess) {
     return {DELTARULE_UNSUPPORTED,
             cuda_status(machine.error, "context.device: no usable CUDA device").message};
   }
-  if (device < 0 || device >= std::ssize(machine.chips)) {
+  if (device < 0 || device >= std::ssize(machine.devices)) {
     return invalid("context.device_index",
-                   "an ordinal below " + std::to_string(machine.chips.size()), device);
+                   "an ordinal below " + std::to_string(machine.devices.size()), device);
   }
-  chip = machine.chips[device];
-  constexpr bool kHopperOnly = DELTARULE_HOPPER_ONLY != 0;
-  if (kHopperOnly ? chip.capability != 90 : chip.capability < 80) {
+  const Device& found = machine.devices[device];
+  chip = found.chip;
+  if (!found.obstacle.empty()) {
     return {DELTARULE_UNSUPPORTED,
-            invalid("context.device_index", kHopperOnly ? "an sm_90 GPU" : "a GPU from sm_80 on",
-                    "sm_" + std::to_string(chip.capability))
-                .message};
+            invalid("context.device_index", "a GPU that can run our kernels", found.obstacle).message};
   }
   return {};
+}
+
+// Two threads may launch one kernel with different sizes, so this asks for all that a block can have.
+Status reserve_shared_memory(const void* kernel, size_t bytes, const Chip& chip) {
+  if (bytes > static_cast<size_t>(chip.shared_bytes)) {
+    return {DELTARULE_DEVICE_ERROR, "a kernel needs more shared memory than its plan allowed"};
+  }
+  int device = 0;
+  DELTARULE_TRY(cuda_status(cudaGetDevice(&device), "finding the current device"));
+  return cuda_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                          this_machine().devices.at(device).chip.shared_bytes),
+                     "reserving shared memory");
 }
 
 Status check_pointer(const char* name, const void* pointer, int32_t device, void* stream) {

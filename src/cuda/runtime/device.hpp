@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/status.hpp"
-#include "plan/plan.hpp"
+#include "plan/chip.hpp"
 
 namespace deltarule::detail::gpu {
 

@@ -30,16 +30,21 @@ inline Status cuda_status(cudaError_t error, const char* action) {
   return {DELTARULE_DEVICE_ERROR, std::string(action) + ": " + cudaGetErrorString(error)};
 }
 
+// On the current device.
+Status reserve_shared_memory(const void* kernel, size_t bytes, const Chip& chip);
+
 template <typename... Parameters, typename... Arguments>
 Status launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queue,
               const Arguments&... arguments) {
   constexpr size_t kDefaultSharedBytes = size_t{48} * 1024;
-  // Two threads may launch one kernel with different sizes, so ask for all that a block can have.
+  const auto* function = reinterpret_cast<const void*>(kernel);
   if (grid.shared_bytes > kDefaultSharedBytes) {
-    DELTARULE_TRY(
-        cuda_status(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         queue.chip.shared_bytes),
-                    "reserving shared memory"));
+    DELTARULE_TRY(reserve_shared_memory(function, grid.shared_bytes, queue.chip));
+  }
+  if (queue.trace.on_launch != nullptr) {
+    const char* name = nullptr;
+    DELTARULE_TRY(cuda_status(cudaFuncGetName(&name, function), "naming a kernel"));
+    queue.trace.on_launch(queue.trace.user, name);
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
@@ -47,8 +52,7 @@ Status launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queu
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {grid.cluster_blocks, 1, 1};
   }
-  // Later chips run our sm_80 PTX, which cannot wait for the prior grid.
-  if (grid.overlaps_prior && queue.chip.capability == 90) {
+  if (grid.overlaps_prior && queue.chip.overlaps_launches) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

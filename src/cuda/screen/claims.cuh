@@ -8,8 +8,8 @@
 namespace deltarule::detail::gpu {
 
 // Calls on_gap(begin, end, a fault precedes it) for the rows that no sound sequence takes, and
-// on_entries(first, overlapping) for each 32 entries, with a bit for each whose rows start before
-// an earlier one's end.
+// on_entries(first, overlapping, reach) for each 32 entries, with a bit for each whose rows start
+// before an earlier one's end. `reach` is that end, for this lane's entry.
 template <typename OnGap, typename OnEntries>
 __device__ __forceinline__ void walk_claims(const Problem& problem, OnGap on_gap,
                                             OnEntries on_entries) {
@@ -36,7 +36,7 @@ __device__ __forceinline__ void walk_claims(const Problem& problem, OnGap on_gap
       on_gap(__shfl_sync(kFullWarp, before, owner), __shfl_sync(kFullWarp, gap_end, owner),
              after_fault || (faulty & low_bits(owner + 1)) != 0);
     }
-    on_entries(first, __ballot_sync(kFullWarp, overlaps));
+    on_entries(first, __ballot_sync(kFullWarp, overlaps), before);
     reach = __shfl_sync(kFullWarp, through, 31);
     after_fault = after_fault || faulty != 0;
   }

@@ -29,7 +29,7 @@ __device__ __forceinline__ void for_own_entries(const Problem& problem, int firs
   }
 }
 
-__device__ __forceinline__ void screen_sequence(const Problem& problem, int index, bool overlaps,
+__device__ __forceinline__ void screen_sequence(const Problem& problem, int index, bool overlaps, int reach,
                                                 SequenceEntry* table) {
   const Sharers lanes{static_cast<int>(threadIdx.x % 32), 32};
   uint32_t clashes = overlaps ? kOverlappingRows : 0U;
@@ -40,6 +40,10 @@ __device__ __forceinline__ void screen_sequence(const Problem& problem, int inde
   add_faults(sequence, clashes);
   add_faults(sequence, log_faults(problem, sequence, index));
   if (lanes.first == 0) {
+    // First rows never fall, so that a kernel can search them.
+    if (problem.cu_seqlens.present() && sequence.length == 0) {
+      sequence.first_row = reach;
+    }
     table[index] = entry_of(sequence);
   }
   if (sequence.faults == 0) {
@@ -65,9 +69,10 @@ __global__ void __launch_bounds__(32 * kWarps)
           fill_output_rows(problem, begin, end, after_fault, share_of_warp());
         }
       },
-      [&](int first, uint32_t overlapping) {
+      [&](int first, uint32_t overlapping, int reach) {
         for_own_entries(problem, first, [&](int index) {
-          screen_sequence(problem, index, (overlapping >> (index - first) & 1U) != 0, table);
+          screen_sequence(problem, index, (overlapping >> (index - first) & 1U) != 0,
+ __shfl_sync(kFullWarp, reach, index - first), table);
         });
       });
 }
@@ -81,7 +86,7 @@ __global__ void __launch_bounds__(32 * kWarps)
         for_row_gradients(problem, gradients, begin, end, share_of_warp(),
                           WarpFill{filler(problem, after_fault)});
       },
-      [&](int first, uint32_t /*overlapping*/) {
+      [&](int first, uint32_t /*overlapping*/, int /*reach*/) {
         for_own_entries(problem, first, [&](int index) {
           if (resolve_sequence(problem, index).skipped) {
             for_faulty_gradients(problem, gradients, index, WarpFill{filler(problem, true)});

@@ -1,4 +1,4 @@
-#include "plan/step.hpp"
+#include "plan/decode.hpp"
 
 #include <algorithm>
 #include <array>
@@ -31,6 +31,24 @@ bool is_aligned(const TokenView& view) {
 
 int64_t state_kib(const Problem& problem) {
   return problem.sequences * problem.value_heads * problem.key_dim * problem.value_dim / 256;
+}
+
+// It sums in another order than the strips do, so invariant mode leaves it out.
+bool suits_direct(const Problem& problem, int64_t longest) {
+  const bool decodes = problem.cu_seqlens.present()
+                           ? problem.tokens <= problem.sequences || longest < INT64_MAX
+                           : problem.tokens == 1;
+  return decodes && !problem.token_states.present() && !problem.invariant &&
+         padded_keys(problem.key_dim) == kDirectKeys && is_vectorised(problem);
+}
+
+DirectPlan plan_direct_with(const Problem& problem, int32_t columns) {
+  const int32_t strips = ceil_div(problem.value_dim, columns);
+  return {.prefetch = plan_prefetch(problem, strips, kDirectAheadKiB),
+          .columns = columns,
+          .strips = strips,
+          .scale = static_cast<float>(problem.scale),
+          .has_indices = problem.has_indices()};
 }
 
 }  // namespace
@@ -109,26 +127,37 @@ StripPlan plan_strips(const Problem& problem) {
   return plan;
 }
 
-// It sums in another order than the strips do, so invariant mode leaves it out.
 bool prefers_direct(const Problem& problem, int64_t longest) {
-  const bool decodes = problem.cu_seqlens.present()
-                           ? problem.tokens <= problem.sequences || longest < INT64_MAX
-                           : problem.tokens == 1;
-  return decodes && !problem.token_states.present() && !problem.invariant &&
-         !problem.checkpoints.present() && padded_keys(problem.key_dim) == kDirectKeys &&
-         is_vectorised(problem);
+  return suits_direct(problem, longest) && !problem.checkpoints.present();
 }
 
 DirectPlan plan_direct(const Problem& problem) {
-  DirectPlan plan;
   // Memory is faster in long runs, which a [K, V] state gives only to a wide block.
   const bool wide = problem.state_layout == DELTARULE_STATE_KV && state_kib(problem) > kSmallKiB;
-  plan.columns = wide ? kWideColumns : kNarrowColumns;
-  plan.strips = ceil_div(problem.value_dim, plan.columns);
-  plan.prefetch = plan_prefetch(problem, plan.strips, kDirectAheadKiB);
-  plan.scale = static_cast<float>(problem.scale);
-  plan.has_indices = problem.has_indices();
-  return plan;
+  return plan_direct_with(problem, wide ? kWideColumns : kNarrowColumns);
+}
+
+// The narrowest blocks whose cluster fits, with a thread for each channel that they convolve.
+DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip) {
+  if (!chip.has_clusters || problem.qk_heads == 0 || problem.value_heads == 0) {
+    return {};
+  }
+  const int32_t widest = problem.state_layout == DELTARULE_STATE_KV ? kWideColumns : kWidestColumns;
+  for (int32_t columns = plan_direct(problem).columns; columns <= widest; columns *= 2) {
+    const int64_t blocks =
+        int64_t{problem.value_heads / problem.qk_heads} * ceil_div(problem.value_dim, columns);
+    const int64_t channels = ceil_div(int64_t{2} * problem.key_dim, blocks);
+    if (blocks <= kLargestCluster && columns + channels <= int64_t{kDirectThreadsPerColumn} * columns) {
+      return {plan_direct_with(problem, columns), static_cast<int32_t>(blocks),
+              static_cast<int32_t>(channels)};
+    }
+  }
+  return {};
+}
+
+bool prefers_direct_layer(const Problem& problem, const Chip& chip, int64_t longest) {
+  return problem.serving.convolution.present() && !problem.serving.logs_or_branches() &&
+         suits_direct(problem, longest) && plan_direct_layer(problem, chip).cluster_blocks > 0;
 }
 
 }  // namespace deltarule::detail

@@ -6,6 +6,7 @@
 
 #include "core/problem.hpp"
 #include "core/record.hpp"
+#include "plan/chip.hpp"
 
 namespace deltarule::detail {
 
@@ -73,5 +74,20 @@ struct DirectPlan {
 // The kernels that stage nothing take the sequences of up to `longest` tokens, and are faster.
 bool prefers_direct(const Problem& problem, int64_t longest);
 DirectPlan plan_direct(const Problem& problem);
+
+inline constexpr int32_t kLargestCluster = 8;
+inline constexpr int32_t kWidestColumns = 128;
+
+// The direct kernel with the layer around it. A cluster takes the value heads of one q/k head, and
+// its blocks share the convolution of q and k.
+struct DirectLayerPlan {
+  DirectPlan direct;
+  int32_t cluster_blocks = 0;  // 0: the kernel cannot take the problem
+  int32_t key_channels = 0;    // of q and k together, for each block
+};
+
+DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip);
+// Whether that kernel should take the sequences of up to `longest` tokens.
+bool prefers_direct_layer(const Problem& problem, const Chip& chip, int64_t longest);
 
 }  // namespace deltarule::detail

@@ -1,9 +1,8 @@
-// The recurrent kernel. A block holds a strip of one state's columns in registers, so each element
+// The general decode kernel. A block holds a strip of one state's columns in registers, so each element
 // is read and written once however many tokens there are.
 #include <cstdint>
 
-#include "cuda/backend.hpp"
-#include "cuda/decode/direct.hpp"
+#include "cuda/decode/backend.hpp"
 #include "cuda/decode/prefetch.cuh"
 #include "cuda/decode/recurrence.cuh"
 #include "cuda/decode/sequence_grid.cuh"
@@ -12,7 +11,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
-#include "plan/step.hpp"
+#include "plan/decode.hpp"
 
 namespace deltarule::detail::gpu {
 namespace {
@@ -124,13 +123,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
 
 }  // namespace
 
-Status launch_step(const Problem& problem, const Queue& queue, int64_t longest) {
-  if (problem.value_heads == 0 || (problem.sequences == 0 && !problem.cu_seqlens.present())) {
-    return {};
-  }
-  if (prefers_direct(problem, longest)) {
-    return launch_direct(problem, queue, longest);
-  }
+Status launch_strips(const Problem& problem, const Queue& queue, int64_t longest) {
   StripPlan plan = plan_strips(problem);
   if (longest < INT64_MAX) {
     plan.prefetch.first = 0;  // they may all be prompts

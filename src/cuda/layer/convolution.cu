@@ -8,7 +8,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
-#include "plan/step.hpp"
+#include "plan/decode.hpp"
 
 namespace deltarule::detail::gpu {
 namespace {

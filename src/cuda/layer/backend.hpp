@@ -1,0 +1,16 @@
+// The convolution and the gated norm as kernels of their own.
+#pragma once
+
+#include "core/stages.hpp"
+#include "cuda/backend.hpp"
+
+namespace deltarule::detail::gpu {
+
+// Also stores the histories. `in_tiles` shares out a sequence's rows, for a problem that is
+// screened or has no indices. `fused` is filled if v is left untouched.
+Status launch_convolution(const Problem& problem, const Convolved& convolved, bool in_tiles,
+                          const prefill::fused_sm90::FusedLayer& fused, const Queue& queue);
+// Normalises and gates `out` in place.
+Status launch_gated_norm(const Problem& problem, const Queue& queue);
+
+}  // namespace deltarule::detail::gpu
