@@ -11,7 +11,7 @@ import pytest
 
 import deltarule
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 FORWARD = "q, k, v, g=None, beta=None, w=None, **options"
 FLA_COMMON = (
     "scale=None, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False"
