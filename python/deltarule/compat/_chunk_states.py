@@ -1,4 +1,4 @@
-"""The state that enters each chunk, which some originals return: a checkpoint at its start."""
+"""The state that enters a chunk, which some originals return: a checkpoint at its start."""
 
 from __future__ import annotations
 
@@ -6,49 +6,78 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 def sequence_lengths(q: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    """Bad offsets are the call's to report. Here they only must not size or index anything."""
     if cu_seqlens is None:
         return torch.full(q.shape[:1], q.shape[1], device=q.device)
-    return cu_seqlens.diff()
+    return cu_seqlens.long().diff().clamp(0, q.shape[1])
 
 
-def chunk_checkpoints(
-    q: Tensor, cu_seqlens: Tensor | None, starts: Tensor, chunk_size: int, chunks: int | None = None
-) -> tuple[Tensor, dict[str, Any]]:
-    """Returns the states [chunks, ...], and the options with which a call completes them.
+class Chunks:
+    """A batch's chunks, numbered from those of its first sequence on."""
 
-    `starts` are the sequences' starting states, whose type the result takes. Unless `chunks` gives
-    their number, counting a packed batch's chunks waits for the device.
-    """
-    counts = (sequence_lengths(q, cu_seqlens).clamp_min(0) + chunk_size - 1) // chunk_size
-    most = -(-q.shape[1] // chunk_size)
-    if chunks is None:
-        chunks = len(q) * most if cu_seqlens is None else int(counts.sum())
-    first_slots = counts.cumsum(0) - counts
-    states = starts.new_zeros((chunks + 1, *starts.shape[1:]))  # empty sequences go to the last
-    states[torch.where(counts > 0, first_slots, chunks).clamp_max(chunks)] = starts
-    later = torch.arange(1, max(most, 2), device=q.device).expand(len(counts), -1)
-    return states[:chunks], {
-        "checkpoints": states[:chunks],
-        "checkpoint_positions": later * chunk_size,
-        "checkpoint_slots": torch.where(later < counts[:, None], first_slots[:, None] + later, -1),
-    }
+    def __init__(self, k: Tensor, cu_seqlens: Tensor | None, size: int) -> None:
+        self._k, self._size, self._packed = k, size, cu_seqlens is not None
+        self._most = -(-k.shape[1] // size)
+        self._counts = (sequence_lengths(k, cu_seqlens) + size - 1) // size
+        self.offsets = pad(self._counts.cumsum(0), (1, 0))
+
+    def count(self) -> int:
+        """Counting a packed batch's chunks waits for the device."""
+        return int(self.offsets[-1]) if self._packed else len(self._k) * self._most
+
+    def bound(self) -> int:
+        return self._most + len(self._counts) if self._packed else self.count()
+
+    def checkpoints(
+        self, chunks: Tensor, starts: Tensor, padding: Tensor | None = None
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """The states that enter `chunks`, which rise, and the options for a call to complete them.
+
+        `starts` are the sequences' starting states, which stay in all chunks of a `padding` one.
+        Whatever else the call does not write is NaN.
+        """
+        owners = torch.searchsorted(self.offsets[1:], chunks, right=True)
+        known = chunks == self.offsets[owners]
+        if padding is not None:
+            known |= pad(padding, (0, 1))[owners]
+        stored = starts.to(torch.bfloat16 if self._k.dtype == torch.bfloat16 else torch.float32)
+        unknown = stored.new_full((1, *starts.shape[1:]), torch.nan)
+        states = torch.cat([stored, unknown])[owners.where(known, len(starts))]
+        columns = min(len(chunks), self._most - 1)
+        if columns < 1:
+            return states, {}
+        firsts = self.offsets[:-1, None]
+        slots = torch.searchsorted(chunks, firsts + 1) + torch.arange(columns, device=starts.device)
+        within = chunks[slots.clamp_max(len(chunks) - 1)] - firsts
+        used = (slots < len(chunks)) & (within < self._counts[:, None])
+        return states, {
+            "checkpoints": states,
+            "checkpoint_positions": within.where(used, 0) * self._size,
+            "checkpoint_slots": slots.where(used, -1),
+        }
+
+
+def by_batch(states: Tensor, k: Tensor) -> Tensor:
+    """Every chunk's state as the originals return it: [B, chunks, ...], of k's type."""
+    return states.to(k.dtype).unflatten(0, (len(k), len(states) // max(len(k), 1)))
 
 
 def one_checkpoint(
-    q: Tensor, cu_seqlens: Tensor | None, states: Tensor, positions: Tensor, chunk_size: int
+    lengths: Tensor, states: Tensor, positions: Tensor, chunk_size: int
 ) -> dict[str, Any]:
     """The options that store sequence n's state after `positions[n]` tokens in `states[n]`.
 
-    As in the engines, only a position on a chunk boundary inside the sequence is stored.
+    As in the engines, only a position on a chunk boundary inside the sequence is stored. One past
+    its end goes to the call too, which reports it.
     """
-    lengths = sequence_lengths(q, cu_seqlens)
-    stored = (positions > 0) & (positions < lengths) & (positions % chunk_size == 0)
-    slots = torch.where(stored, torch.arange(len(lengths), device=q.device), -1)
+    inside = (positions > 0) & (positions < lengths) & (positions % chunk_size == 0)
+    sequences = torch.arange(len(lengths), device=lengths.device)
     return {
         "checkpoints": states,
         "checkpoint_positions": positions[:, None],
-        "checkpoint_slots": slots[:, None],
+        "checkpoint_slots": sequences.where(inside | (positions > lengths), -1)[:, None],
     }

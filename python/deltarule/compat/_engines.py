@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltarule import _eager
-from deltarule.compat._casts import widened_unless
-from deltarule.compat._fla_call import refuse
+from deltarule.compat._casts import as_float32, call, parameter, widened_unless
+from deltarule.compat._checks import require_rank
+from deltarule.compat._errors import Names, refuse, refuse_type
 from deltarule.compat._projections import split_heads
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]  # q, k, v, g, beta
@@ -17,59 +17,78 @@ Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]  # q, k, v, g, bet
 CHUNK_SIZE = 64  # of both engines' prefill kernels
 _EXACT_SOFTPLUS = 20.0  # from this threshold on, cutting softplus off changes no float32
 
+NAMES = {
+    "a_log": "A_log",
+    "gate_lower_bound": "lower_bound",
+    "l2_norm": "use_qk_l2norm_in_kernel",
+    "final_state": "initial_state",
+    "read_slots": "ssm_state_indices",
+}
+RAW_GATE_NAMES = {"g": "a", "beta": "b"}
+PACKED_NAMES = NAMES | RAW_GATE_NAMES | dict.fromkeys("qkv", "mixed_qkv")
 
-def run(inputs: Inputs, options: dict[str, Any]) -> tuple[Tensor, Any]:
+
+def run(inputs: Inputs, options: dict[str, Any], names: Names) -> tuple[Tensor, Any]:
     """Like the originals, this records no gradient, though parameters may require one."""
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return run(inputs, options, names)
     q, k, v, g, beta = inputs
     options["state_layout"] = "vk"
     gates = widened_unless(g, q.dtype), widened_unless(beta, q.dtype), None
-    return _eager.forward((q, k, v, *gates), options)
+    return call((q, k, v, *gates), options, names)
 
 
-def require_batch(q: Tensor, v: Tensor) -> None:
-    for name, tensor in (("q", q), ("v", v)):
-        if tensor.ndim != 4:
-            raise refuse(name, "shape [B, T, heads, channels]", str(list(tensor.shape)))
-
-
-def per_sequence(indices: Tensor | None, q: Tensor, cu_seqlens: Tensor | None) -> Any:
-    """The engines' index buffers may be longer than the batch."""
-    count = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    return indices if indices is None or indices.shape[0] == count else indices[:count]
+def require_states(states: Tensor, name: str, q: Tensor, v: Tensor, least: int) -> None:
+    """For states that the drop-in reads or writes itself."""
+    if not isinstance(states, Tensor) or not states.is_floating_point():
+        raise refuse_type(name, "a torch.Tensor of floats", states)
+    state = [*v.shape[2:], q.shape[3]]
+    if list(states.shape[1:]) != state or len(states) < least or states.device != q.device:
+        got = f"{list(states.shape)} on {states.device}"
+        raise refuse(name, f"{least} or more states of shape {state} on {q.device}", got)
 
 
 def per_token(gate: Tensor, name: str, v: Tensor, *channels: int) -> Tensor:
     """A gate as [B, T, HV, *channels]. It may come with merged axes, or with spare rows."""
+    if not isinstance(gate, Tensor):
+        raise refuse_type(name, "a torch.Tensor", gate)
     batch, tokens, heads, _ = v.shape
-    try:
-        return gate.reshape(batch, tokens, heads, *channels)
-    except RuntimeError:
-        row = heads * (channels[0] if channels else 1)
-        if gate.numel() < batch * tokens * row or gate.numel() % row:
-            shape = [batch * tokens, heads, *channels]
-            raise refuse(name, f"shape {shape}", str(list(gate.shape))) from None
-        return gate.reshape(-1, row)[: batch * tokens].view(batch, tokens, heads, *channels)
+    rows, row = batch * tokens, heads * (channels[0] if channels else 1)
+    if gate.numel() != rows * row:
+        # Were any larger tensor taken, one gate per key channel would pass for one per head.
+        long_axes = [size for size in gate.shape if size != 1]
+        row_axes = [size for size in (heads, *channels) if size != 1]
+        if gate.numel() < rows * row or long_axes[1:] not in (row_axes, [row]):
+            raise refuse(name, f"shape {[rows, heads, *channels]}", str(list(gate.shape)))
+        gate = gate.reshape(-1, row)[:rows]
+    return gate.reshape(batch, tokens, heads, *channels)
 
 
 def raw_decay(
     a: Tensor,
-    a_log: Tensor,
+    a_log: Tensor | None,
     dt_bias: Tensor | None,
     lower_bound: float | None = None,
     softplus: tuple[float, float] = (1.0, _EXACT_SOFTPLUS),
+    a_log_name: str = "A_log",
 ) -> tuple[Tensor, dict[str, Any]]:
     """`g` and its options for the raw gate `a`. `softplus` is (beta, threshold)."""
+    if not isinstance(a_log, Tensor):
+        raise refuse_type(a_log_name, "a torch.Tensor beside a raw gate", a_log)
     if a_log.ndim != 1:
         a_log = a_log.flatten()
-    if dt_bias is not None and a.ndim == 4 and dt_bias.numel() == a.shape[2:].numel():
+    if isinstance(dt_bias, Tensor) and a.ndim == 4 and dt_bias.numel() == a.shape[2:].numel():
         dt_bias = dt_bias.reshape(a.shape[2:])
     parameters = {"a_log": a_log, "dt_bias": dt_bias}
     if lower_bound is not None:
         return a, {"gate_activation": "bounded", "gate_lower_bound": lower_bound, **parameters}
     if softplus[0] == 1 and softplus[1] >= _EXACT_SOFTPLUS:
         return a, {"gate_activation": "softplus", **parameters}
-    rate = a_log.float().exp().view(-1, *[1] * (a.ndim - 3))
-    biased = a.float() if dt_bias is None else a.float() + dt_bias
+    biased = as_float32(a, "a")
+    if dt_bias is not None:
+        biased = biased + parameter(dt_bias, "dt_bias", a.shape[2:])
+    rate = parameter(a_log, a_log_name, (a.shape[2], *[1] * (a.ndim - 3))).exp()
     return -rate * torch.nn.functional.softplus(biased, *softplus), {}
 
 
@@ -80,21 +99,27 @@ def packed_decode(
     a_log: Tensor,
     dt_bias: Tensor,
     pool: Tensor,
+    slots: Tensor,
     *,
     per_channel: bool = False,
     lower_bound: float | None = None,
+    names: Names = PACKED_NAMES,
     **options: Any,
 ) -> tuple[Tensor, Tensor]:
     """One token a sequence, from its row of the packed projection. Returns (out, pool)."""
-    if pool.ndim != 4 or 0 in pool.shape[1:]:
-        raise refuse("initial_state", "shape [slots, HV, V, K]", str(list(pool.shape)))
+    require_rank(mixed_qkv, "mixed_qkv", "[B, channels]", optional=False)
+    require_rank(pool, "initial_state", "[slots, HV, V, K]", optional=False)
     _, heads, value_dim, key_dim = pool.shape
-    qk_heads, rest = divmod(mixed_qkv.shape[-1] - heads * value_dim, 2 * key_dim)
-    if mixed_qkv.ndim != 2 or qk_heads < 1 or rest:
+    if 0 in (heads, value_dim, key_dim):
+        raise refuse("initial_state", "shape [slots, HV, V, K]", str(list(pool.shape)))
+    qk_heads, rest = divmod(mixed_qkv.shape[1] - heads * value_dim, 2 * key_dim)
+    if qk_heads < 1 or rest:
         expected = f"shape [B, 2 * H * {key_dim} + {heads * value_dim}]"
         raise refuse("mixed_qkv", expected, str(list(mixed_qkv.shape)))
     q, k, v = split_heads(mixed_qkv, (qk_heads, heads), (key_dim, value_dim))
-    a = per_token(a, "a", v, key_dim) if per_channel else per_token(a, "a", v)
+    a = per_token(a, names["g"], v, key_dim) if per_channel else per_token(a, names["g"], v)
     g, gate_options = raw_decay(a, a_log, dt_bias, lower_bound)
-    options |= {"initial_state": pool, "final_state": pool, "beta_activation": "sigmoid"}
-    return run((q, k, v, g, per_token(b, "b", v)), options | gate_options)
+    options |= gate_options
+    options |= {"initial_state": pool, "final_state": pool, "read_slots": slots}
+    options["beta_activation"] = "sigmoid"
+    return run((q, k, v, g, per_token(b, names["beta"], v)), options, names)

@@ -8,35 +8,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltarule import _eager
-from deltarule.compat._casts import call_with_any_types
-from deltarule.compat._chunk_states import chunk_checkpoints
+from deltarule.compat._casts import Inputs, call_with_any_types
+from deltarule.compat._checks import require_batch, sequence_count
+from deltarule.compat._chunk_states import Chunks, by_batch
+from deltarule.compat._errors import refuse, refuse_given, refuse_type
+
+_NAMES = {
+    "a_log": "A_log",
+    "gate_lower_bound": "lower_bound",
+    "l2_norm": "use_qk_l2norm_in_kernel",
+    "checkpoints": "return_intermediate_states",
+}
+_GDN2_NAMES = _NAMES | {"beta": "b"}
 
 
-def refuse(name: str, expected: str, got: str) -> ValueError:
-    return ValueError(f"{name}: expected {expected}, got {got}")
-
-
-def require_rank(tensor: Tensor | None, name: str, axes: str) -> None:
-    """Our call picks the variant from the gates' ranks; FLA's functions each stand for one."""
-    if tensor is not None and tensor.ndim != axes.count(",") + 1:
-        raise refuse(name, f"shape {axes}", str(list(tensor.shape)))
+def common_options(
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    l2_norm: bool,
+    cu_seqlens: Tensor | None,
+    cu_seqlens_cpu: Tensor | None = None,
+) -> dict[str, Any]:
+    if cu_seqlens is None:
+        refuse_given("without cu_seqlens", cu_seqlens_cpu=cu_seqlens_cpu)
+    return {
+        "scale": scale,
+        "initial_state": initial_state,
+        "output_final_state": output_final_state,
+        "l2_norm": l2_norm,
+        "cu_seqlens": cu_seqlens,
+    }
 
 
 def gate_options(
-    g: Tensor | None, a_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None
+    in_kernel: bool,
+    g: Tensor | None,
+    a_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None = None,
+    safe_gate: bool = False,
 ) -> dict[str, Any]:
-    """The options for `use_gate_in_kernel=True`."""
+    """With `safe_gate`, a `lower_bound` beside an activated `g` only states that gate's range."""
+    if not in_kernel:
+        bound = None if safe_gate else lower_bound
+        reason = "without use_gate_in_kernel=True"
+        refuse_given(reason, A_log=a_log, dt_bias=dt_bias, lower_bound=bound)
+        return {}
     if g is None:
         raise refuse("g", "the raw gate with use_gate_in_kernel=True", "None")
+    if safe_gate and lower_bound is None:
+        raise refuse("lower_bound", "a number with safe_gate and use_gate_in_kernel", "None")
     if a_log is None and lower_bound is None:
         raise refuse("A_log", "a tensor with use_gate_in_kernel=True", "None")
-    if dt_bias is not None and dt_bias.numel() == g.shape[2:].numel():
+    if isinstance(dt_bias, Tensor) and dt_bias.numel() == g.shape[2:].numel():
         dt_bias = dt_bias.reshape(g.shape[2:])
     return {
         "gate_activation": "softplus" if lower_bound is None else "bounded",
         "gate_lower_bound": lower_bound,
-        "a_log": None if a_log is None else a_log.flatten(),
+        "a_log": a_log.flatten() if isinstance(a_log, Tensor) else a_log,
         "dt_bias": dt_bias,
     }
 
@@ -62,8 +92,13 @@ def state_layout(state_v_first: bool, kwargs: dict[str, Any]) -> str:
     return "vk" if state_v_first else "kv"
 
 
+def run(inputs: Inputs, options: dict[str, Any], out_like: Tensor) -> tuple[Tensor, Tensor | None]:
+    names = _NAMES if inputs[5] is None else _GDN2_NAMES
+    return call_with_any_types(*inputs, out_like=out_like, names=names, **options)
+
+
 def run_chunked(
-    inputs: _eager.Inputs,
+    inputs: Inputs,
     options: dict[str, Any],
     *,
     cp_context: object,
@@ -75,7 +110,7 @@ def run_chunked(
     if cp_context is not None:
         raise refuse("cp_context", "None (deltarule has its own context parallelism)", "a context")
     if not return_intermediate_states:
-        return call_with_any_types(*inputs, out_like=inputs[0], **options)
+        return run(inputs, options, inputs[0])
     if use_graph:
         raise refuse("return_intermediate_states", "False with use_graph=True", "True")
     if chunk_size < 1:
@@ -84,14 +119,21 @@ def run_chunked(
 
 
 def _with_chunk_states(
-    inputs: _eager.Inputs, options: dict[str, Any], chunk_size: int
+    inputs: Inputs, options: dict[str, Any], chunk_size: int
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     """Also returns the state that enters each chunk."""
     q, k, v, *_ = inputs
-    shape, starts = _eager.state_shape(q, v, options), options["initial_state"]
-    if starts is not None and starts.shape != shape:
-        raise refuse("initial_state", f"shape {list(shape)}", str(list(starts.shape)))
-    starts = q.new_zeros(shape, dtype=torch.float32) if starts is None else starts.float()
-    states, checkpoints = chunk_checkpoints(q, options["cu_seqlens"], starts, chunk_size)
-    out, final_state = call_with_any_types(*inputs, out_like=q, **options | checkpoints)
-    return out, final_state, states.to(k.dtype).unflatten(0, (len(q), -1))
+    require_batch(q, v)
+    dims = (v.shape[3], q.shape[3]) if options["state_layout"] == "vk" else (q.shape[3], v.shape[3])
+    shape = [sequence_count(q, options["cu_seqlens"]), v.shape[2], *dims]
+    starts = options["initial_state"]
+    if starts is None:
+        starts = q.new_zeros(shape, dtype=torch.float32)
+    elif not isinstance(starts, Tensor):
+        raise refuse_type("initial_state", "a torch.Tensor", starts)
+    elif list(starts.shape) != shape or starts.device != q.device:
+        got = f"{list(starts.shape)} on {starts.device}"
+        raise refuse("initial_state", f"shape {shape} on {q.device}", got)
+    chunks = Chunks(q, options["cu_seqlens"], chunk_size)
+    states, checkpoints = chunks.checkpoints(torch.arange(chunks.count(), device=q.device), starts)
+    return *run(inputs, options | checkpoints, q), by_batch(states, k)

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from deltarule import _arrays
-from deltarule._api import gated_delta_rule
-from deltarule._options import ArrayT
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from deltarule import gated_delta_rule
+from deltarule.compat._errors import refuse, refuse_type, rename
+
+if TYPE_CHECKING:
+    import numpy.typing as npt
+    import torch
 
 __all__ = ["fused_recurrent"]
 
+ArrayT = TypeVar("ArrayT", "torch.Tensor", "npt.NDArray[Any]")
 
-def _token_major(array: ArrayT, name: str) -> ArrayT:
-    _arrays.require_array(array, name)
+_NAMES = {"beta": "b", "initial_state": "state", "final_state": "state"}
+
+
+def _four_axes(array: ArrayT, name: str) -> ArrayT:
+    if not hasattr(array, "swapaxes"):
+        raise refuse_type(name, "a torch.Tensor or a numpy.ndarray", array)
     if array.ndim != 4:
-        raise ValueError(f"{name}: expected shape [B, heads, T, channels], got {list(array.shape)}")
-    return array.swapaxes(1, 2)
+        raise refuse(name, "shape [B, heads, rows, channels]", str(list(array.shape)))
+    return array
 
 
 def fused_recurrent(
@@ -26,10 +38,14 @@ def fused_recurrent(
     and reads after the write; burn-gdn2's withdrawn kernel did neither, so its results differ.
     """
     inputs = {"q": q, "k": k, "v": v, "g": g, "b": b, "w": w}
-    views = [_token_major(array, name) for name, array in inputs.items()]
-    _arrays.require_array(state, "state")
-    out: ArrayT = _arrays.empty_like(v, "v")
-    gated_delta_rule(
-        *views, out=out.swapaxes(1, 2), initial_state=state, final_state=state, scale=scale
-    )
+    views = [_four_axes(array, name).swapaxes(1, 2) for name, array in inputs.items()]
+    _four_axes(state, "state")
+    out: ArrayT = np.empty(v.shape, v.dtype) if isinstance(v, np.ndarray) else v.new_empty(v.shape)
+    try:
+        gated_delta_rule(
+            *views, initial_state=state, final_state=state, out=out.swapaxes(1, 2), scale=scale
+        )
+    except (TypeError, ValueError) as error:
+        rename(error, _NAMES)
+        raise
     return out

@@ -13,45 +13,48 @@ from typing import Any
 
 from torch import Tensor
 
-from deltarule.compat._casts import call_with_any_types
+from deltarule.compat._casts import as_float32
+from deltarule.compat._checks import require_rank
+from deltarule.compat._errors import refuse
+from deltarule.compat._fla_backend import register_backend
 from deltarule.compat._fla_call import (
     beta_activation,
+    common_options,
     gate_options,
-    refuse,
-    require_rank,
+    run,
     run_chunked,
     state_layout,
 )
+from deltarule.compat._fla_gates import fused_gdn_gate, fused_kda_gate
 
 __all__ = [
     "chunk_delta_rule",
     "chunk_gated_delta_rule",
+    "chunk_gdn",
     "chunk_gdn2",
     "chunk_kda",
+    "fused_chunk_delta_rule",
+    "fused_gdn_gate",
+    "fused_kda_gate",
     "fused_recurrent_delta_rule",
     "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_gdn",
     "fused_recurrent_gdn2",
     "fused_recurrent_kda",
+    "register",
 ]
 
 _PER_HEAD = "[B, T, HV]"
 _PER_KEY_CHANNEL = "[B, T, HV, K]"
 
 
-def _options(
-    scale: float | None,
-    initial_state: Tensor | None,
-    output_final_state: bool,
-    l2_norm: bool,
-    cu_seqlens: Tensor | None,
-) -> dict[str, Any]:
-    return {
-        "scale": scale,
-        "initial_state": initial_state,
-        "output_final_state": output_final_state,
-        "l2_norm": l2_norm,
-        "cu_seqlens": cu_seqlens,
-    }
+def register() -> None:
+    """Makes FLA's own `chunk_gated_delta_rule` and `chunk_kda`, and so its layers, run ours.
+
+    Its registry of back ends covers no other of these functions. A call that ours do not take stays
+    with FLA, as does every call while the environment has `FLA_DELTARULE=0`.
+    """
+    register_backend(chunk_gated_delta_rule, chunk_kda)
 
 
 def chunk_gated_delta_rule(
@@ -85,13 +88,17 @@ def chunk_gated_delta_rule(
     """Gated DeltaNet. Returns (output, final state), and the chunks' states if asked."""
     require_rank(g, "g", _PER_HEAD)
     require_rank(beta, "beta", _PER_HEAD)
-    options = _options(
-        scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    options = common_options(
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        cu_seqlens_cpu,
     )
     options["state_layout"] = state_layout(state_v_first, kwargs)
     options["beta_activation"] = beta_activation(use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    if use_gate_in_kernel:
-        options |= gate_options(g, A_log, dt_bias, None)
+    options |= gate_options(use_gate_in_kernel, g, A_log, dt_bias)
     return run_chunked(
         (q, k, v, g, beta, None),
         options,
@@ -129,20 +136,22 @@ def fused_recurrent_gated_delta_rule(
     require_rank(beta, "beta", _PER_HEAD)
     if gv is not None:
         raise refuse("gv", "None (there is no decay per value channel)", "a tensor")
-    options = _options(
+    options = common_options(
         scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
     )
     options["state_layout"] = state_layout(state_v_first, kwargs)
     options["beta_activation"] = beta_activation(use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    if use_gate_in_kernel:
-        options |= gate_options(g, A_log, dt_bias, None)
+    options |= gate_options(use_gate_in_kernel, g, A_log, dt_bias)
     if gk is not None:
         if use_gate_in_kernel:
             raise refuse("gk", "None with use_gate_in_kernel=True", "a tensor")
-        g = gk if g is None else gk.float() + g[..., None]
+        if g is not None and g.shape != gk.shape[:3]:
+            raise refuse("g", f"shape {list(gk.shape[:3])} beside gk", str(list(g.shape)))
+        wide = as_float32(gk, "gk")
+        g = wide if g is None else wide + as_float32(g, "g")[..., None]
     if beta is None and use_beta_sigmoid_in_kernel:
         beta = v.new_ones(v.shape[:3])
-    return call_with_any_types(q, k, v, g, beta, out_like=v, **options)
+    return run((q, k, v, g, beta, None), options, v)
 
 
 def chunk_kda(
@@ -177,13 +186,17 @@ def chunk_kda(
     """KDA. Returns (output, final state), and the chunks' states if asked."""
     require_rank(g, "g", _PER_KEY_CHANNEL)
     require_rank(beta, "beta", _PER_HEAD)
-    options = _options(
-        scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    options = common_options(
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        cu_seqlens_cpu,
     )
     options["state_layout"] = state_layout(state_v_first, kwargs)
     options["beta_activation"] = beta_activation(use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    if use_gate_in_kernel:
-        options |= gate_options(g, A_log, dt_bias, lower_bound)
+    options |= gate_options(use_gate_in_kernel, g, A_log, dt_bias, lower_bound, safe_gate)
     return run_chunked(
         (q, k, v, g, beta, None),
         options,
@@ -217,14 +230,13 @@ def fused_recurrent_kda(
     """KDA. Returns (output, final state)."""
     require_rank(g, "g", _PER_KEY_CHANNEL)
     require_rank(beta, "beta", _PER_HEAD)
-    options = _options(
+    options = common_options(
         scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
     )
     options["state_layout"] = state_layout(state_v_first, kwargs)
     options["beta_activation"] = beta_activation(use_beta_sigmoid_in_kernel, allow_neg_eigval)
-    if use_gate_in_kernel:
-        options |= gate_options(g, A_log, dt_bias, lower_bound)
-    return call_with_any_types(q, k, v, g, beta, out_like=v, **options)
+    options |= gate_options(use_gate_in_kernel, g, A_log, dt_bias, lower_bound)
+    return run((q, k, v, g, beta, None), options, v)
 
 
 def chunk_gdn2(
@@ -256,12 +268,16 @@ def chunk_gdn2(
     """GDN-2. Returns (output, final state), and the chunks' states if asked."""
     require_rank(g, "g", _PER_KEY_CHANNEL)
     require_rank(b, "b", _PER_KEY_CHANNEL)
-    options = _options(
-        scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    options = common_options(
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        cu_seqlens_cpu,
     )
     options["state_layout"] = state_layout(state_v_first, kwargs)
-    if use_gate_in_kernel:
-        options |= gate_options(g, A_log, dt_bias, lower_bound)
+    options |= gate_options(use_gate_in_kernel, g, A_log, dt_bias, lower_bound, safe_gate)
     return run_chunked(
         (q, k, v, g, b, w),
         options,
@@ -293,13 +309,12 @@ def fused_recurrent_gdn2(
     """GDN-2. Returns (output, final state)."""
     require_rank(g, "g", _PER_KEY_CHANNEL)
     require_rank(b, "b", _PER_KEY_CHANNEL)
-    options = _options(
+    options = common_options(
         scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
     )
     options["state_layout"] = state_layout(state_v_first, kwargs)
-    if use_gate_in_kernel:
-        options |= gate_options(g, A_log, dt_bias, lower_bound)
-    return call_with_any_types(q, k, v, g, b, w, out_like=v, **options)
+    options |= gate_options(use_gate_in_kernel, g, A_log, dt_bias, lower_bound)
+    return run((q, k, v, g, b, w), options, v)
 
 
 def chunk_delta_rule(
@@ -319,11 +334,16 @@ def chunk_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """DeltaNet. Returns (output, final state)."""
     require_rank(beta, "beta", _PER_HEAD)
-    options = _options(
-        scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
+    options = common_options(
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        cu_seqlens_cpu,
     )
     options["state_layout"] = state_layout(False, kwargs)
-    return call_with_any_types(q, k, v, None, beta, out_like=q, **options)
+    return run((q, k, v, None, beta, None), options, q)
 
 
 def fused_recurrent_delta_rule(
@@ -339,7 +359,12 @@ def fused_recurrent_delta_rule(
 ) -> tuple[Tensor, Tensor | None]:
     """DeltaNet. Returns (output, final state)."""
     require_rank(beta, "beta", _PER_HEAD)
-    options = _options(
+    options = common_options(
         scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
     )
-    return call_with_any_types(q, k, v, None, beta, out_like=v, **options)
+    return run((q, k, v, None, beta, None), options, v)
+
+
+chunk_gdn = chunk_gated_delta_rule
+fused_recurrent_gdn = fused_recurrent_gated_delta_rule
+fused_chunk_delta_rule = chunk_delta_rule  # FLA's own only raises, and says to call that one

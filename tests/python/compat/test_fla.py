@@ -75,10 +75,31 @@ def test_gate_in_kernel(mode, variant, bound):
     keywords = {"A_log": a_log, "dt_bias": dt_bias.flatten()} | (
         {"lower_bound": bound} if bound else {}
     )
-    assert_matches(call_fla(mode, variant, call, **keywords), call)
+    for name, value in keywords.items():
+        with pytest.raises(ValueError, match=f"^{name}: expected None without use_gate_in_kernel"):
+            call_fla(mode, variant, call, **{name: value})
     g = bound * torch.sigmoid(rate * (raw + dt_bias)) if bound else -rate * softplus(raw + dt_bias)
     results = call_fla(mode, variant, call, g=raw, use_gate_in_kernel=True, **keywords)
     assert_matches(results, call | {"g": g})
+    gate = fla.fused_gdn_gate if variant == "gdn" else fla.fused_kda_gate
+    assert relative_error(gate(raw, **keywords), g) < BOUND[F32]
+    assert gate(raw, **keywords, output_dtype=BF16).dtype == BF16
+
+
+@pytest.mark.parametrize("variant", ["kda", "gdn2"])
+def test_safe_gate_takes_a_bound_beside_an_activated_gate(variant):
+    call = make_call(variant, F32, **SHAPE)
+    assert_matches(call_fla("chunk", variant, call, safe_gate=True, lower_bound=-5.0), call)
+    with pytest.raises(ValueError, match=r"^lower_bound: expected a number"):
+        call_fla(
+            "chunk", variant, call, safe_gate=True, use_gate_in_kernel=True, A_log=torch.ones(2)
+        )
+
+
+def test_aliases():
+    assert fla.chunk_gdn is fla.chunk_gated_delta_rule
+    assert fla.fused_recurrent_gdn is fla.fused_recurrent_gated_delta_rule
+    assert fla.fused_chunk_delta_rule is fla.chunk_delta_rule
 
 
 @modes
@@ -134,11 +155,17 @@ def test_intermediate_states(rows, variant, device):
         ("chunk", "cp_context", {"cp_context": object()}),
         ("chunk", "allow_neg_eigval", {"allow_neg_eigval": True}),
         ("chunk", "A_log", {"use_gate_in_kernel": True}),
+        ("chunk", "A_log", {"use_gate_in_kernel": True, "A_log": torch.zeros(3)}),
+        ("chunk", "cu_seqlens_cpu", {"cu_seqlens_cpu": torch.tensor([0, 70])}),
+        ("chunk", "scale", {"scale": torch.tensor(0.5, requires_grad=True)}),
+        ("fused_recurrent", "scale", {"scale": torch.tensor(0.5, requires_grad=True)}),
+        ("fused_recurrent", "g", {"g": torch.zeros(1, 70, 1), "gk": torch.zeros(1, 70, 2, 32)}),
     ],
 )
 def test_refusals(mode, name, keywords):
-    with pytest.raises(ValueError, match=f"^{name}: "):
-        call_fla(mode, "gdn", make_call(**SHAPE), **keywords)
+    function = getattr(fla, f"{mode}_gated_delta_rule")
+    with pytest.raises((TypeError, ValueError), match=f"^{name}: "):
+        function(**make_call(**SHAPE) | keywords)
 
 
 @modes

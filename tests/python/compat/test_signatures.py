@@ -88,18 +88,18 @@ SIGNATURES = {
     "compat.vllm.fused_recurrent_gated_delta_rule_packed_decode": PACKED_DECODE,
     "compat.vllm.fused_recurrent_kda": (
         f"q, k, v, g, beta=None, {VLLM_POOL}, use_qk_l2norm_in_kernel=True, cu_seqlens=None, "
-        "ssm_state_indices=None, **kwargs"
+        "ssm_state_indices=None"
     ),
     "compat.vllm.chunk_gated_delta_rule": (
         f"q, k, v, g, beta, {VLLM_PREFILL}, cu_seqlens=None, chunk_indices=None, "
         f"chunk_offsets=None, use_qk_l2norm_in_kernel=False, core_attn_out=None, {VLLM_CHECKPOINT}"
     ),
     "compat.vllm.chunk_kda": (
-        f"q, k, v, g, beta, {FLA_COMMON}, cu_seqlens=None, {VLLM_CHECKPOINT}, **kwargs"
+        f"q, k, v, g, beta, {FLA_COMMON}, cu_seqlens=None, {VLLM_CHECKPOINT}"
     ),
     "compat.vllm.chunk_kda_with_fused_gate": (
         f"q, k, v, raw_g, beta, A_log, g_bias, {VLLM_PREFILL}, lower_bound=None, "
-        "use_qk_l2norm_in_kernel=False, cu_seqlens=None, **kwargs"
+        "use_qk_l2norm_in_kernel=False, cu_seqlens=None"
     ),
     "compat.sglang.fused_sigmoid_gating_delta_rule_update": (
         "A_log, a, dt_bias, softplus_beta, softplus_threshold, q, k, v, b, initial_state_source, "
@@ -117,7 +117,7 @@ SIGNATURES = {
         "q, k, v, g, beta, scale=None, initial_state=None, initial_state_indices=None, "
         "cu_seqlens=None, head_first=False, use_qk_l2norm_in_kernel=False, inplace_update=True, "
         "chunk_indices=None, chunk_offsets=None, out=None, output_indices=None, track_state=None, "
-        "track_chunk_idx=None, *, return_chunk_states=True"
+        "track_chunk_idx=None, *, return_chunk_states=None"
     ),
 }
 KEYWORDS = """
@@ -133,9 +133,15 @@ KEYWORDS = """
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures(name):
     module, _, function = f"deltarule.{name}".rpartition(".")
-    parameters = inspect.signature(getattr(importlib.import_module(module), function)).parameters
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters.values()]
-    assert str(inspect.Signature(bare)) == f"({SIGNATURES[name]})"
+    signature = inspect.signature(getattr(importlib.import_module(module), function))
+    released = inspect.signature(eval(f"lambda {SIGNATURES[name]}: None")).parameters
+    for position, old in enumerate(released.values()):
+        new = signature.parameters[old.name]
+        assert new.kind == old.kind and old.default in (old.empty, new.default)
+        if old.kind == old.POSITIONAL_OR_KEYWORD:
+            assert list(signature.parameters)[position] == old.name
+    required = [old.name for old in released.values() if old.default is old.empty]
+    signature.bind(**dict.fromkeys(required))
 
 
 def test_keywords_and_results():

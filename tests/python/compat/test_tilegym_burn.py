@@ -22,6 +22,26 @@ def test_tilegym(l2_norm, tokens, dtype, device):
     assert tilegym.recurrent_gated_delta_rule(*inputs)[1] is None
 
 
+def test_tilegym_keeps_packed_sequences_apart(device):
+    call = make_call(dtype=F32, lengths=[70, 0, 9], heads=(2, 2), dims=(32, 48))
+    moved = to_device(call, device)
+    inputs = [moved.pop(name) for name in ("q", "k", "v")]
+    extra = {"cu_seq_lens_q": moved["cu_seqlens"], "use_cache": True, "scale": None}
+    out, state = tilegym.recurrent_gated_delta_rule(*inputs, **moved, **extra, head_first=False)
+    assert_close({"out": out, "final_state": state}, reference(call), BOUND[F32])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["scale", "state_v_first", "A_log", "gk", "head_first", "out", "cu_seq_lens_q", "seq_idx"],
+)
+def test_tilegym_refuses_keywords_that_would_change_the_result(name):
+    call = make_call(heads=(2, 2), dims=(32, 48))
+    inputs = [call[name] for name in ("q", "k", "v", "g", "beta")]
+    with pytest.raises(ValueError, match=f"^{name}: expected None"):
+        tilegym.recurrent_gated_delta_rule(*inputs, **{name: 1})
+
+
 def burn_arguments(tokens):
     call = make_call("gdn2", F32, batch=2, tokens=tokens, heads=(2, 4), dims=(32, 48), gate_heads=2)
     call |= {"w": torch.rand(call["v"].shape), "scale": 0.5}

@@ -1,0 +1,59 @@
+"""deltarule as a back end of flash-linear-attention. The tests that need FLA skip without it."""
+
+import pytest
+import torch
+
+from deltarule.compat import fla
+from deltarule.compat._fla_backend import verifier
+from harness import BF16, BOUND, F32, assert_close, make_call, reference, relative_error, to_device
+
+SHAPE = {"heads": (2, 2), "dims": (32, 48)}
+FUNCTIONS = {"gdn": fla.chunk_gated_delta_rule, "kda": fla.chunk_kda}
+each_function = pytest.mark.parametrize("variant", FUNCTIONS)
+
+
+@each_function
+@pytest.mark.parametrize(
+    "reason, keywords",
+    [
+        (None, {"use_graph": True, "chunk_size": 32, "transpose_state_layout": False}),
+        ("cp_context", {"cp_context": object()}),
+        ("window", {"window": 3}),
+        ("use_graph", {"use_graph": True, "return_intermediate_states": True}),
+        ("float64", {"beta": torch.zeros(1, 70, 2, dtype=torch.float64)}),
+        ("512", {"v": torch.zeros(1, 70, 2, 513)}),
+        ("meta", {"q": torch.zeros(1, 70, 2, 32, device="meta")}),
+    ],
+)
+def test_calls_that_we_do_not_take_stay_with_fla(reason, keywords, variant):
+    taken, why = verifier(FUNCTIONS[variant])(**make_call(variant, **SHAPE) | keywords)
+    assert (taken, why) == (True, None) if reason is None else not taken and reason in why
+
+
+@pytest.fixture
+def ops():
+    module = pytest.importorskip("fla.ops", reason="flash-linear-attention is not installed")
+    fla.register()
+    return module
+
+
+@each_function
+def test_flas_own_function_runs_ours_forward_and_backward(variant, device, ops):
+    call, ours = make_call(variant, BF16, lengths=[70, 9], **SHAPE), FUNCTIONS[variant]
+    results = []
+    for function in (getattr(ops, ours.__name__), ours):
+        moved = to_device(call, device)
+        out, state = function(
+            moved.pop("q"), moved.pop("k"), v := moved.pop("v").requires_grad_(), **moved
+        )
+        results.append((out, *torch.autograd.grad(out.sum(), v)))
+        assert_close({"out": out, "final_state": state}, reference(call), BOUND[BF16])
+    assert all(relative_error(*pair) == 0 for pair in zip(*results, strict=True))
+
+
+def test_the_environment_turns_it_off(ops, monkeypatch):
+    call = make_call("gdn", F32, **SHAPE) | {"chunk_size": 7}  # which only FLA refuses
+    ops.chunk_gdn(**call)
+    monkeypatch.setenv("FLA_DELTARULE", "0")
+    with pytest.raises(ValueError, match="must be 16, 32, or 64"):
+        ops.chunk_gdn(**call)
