@@ -2,17 +2,21 @@
 
 # For every GPU from sm_80 on.
 set(portable_sources
+    backward/common/copy_inputs.cu
+    backward/common/list_chunks.cu
     backward/common/prepare_channels.cu
     backward/common/prepare_scalar.cu
-    backward/common/rows.cu
+    backward/common/sum_gates.cu
     backward/launch.cu
     backward/sm80/channel_gradients.cu
     backward/sm80/scalar_gradients.cu
     backward/sm80/scan.cu
     decode/direct.cu
+    decode/flush_log.cu
     decode/heads.cu
     decode/launch.cu
     decode/layer.cu
+    forward.cpp
     prefill/two_pass/launch.cu
     prefill/two_pass/list_chunks.cu
     prefill/two_pass/prepare/bf16.cu
@@ -21,8 +25,10 @@ set(portable_sources
     prefill/two_pass/scan/sm80/bf16.cu
     prefill/two_pass/scan/sm80/f16.cu
     prefill/two_pass/scan/sm80/f32.cu
+    runtime/alarm.cpp
     runtime/device.cpp
     runtime/tensor_map.cpp
+    screen/screen.cu
     stream_memory.cpp)
 
 # For Hopper alone: these use wgmma and TMA.
@@ -31,6 +37,7 @@ set(sm90_sources
     backward/sm90/row_map.cu
     backward/sm90/scalar_gradients.cu
     backward/sm90/scan.cu
+    backward/sm90/write_gate_gradients.cu
     prefill/fused_sm90/instances/gdn2_bf16.cu
     prefill/fused_sm90/instances/gdn_bf16.cu
     prefill/fused_sm90/instances/gdn_bf16_few_keys.cu

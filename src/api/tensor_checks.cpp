@@ -70,15 +70,6 @@ bool span_fits(const deltarule_tensor& tensor) {
 
 }  // namespace
 
-Status invalid(std::string_view name, std::string_view expected, std::string_view got) {
-  return {DELTARULE_INVALID_VALUE,
-          std::string(name).append(": expected ").append(expected).append(", got ").append(got)};
-}
-
-Status invalid(std::string_view name, std::string_view expected, int64_t got) {
-  return invalid(name, expected, std::to_string(got));
-}
-
 Status check_tensor(const char* name, const deltarule_tensor& tensor, TypeSet types,
                     std::initializer_list<Axis> axes) {
   if (!present(tensor)) {
@@ -118,6 +109,14 @@ Status check_rows(const char* name, const deltarule_tensor& tensor, TypeSet type
 Status check_needs(const char* name, bool given, const char* requirement, bool met) {
   if (given && !met) {
     return invalid(name, std::string("it only with ") + requirement, "it without");
+  }
+  return {};
+}
+
+Status check_sequences(const char* name, int64_t count) {
+  if (count > DELTARULE_MAX_SEQUENCES) {
+    return invalid(name, "at most " + std::to_string(DELTARULE_MAX_SEQUENCES) + " sequences",
+                   count);
   }
   return {};
 }

@@ -5,7 +5,7 @@
 
 #include "cuda/ptx/grid.cuh"
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -67,9 +67,9 @@ class Mbarrier {
   uint64_t word_;
 };
 
-// Orders this thread's shared-memory writes before later reads by wgmma or the copy engine.
+// Orders this thread's shared-memory writes before later reads by wgmma or TMA.
 __device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

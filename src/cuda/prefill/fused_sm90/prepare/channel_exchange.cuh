@@ -6,7 +6,7 @@
 
 #include "cuda/prefill/fused_sm90/prepare/channel_gram.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // By one thread.
 template <typename Shape>
@@ -26,9 +26,9 @@ __device__ __forceinline__ void for_each_part(Grams& grams, const Stage<Shape>& 
     for (int index = 0; index < kBlocks; ++index) {
       if (index == 0 || index <= lane.warp) {
 #pragma unroll
-        for (int strip = 0; strip < 2; ++strip) {
-          visit(gram + 8 * index + 4 * strip,
-                reinterpret_cast<std::byte*>(&place) + place.offset(index, strip, lane));
+        for (int half = 0; half < 2; ++half) {
+          visit(gram + 8 * index + 4 * half,
+                reinterpret_cast<std::byte*>(&place) + place.offset(index, half, lane));
         }
       }
     }
@@ -77,4 +77,4 @@ __device__ __forceinline__ void send_panels(const Stage<Shape>& stage) {
   other_block().copy(stage.notes.decay.over_chunk[panel], prepared);
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -1,4 +1,4 @@
-// From a chunk's Gram matrices to T = (I + L)^-1 and P, where L is the strictly lower part of
+// From a chunk's Gram matrices to T = (I + A)^-1 and P, where A is the strictly lower part of
 // beta K K^T and P the causal Q K^T. `weigh(entry, its row as 0 or 1, its column's term)` applies
 // the norms and any decay that the Gram matrices lack.
 //
@@ -8,7 +8,7 @@
 
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Over kSteps times 16 channels.
 template <typename Element, int kSteps>
@@ -93,4 +93,4 @@ __device__ __forceinline__ void store_inverse(Triangle& update, InverseRows& inv
                          [&](int index, const float* block) { update.store(index, block, lane); });
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -1,14 +1,13 @@
-// Walks through one block's chunks. Its items are its team's stint if the scheduler has marked
-// one, and otherwise one from each wave.
+// The tile scheduler: goes through one block's items, a chunk at a time. Under Stream-K they are
+// those of its worker's range, and otherwise one from each wave.
 #pragma once
 
 #include <bit>
 
 #include "core/sequence.hpp"
 #include "cuda/prefill/fused_sm90/arguments.cuh"
-#include "cuda/tile/skipped_rows.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Up to 64 tokens of one item. An empty or skipped sequence is one chunk of no tokens.
 struct alignas(8) Chunk {
@@ -16,13 +15,13 @@ struct alignas(8) Chunk {
     kNoMore = 1,
     kFirst = 2,
     kLast = 4,
-    kFromBoundary = 8,  // start_slot is among the boundary states
-    kTransition = 16,   // computes M: starts from the identity, and v is zero
-    kSilent = 32,       // only advances the state
-    kSaves = 64,        // a checkpoint or the item's end follows it
-    kTokenLoop = 128,   // is outside the range of the chunked form, or empty
-    kTakesOver = 256,   // its item's state comes from the team before
-    kPassesOn = 512,    // and goes to the team after
+    kFromBoundary = 8,     // start_slot is among the boundary states
+    kTransition = 16,      // computes M: starts from the identity, and v is zero
+    kSilent = 32,          // only advances the state
+    kSaves = 64,           // a checkpoint or the item's end follows it
+    kTokenLoop = 128,      // is outside the range of the chunked form, or empty
+    kLoadsPartial = 256,   // its item's state comes from the worker before
+    kStoresPartial = 512,  // and goes to the worker after
   };
 
   uint32_t flags;
@@ -38,7 +37,6 @@ struct alignas(8) Chunk {
   int32_t start_slot;  // slots are -1 where there is none
   int32_t checkpoint_slot;
   int32_t end_slot;
-  int32_t skipped_rows;  // of output to zero
 
   [[nodiscard]] __device__ __forceinline__ bool has(Flag flag) const { return (flags & flag) != 0; }
 
@@ -54,7 +52,7 @@ struct alignas(8) Chunk {
 
 // Lives in shared memory; one thread advances it.
 template <int kStateGroups>
-class Walker {
+class TileScheduler {
  public:
   Chunk chunk;
 
@@ -93,20 +91,20 @@ class Walker {
     int32_t last = 0;
   };
 
-  // A team runs its stint backwards, so that it gives a state early and takes one late.
+  // A worker runs its range backwards, so that it stores a partial state early and loads one late.
   __device__ __forceinline__ Part next_part(const Arguments& arguments) {
     const uint32_t round = round_++;
     if (arguments.schedule.counts == nullptr || arguments.pass == Pass::kSummaries ||
-        arguments.schedule.counts->relays == 0) {
+        arguments.schedule.counts->stream_k == 0) {
       return {round * gridDim.x + blockIdx.x};
     }
-    const Divisor& size = arguments.numbering.team_blocks[kStateGroups - 1];
-    const Sm90Mark* marks = arguments.schedule.marks + size.quotient(blockIdx.x);
-    const Sm90Mark from = marks[0];
-    const Sm90Mark to = marks[1];
-    const int32_t lot = to.lot - (to.chunk == 0 ? 1 : 0) - static_cast<int32_t>(round);
-    return {lot < from.lot ? kNoItem : lot * size.value() + size.remainder(blockIdx.x),
-            lot == from.lot ? from.chunk : 0, lot == to.lot ? to.chunk : 0};
+    const Divisor& size = arguments.numbering.worker_blocks[kStateGroups - 1];
+    const RangeStart* ranges = arguments.schedule.ranges + size.quotient(blockIdx.x);
+    const RangeStart from = ranges[0];
+    const RangeStart to = ranges[1];
+    const int32_t tile = to.tile - (to.chunk == 0 ? 1 : 0) - static_cast<int32_t>(round);
+    return {tile < from.tile ? kNoItem : tile * size.value() + size.remainder(blockIdx.x),
+            tile == from.tile ? from.chunk : 0, tile == to.tile ? to.chunk : 0};
   }
 
   __device__ __forceinline__ void start_item(const Arguments& arguments) {
@@ -138,11 +136,10 @@ class Walker {
     chunk.write_head = numbering.write_head(chunk.head);
     chunk.column =
         static_cast<int32_t>(column_parts.remainder(part.item)) * kStateGroups * kGroupColumns;
-    const Sm90Segment* table = summarises ? schedule.summaries : schedule.segments;
-    enter(
-        problem,
-        table != nullptr ? table[rank] : Sm90Segment{static_cast<int32_t>(rank), 0, INT32_MAX, -1},
-        summarises);
+    const Segment* table = summarises ? schedule.summaries : schedule.segments;
+    enter(problem,
+          table != nullptr ? table[rank] : Segment{static_cast<int32_t>(rank), 0, INT32_MAX, -1},
+          summarises);
     if (shared) {
       take_share(arguments, second);
     }
@@ -150,18 +147,19 @@ class Walker {
     stop_ = position_;
   }
 
-  // A split sequence's last segment may end before the mark, which leaves the taker no tokens.
+  // A split sequence's last segment may end before the cut, which leaves the later worker no
+  // tokens.
   __device__ __forceinline__ void narrow_to(const Part& part) {
     if (part.last > 0) {
       end_ = min(end_, position_ + part.last * kChunk);
-      chunk.flags |= Chunk::kPassesOn;
+      chunk.flags |= Chunk::kStoresPartial;
       chunk.end_slot = -1;
     }
     if (part.first > 0) {
       const int32_t passed = min(end_ - position_, part.first * kChunk);
       position_ += passed;
       chunk.row += passed;
-      chunk.flags |= Chunk::kTakesOver;
+      chunk.flags |= Chunk::kLoadsPartial;
       chunk.start_slot = -1;
     }
   }
@@ -188,17 +186,15 @@ class Walker {
     }
   }
 
-  __device__ __forceinline__ void enter(const Problem& problem, const Sm90Segment& segment,
+  __device__ __forceinline__ void enter(const Problem& problem, const Segment& segment,
                                         bool summarises) {
     const Sequence sequence = resolve_sequence(problem, segment.sequence);
     const auto length = static_cast<int32_t>(sequence.length);
     sequence_ = segment.sequence;
     chunk.batch = static_cast<int32_t>(sequence.batch);
     chunk.row = static_cast<int32_t>(sequence.first_row) + segment.begin;
-    chunk.skipped_rows = sequence.skipped ? length : 0;
     chunk.start_slot = chunk.end_slot = -1;
     if (sequence.skipped) {
-      gpu::report_faults(problem, sequence.faults);
       return;
     }
     position_ = segment.begin;
@@ -255,4 +251,4 @@ class Walker {
   int32_t checkpoint_;
 };
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -5,7 +5,7 @@
 #include "cuda/prefill/fused_sm90/state/stream_k.cuh"
 #include "cuda/prefill/fused_sm90/state/token_loop.cuh"
 
-namespace deltarule::detail::sm90 {
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 enum class Stop : uint8_t {
   kSaves,      // the chunk is done, and its state is wanted
@@ -55,12 +55,7 @@ __device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeli
 template <typename Shape>
 __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<Shape>& pipeline,
                                            const Lane& lane) {
-  constexpr int kWarps = 4 * Shape::kStateGroups;
   const Problem& problem = arguments.problem;
-  const int warp = 4 * lane.group + lane.warp;
-  if (arguments.pass == Pass::kOutputs) {
-    gpu::zero_uncovered_output(problem, blockIdx.x * kWarps + warp, gridDim.x * kWarps);
-  }
   State state;
   for (uint32_t number = 0;; ++number) {
     const Stage<Shape> first = pipeline.stage(number);
@@ -70,12 +65,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       return;
     }
     if (chunk.has(Chunk::kFirst)) {
-      if (chunk.skipped_rows > 0 && chunk.column == 0) {
-        gpu::zero_output(problem, chunk.batch, chunk.row, chunk.row + chunk.skipped_rows,
-                         chunk.head, warp, kWarps);
-      }
-      if (chunk.has(Chunk::kTakesOver)) {
-        take_state(state, arguments, lane.afresh());
+      if (chunk.has(Chunk::kLoadsPartial)) {
+        load_partial_state(state, arguments, lane.afresh());
       } else {
         start_state(state, arguments, chunk, lane.afresh());
       }
@@ -94,10 +85,10 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     const Chunk finished = last.notes.chunk;
     last.release();
     save_state(state, arguments, finished, lane.afresh());
-    if (finished.has(Chunk::kLast) && finished.has(Chunk::kPassesOn)) {
-      give_state<Shape::kStateGroups>(state, arguments, lane.afresh());
+    if (finished.has(Chunk::kLast) && finished.has(Chunk::kStoresPartial)) {
+      store_partial_state<Shape::kStateGroups>(state, arguments, lane.afresh());
     }
   }
 }
 
-}  // namespace deltarule::detail::sm90
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -5,7 +5,7 @@
 #include "cuda/prefill/two_pass/scan/chunk_steps.cuh"
 #include "cuda/prefill/two_pass/scan/sm90/strip.cuh"
 
-namespace deltarule::detail::sm80 {
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 inline constexpr int kLimitVoteBarrier = 1;
 
@@ -56,9 +56,9 @@ __device__ __forceinline__ void project_split(const RingStage& stage, HeldState<
 // Calls `meanwhile` while the last product runs. False, with nothing changed, if the state limit
 // may act.
 template <int kPanels, typename Meanwhile>
-__device__ __forceinline__ bool multiply_split_chunk(const Problem& problem, const RingStage& stage,
-                                                     int first_column, HeldState<kPanels>& state,
-                                                     Meanwhile meanwhile) {
+__device__ __forceinline__ bool run_fp32_chunk(const Problem& problem, const RingStage& stage,
+                                               int first_column, HeldState<kPanels>& state,
+                                               Meanwhile meanwhile) {
   const ChunkRecord& record = stage.record();
   TokenTiles residuals;
   TokenTiles stored;
@@ -110,4 +110,4 @@ __device__ __forceinline__ bool multiply_split_chunk(const Problem& problem, con
   return true;
 }
 
-}  // namespace deltarule::detail::sm80
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90
