@@ -69,9 +69,6 @@ def call_with_any_types(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not isinstance(tensor, Tensor):
             raise refuse_type(names.get(name, name), "a torch.Tensor", tensor)
-    for name in ("scale", "gate_lower_bound"):
-        if getattr(options.get(name), "requires_grad", False) and torch.is_grad_enabled():
-            raise refuse(names.get(name, name), "a constant", "a tensor that needs a gradient")
     if k.dtype != q.dtype or v.dtype != q.dtype:
         q, k, v = (widened_unless(tensor, None) for tensor in (q, k, v))
     g, beta, w = (widened_unless(gate, q.dtype) for gate in (g, beta, w))

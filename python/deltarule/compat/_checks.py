@@ -66,4 +66,4 @@ def refuse_on_host(bad: Tensor, indices: Tensor, name: str, expected: str) -> No
     """
     if bad.is_cpu and not torch.compiler.is_compiling() and bad.any():
         entry = int(bad.nonzero()[0])
-        raise refuse(f"{name}[{entry}]", expected, str(int(indices[entry])))
+        raise refuse(name, expected, f"{int(indices[entry])} in entry {entry}")

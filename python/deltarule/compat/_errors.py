@@ -9,6 +9,9 @@ Names = Mapping[str, str]  # from the call's keywords to a drop-in's arguments
 
 # A message starts with a keyword. Further on, only those with an underscore are not also words.
 _KEYWORD = re.compile(r"^\w+|\b\w+_\w+")
+_ADVICE_ON_LOGS = re.compile(r" \([^()]*log_mode[^()]*\)")  # which no drop-in takes
+# A GPU reports a conflict without saying which of these held it.
+_ALL_SLOTS = "read_slots, write_slots, token_slots or checkpoint_slots"
 
 
 def refuse(name: str, expected: str, got: str) -> ValueError:
@@ -35,4 +38,7 @@ def require_together(**pair: object) -> None:
 
 def rename(error: Exception, names: Names) -> None:
     """Rewrites the call's message in the drop-in's terms."""
-    error.args = (_KEYWORD.sub(lambda word: names.get(word[0], word[0]), str(error)),)
+    message = _ADVICE_ON_LOGS.sub("", str(error))
+    slots = dict.fromkeys(names[name] for name in ("read_slots", "token_slots") if name in names)
+    message = message.replace(_ALL_SLOTS, " or ".join(slots) or _ALL_SLOTS)
+    error.args = (_KEYWORD.sub(lambda word: names.get(word[0], word[0]), message),)

@@ -11,6 +11,8 @@ from torch.nn.functional import softplus
 
 from deltarule.compat._casts import as_float32, parameter
 
+_LARGEST_LOG_RATE = 80.0  # the sigmoid is a step by then, and an infinite rate gives NaN gradients
+
 
 def fused_gdn_gate(
     g: Tensor,
@@ -34,6 +36,8 @@ def fused_kda_gate(
     raw = as_float32(g, "g")
     if dt_bias is not None:
         raw = raw + parameter(dt_bias, "dt_bias", g.shape[-2:])
-    rate = 1 if A_log is None else parameter(A_log, "A_log", (g.shape[-2], 1)).exp()
-    decay = -rate * softplus(raw) if lower_bound is None else lower_bound * (rate * raw).sigmoid()
-    return decay.to(output_dtype)
+    log_rate = raw.new_zeros(()) if A_log is None else parameter(A_log, "A_log", (g.shape[-2], 1))
+    if lower_bound is None:
+        return (-log_rate.exp() * softplus(raw)).to(output_dtype)
+    rate = log_rate.clamp_max(_LARGEST_LOG_RATE).exp()
+    return (lower_bound * (rate * raw).sigmoid()).to(output_dtype)

@@ -23,6 +23,7 @@ from deltarule.compat._errors import Names, refuse, refuse_given, require_togeth
 from deltarule.compat._lazy_states import Deferred, LazyStates, Rerun, is_capturing
 
 SCRATCH_SLOT = 0
+_NO_OVERFLOW = 2**40  # as a chunk's number, and as its position
 
 UPDATE_NAMES = _engines.NAMES | {
     "initial_state": "initial_state_source",
@@ -35,7 +36,7 @@ UPDATE_NAMES = _engines.NAMES | {
 _PREFILL_NAMES = _engines.NAMES | {
     "read_slots": "initial_state_indices",
     "checkpoints": "track_state",
-    "checkpoint_positions": "track_chunk_idx",
+    "checkpoint_positions": f"track_chunk_idx * {CHUNK_SIZE}",
 }
 
 
@@ -106,6 +107,7 @@ def prefill(
     """Returns the output and the chunks' states: None, computed, or by default lazy."""
     q, k, v, g, beta = inputs
     require_batch(q, v)
+    require_rank(k, "k", "[B, T, H, K]", optional=False)
     require_rank(beta, "beta", "[B, T, HV]")
     require_together(out=out, output_indices=output_indices)
     require_together(track_state=track_state, track_chunk_idx=track_chunk_idx)
@@ -123,22 +125,16 @@ def prefill(
         track_state = track_state[: len(slots)]
         tracked = per_sequence(track_chunk_idx, "track_chunk_idx", q, len(slots))
         lengths = sequence_lengths(q, cu_seqlens)
-        positions = tracked.long().clamp(-1, q.shape[1] + 1) * CHUNK_SIZE
+        positions = tracked.long().clamp(-1, _NO_OVERFLOW) * CHUNK_SIZE
         states |= one_checkpoint(lengths, track_state, positions, CHUNK_SIZE)
     elif return_chunk_states is False:
         result, _ = _engines.run(inputs, options | states, _PREFILL_NAMES)
         return _place(result, out, sources), None
 
-    starts = pool.detach().index_select(
-        0, slots.clamp(0, len(pool) - 1)
-    )  # the call overwrites them
-    result, _ = _engines.run(inputs, options | states, _PREFILL_NAMES)
-    if track_state is not None:  # the state that enters chunk 0 is no checkpoint
-        at_start = (tracked == 0) & (lengths > 0) & (slots >= 0) & (slots < len(pool))
-        copied = starts.to(track_state.dtype)
-        torch.where(at_start.view(-1, 1, 1, 1), copied, track_state, out=track_state)
-
+    # A copy, since the call overwrites them.
+    starts = pool.detach().index_select(0, slots.clamp(0, len(pool) - 1))
     chunk_states = None
+    # These come first, so that whatever they raise leaves the pool as it was.
     if return_chunk_states is not False:
         call = options | {"k": k, "v": v, "g": g, "beta": beta}
         call |= {"initial_state": starts, "read_slots": slots}
@@ -147,6 +143,11 @@ def prefill(
             chunk_states = Rerun(call, _PREFILL_NAMES, len(pool), count).all_states()
         else:
             chunk_states = LazyStates.of(Deferred(call, _PREFILL_NAMES, len(pool), count))
+    result, _ = _engines.run(inputs, options | states, _PREFILL_NAMES)
+    if track_state is not None:  # the state that enters chunk 0 is no checkpoint
+        at_start = (tracked == 0) & (lengths > 0) & (slots >= 0) & (slots < len(pool))
+        copied = starts.to(track_state.dtype)
+        torch.where(at_start.view(-1, 1, 1, 1), copied, track_state, out=track_state)
     return _place(result, out, sources), chunk_states
 
 

@@ -195,7 +195,7 @@ def test_on_the_host_the_error_names_the_entry_and_nothing_is_written(case):
     name, lengths, call = CASES[case]
     x = batch(lengths, "cpu", "kda" in case)
     before = x.pool.clone()
-    with pytest.raises(ValueError, match=rf"^{name}\[\d+"):
+    with pytest.raises(ValueError, match=rf"^{name}\b.*: expected .* entry \d+"):
         call(x)
     assert same_bits(x.pool, before) and all((tensor == 7).all() for tensor in x.buffers)
 
@@ -208,7 +208,7 @@ def test_on_a_gpu_the_results_are_nan_and_the_next_call_raises(case, device):
     before = x.pool.clone()
     out = call(x).flatten(0, 1)
     torch.cuda.synchronize()
-    with pytest.raises((ValueError, RuntimeError), match="earlier"):
+    with pytest.raises(ValueError, match=r"entry [12] of an earlier call"):
         vllm_decode(batch(DECODE, device), [1, 3, 5])
     first, last = (out[slice(*x.rows[sequence])] for sequence in (0, 2))
     assert not first.isnan().any()
@@ -222,14 +222,28 @@ def test_on_a_gpu_the_results_are_nan_and_the_next_call_raises(case, device):
 def test_what_the_host_cannot_see_becomes_a_bad_slot_of_that_sequence(case, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     _, lengths, call = CASES[case]
-    with pytest.raises(ValueError, match=r"^\w+_state_indices\[2\]"):
+    with pytest.raises(ValueError, match=r"^\w+_state_indices: .* entry 2"):
         call(batch(lengths, "cpu"))
+
+
+@pytest.mark.parametrize("device", [CUDA.as_param("cuda")])
+def test_a_gpus_report_of_a_conflict_names_the_drop_ins_argument(device):
+    x = batch(DECODE, device)
+    vllm_decode(x, [1, 5, 5])
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=r"^ssm_state_indices: expected no slot"):
+        vllm_decode(x, [1, 3, 5])
+
+
+def test_errors_give_no_advice_on_arguments_that_the_drop_in_lacks():
+    with pytest.raises(ValueError, match=r"^num_accepted_tokens: [^()]*, got 3 in entry 2$"):
+        vllm_decode(batch(DRAFTS, "cpu"), COLUMNS, [1, 2, 3])
 
 
 def test_a_chunk_that_the_batch_lacks_is_refused_or_nan(monkeypatch):
     x = batch(PROMPTS, "cpu")
     states = sglang_prefill(x, [1, 3, 5])[1].squeeze(0)
-    with pytest.raises(ValueError, match=r"^index\[1\]"):
+    with pytest.raises(ValueError, match=r"^index: .*5 in entry 1"):
         states[x.index([1, 5])]
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     read = states[x.index([1, 5, -6])]

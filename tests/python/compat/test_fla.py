@@ -96,6 +96,12 @@ def test_safe_gate_takes_a_bound_beside_an_activated_gate(variant):
         )
 
 
+def test_the_bounded_gate_has_no_gradient_at_a_huge_rate():
+    raw, a_log = torch.randn(5, 2, 8).requires_grad_(), torch.tensor([100.0, 0.0]).requires_grad_()
+    fla.fused_kda_gate(raw, a_log, lower_bound=-5.0).sum().backward()
+    assert a_log.grad[0] == 0 and not raw.grad[:, 0].any() and raw.grad[:, 1].all()
+
+
 def test_aliases():
     assert fla.chunk_gdn is fla.chunk_gated_delta_rule
     assert fla.fused_recurrent_gdn is fla.fused_recurrent_gated_delta_rule

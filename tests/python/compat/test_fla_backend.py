@@ -1,5 +1,8 @@
 """deltarule as a back end of flash-linear-attention. The tests that need FLA skip without it."""
 
+import importlib
+import os
+
 import pytest
 import torch
 
@@ -31,10 +34,12 @@ def test_calls_that_we_do_not_take_stay_with_fla(reason, keywords, variant):
 
 
 @pytest.fixture
-def ops():
-    module = pytest.importorskip("fla.ops", reason="flash-linear-attention is not installed")
+def ops(monkeypatch):
+    pytest.importorskip("fla.backends", reason="flash-linear-attention 0.6 is not installed")
+    os.environ["FLA_DELTARULE"] = "0"  # for later tests, since FLA cannot unregister a back end
+    monkeypatch.delenv("FLA_DELTARULE")
     fla.register()
-    return module
+    return importlib.import_module("fla.ops")
 
 
 @each_function

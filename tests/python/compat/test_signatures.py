@@ -30,9 +30,9 @@ VLLM_VERIFY = (
 VLLM_PREFILL = "scale=None, initial_state=None, output_final_state=False"
 VLLM_CHECKPOINT = "checkpoint_state=None, checkpoint_offsets=None"
 SIGNATURES = {
-    "new_log": "state, capacity, *, state_layout='kv'",
+    "new_log": "state, capacity, *, state_layout=None",
     "flush_log": (
-        "state, log, slots=None, *, accepted=None, state_layout='kv', padding_slot=None, "
+        "state, log, slots=None, *, accepted=None, state_layout=None, padding_slot=None, "
         "faults=None, threads=None"
     ),
     "gated_delta_rule": FORWARD,
