@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from deltarule.compat import sglang, vllm
+from deltarule.compat import _checks, _sglang_call, sglang, vllm
 from harness import BF16, BOUND, offsets, relative_error
 
 H, HV, K, V, SLOTS = 2, 4, 32, 48, 14
@@ -35,6 +35,12 @@ def make_batch(lengths, device, *, kda=False, dtype=BF16):
         index=lambda values: torch.as_tensor(values, device=device).int(),
         kda=kda,
     )
+
+
+def hide_values(monkeypatch):
+    """Makes the drop-ins treat the CPU's tensors as they treat a GPU's."""
+    for module in (_checks, _sglang_call):
+        monkeypatch.setattr(module, "on_host", lambda tensor: False)
 
 
 def wide(tensor):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltarule import gated_delta_rule
+from deltarule import _autograd, _eager, gated_delta_rule
 from deltarule.compat._errors import Names, refuse, refuse_type, rename
 
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]  # q to w
@@ -18,8 +18,11 @@ _NARROW = (torch.bfloat16, torch.float16)
 
 
 def call(inputs: Inputs, options: dict[str, Any], names: Names) -> tuple[Tensor, Any]:
-    device = "cuda" if inputs[0].is_cuda else "cpu"
+    """Consumes `options`."""
     try:
+        if not _autograd.is_involved(inputs, options):  # spares a decode step some microseconds
+            return _eager.forward(inputs, options)
+        device = "cuda" if inputs[0].is_cuda else "cpu"
         if not torch.is_autocast_enabled(device):
             return gated_delta_rule(*inputs, **options)
         with torch.autocast(device, enabled=False):

@@ -59,11 +59,16 @@ def per_sequence(
     return indices if shape[0] == count else indices[:count]
 
 
+def on_host(tensor: Tensor) -> bool:
+    """Whether its values can be read without a wait for a device, or a break in a graph."""
+    return not torch.compiler.is_compiling() and tensor.is_cpu
+
+
 def refuse_on_host(bad: Tensor, indices: Tensor, name: str, expected: str) -> None:
     """Raises for the first `bad` entry if that needs no wait for a device.
 
     Otherwise the caller gives those sequences a slot past the pool, for the call to report.
     """
-    if bad.is_cpu and not torch.compiler.is_compiling() and bad.any():
+    if on_host(bad) and bad.any():
         entry = int(bad.nonzero()[0])
         raise refuse(name, expected, f"{int(indices[entry])} in entry {entry}")

@@ -63,7 +63,7 @@ class Chunks:
 
 def by_batch(states: Tensor, k: Tensor) -> Tensor:
     """Every chunk's state as the originals return it: [B, chunks, ...], of k's type."""
-    return states.to(k.dtype).unflatten(0, (len(k), len(states) // max(len(k), 1)))
+    return states.to(k.dtype).view(len(k), len(states) // max(len(k), 1), *states.shape[1:])
 
 
 def one_checkpoint(

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from deltarule.compat import _engines
 from deltarule.compat._checks import (
+    on_host,
     per_sequence,
     refuse_on_host,
     require_batch,
@@ -47,6 +48,8 @@ def unshared(slots: Tensor, scratch: int) -> Tensor:
     at it. A graph's dummy rows are negative when it is replayed, so a graph is spared this work.
     """
     if slots.shape[0] < 2 or is_capturing(slots):
+        return slots
+    if on_host(slots) and slots.tolist().count(scratch) < 2:
         return slots
     hits = slots == scratch
     return slots.masked_fill(hits & (hits.sum() > 1), -1)

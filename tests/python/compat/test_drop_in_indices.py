@@ -12,6 +12,7 @@ from engine_harness import (
     activated,
     assert_results,
     expect,
+    hide_values,
     kimi_packed_decode,
     kimi_recurrent,
     make_batch,
@@ -220,7 +221,7 @@ def test_on_a_gpu_the_results_are_nan_and_the_next_call_raises(case, device):
     "case", [case for case in CASES if "output" in case or "apart-acc" in case]
 )
 def test_what_the_host_cannot_see_becomes_a_bad_slot_of_that_sequence(case, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    hide_values(monkeypatch)
     _, lengths, call = CASES[case]
     with pytest.raises(ValueError, match=r"^\w+_state_indices: .* entry 2"):
         call(batch(lengths, "cpu"))
@@ -245,7 +246,7 @@ def test_a_chunk_that_the_batch_lacks_is_refused_or_nan(monkeypatch):
     states = sglang_prefill(x, [1, 3, 5])[1].squeeze(0)
     with pytest.raises(ValueError, match=r"^index: .*5 in entry 1"):
         states[x.index([1, 5])]
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    hide_values(monkeypatch)
     read = states[x.index([1, 5, -6])]
     assert not read[0].isnan().any() and read[1:].isnan().all()
 

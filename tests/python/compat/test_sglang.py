@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from deltarule.compat import _casts, sglang
+from deltarule import _eager
+from deltarule.compat import sglang
 from engine_harness import (
     HV,
     SCALE,
@@ -14,6 +15,7 @@ from engine_harness import (
     assert_results,
     both_gates,
     expect,
+    hide_values,
     log_decay,
     make_batch,
     packed_decode,
@@ -134,13 +136,13 @@ def test_a_dense_batch_needs_no_pool(device):
 @pytest.fixture
 def calls(monkeypatch):
     """The keywords of each call that the drop-ins make."""
-    made, call = [], _casts.gated_delta_rule
+    made, call = [], _eager.forward
 
-    def record(*inputs, **options):
-        made.append(options)
-        return call(*inputs, **options)
+    def record(inputs, options):
+        made.append(dict(options))
+        return call(inputs, options)
 
-    monkeypatch.setattr(_casts, "gated_delta_rule", record)
+    monkeypatch.setattr(_eager, "forward", record)
     return made
 
 
@@ -168,7 +170,7 @@ class NoReadsOfValues(TorchDispatchMode):
 
 @both_gates
 def test_prefill_reads_no_value_on_the_host(kda, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    hide_values(monkeypatch)
     x = make_batch([130, 5], "cpu", kda=kda)
     slots, chunks, rows = x.index([3, 1]), x.index([2, 0]), torch.arange(135)
     expected = walk(x, 0, x.pool[3])[1][127]
