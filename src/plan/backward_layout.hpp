@@ -5,11 +5,11 @@
 
 #include "core/host_device.hpp"
 #include "core/views.hpp"
+#include "plan/tile_sizes.hpp"
 
 namespace deltarule::detail::gpu::backward {
 
 inline constexpr int kChunk = 64;  // tokens
-inline constexpr int kBlock = 16;  // the side of a tensor-core block
 inline constexpr int kChunkBlocks = kChunk / kBlock;
 inline constexpr int kTriangleBlocks = kChunkBlocks * (kChunkBlocks + 1) / 2;
 inline constexpr int kBlockBytes = kBlock * kBlock * 2;  // of one plane

@@ -8,6 +8,7 @@
 #include "cuda/decode/sequence_grid.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
 namespace {

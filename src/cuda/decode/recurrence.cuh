@@ -4,6 +4,7 @@
 #include "core/record.hpp"
 #include "cuda/decode/staging.cuh"
 #include "cuda/decode/state_tile.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
 

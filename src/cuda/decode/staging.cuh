@@ -8,6 +8,7 @@
 #include "core/sequence.hpp"
 #include "cuda/decode/row.cuh"
 #include "cuda/ops/gates.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
 

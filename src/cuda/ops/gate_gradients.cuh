@@ -68,8 +68,4 @@ __device__ __forceinline__ float beta_gradient(const Problem& problem, float dot
   return dot * ptx::reciprocal(beta * beta) * beta_slope(problem, beta);
 }
 
-__device__ __forceinline__ float inverse_norm(const Problem& problem, float squares) {
-  return problem.l2_norm ? ptx::rsqrt(squares + static_cast<float>(kL2NormEpsilon)) : 1.0F;
-}
-
 }  // namespace deltarule::detail::gpu

@@ -44,6 +44,53 @@ __device__ __forceinline__ float log_decay(const Problem& problem, float raw, fl
   return capped(problem, g);
 }
 
+// The same, with the parameters of one channel of g's head.
+__device__ __forceinline__ float channel_log_decay(const Problem& problem, float raw, int gate_head,
+                                                   int channel) {
+  return log_decay(problem, raw, gate_rate(problem, gate_head),
+                   load_parameter(problem.dt_bias, gate_head, channel));
+}
+
+// log2(1 + 2^x). The series takes over where 1 + 2^x would round 2^x away.
+__device__ __forceinline__ float softplus2(float x) {
+  const float small = ptx::exp2(-fabsf(x));
+  return fmaxf(x, 0.0F) + (small < 0x1p-10F ? small * kLog2E : ptx::log2(1.0F + small));
+}
+
+// log_decay's two activations in fewer instructions, for a kernel that takes thousands of gates a
+// chunk: the constants are folded into one multiply-add, and there is no cap.
+class FoldedGate {
+ public:
+  __device__ __forceinline__ FoldedGate(const Problem& problem, int gate_head)
+      : rate_(gate_rate(problem, gate_head)),
+        is_bounded_(problem.gate_activation == DELTARULE_GATE_BOUNDED),
+        slope_(is_bounded_ ? -rate_ * kLog2E : kLog2E) {}
+
+  [[nodiscard]] __device__ __forceinline__ float folded_bias(const Problem& problem, int gate_head,
+                                                             int channel) const {
+    return slope_ * load_parameter(problem.dt_bias, gate_head, channel);
+  }
+
+  // Calls body(activation), where activation(raw, folded bias) is the log decay.
+  template <typename Body>
+  __device__ __forceinline__ void with_activation(const Problem& problem, const Body& body) const {
+    if (is_bounded_) {
+      body([&](float raw, float bias) {
+        return problem.gate_lower_bound * ptx::reciprocal(1.0F + ptx::exp2(raw * slope_ + bias));
+      });
+    } else {
+      body([&](float raw, float bias) {
+        return rate_ * (-1.0F / kLog2E) * softplus2(raw * slope_ + bias);
+      });
+    }
+  }
+
+ private:
+  float rate_;
+  bool is_bounded_;
+  float slope_;
+};
+
 __device__ __forceinline__ float erase_gate(const Problem& problem, float raw) {
   if (problem.beta_activation == DELTARULE_BETA_IDENTITY) {
     return raw;

@@ -14,7 +14,26 @@ namespace deltarule::detail::gpu {
 using Bf16 = __nv_bfloat16;
 using Half = __half;
 
-inline constexpr unsigned kFullWarp = 0xffffffffU;
+template <typename Element>
+inline constexpr bool kIsFloat = std::is_same_v<Element, float>;
+
+// Calls body(float{}), body(Bf16{}) or body(Half{}), so that no branch lies among its loads.
+template <typename Body>
+__device__ __forceinline__ void with_element(int dtype, const Body& body) {
+  if (dtype == DELTARULE_F32) {
+    body(float{});
+  } else if (dtype == DELTARULE_BF16) {
+    body(Bf16{});
+  } else {
+    body(Half{});
+  }
+}
+
+// The same for a tensor that cannot be fp16, such as a state.
+template <typename Body>
+__device__ __forceinline__ void with_f32_or_bf16(bool is_f32, const Body& body) {
+  is_f32 ? body(float{}) : body(Bf16{});
+}
 
 __device__ __forceinline__ float load_element(const void* data, int dtype, int64_t index) {
   if (dtype == DELTARULE_F32) {
@@ -65,6 +84,32 @@ __device__ __forceinline__ float2 unpack(uint32_t bits) {
   } else {
     return make_float2(__uint_as_float(bits << 16U), __uint_as_float(bits & 0xffff0000U));
   }
+}
+
+// Two neighbouring elements, as memory holds them.
+template <typename Element>
+using PairIn = std::conditional_t<kIsFloat<Element>, float2, uint32_t>;
+
+template <typename Element>
+__device__ __forceinline__ float2 widen_pair(PairIn<Element> pair) {
+  if constexpr (kIsFloat<Element>) {
+    return pair;
+  } else {
+    return unpack<Element>(pair);
+  }
+}
+
+template <typename Element>
+__device__ __forceinline__ PairIn<Element> narrow_pair(float first, float second) {
+  if constexpr (kIsFloat<Element>) {
+    return {first, second};
+  } else {
+    return pack<Element>(first, second);
+  }
+}
+
+__device__ __forceinline__ uint32_t multiply_bf16(uint32_t left, uint32_t right) {
+  return pair_bits(__hmul2(as_pair<Bf16>(left), as_pair<Bf16>(right)));
 }
 
 }  // namespace deltarule::detail::gpu

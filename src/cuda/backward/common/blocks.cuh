@@ -1,90 +1,18 @@
-// Products of 16x16 blocks by one warp, with operands of one to three bf16 planes.
+// Operands of one to three bf16 planes, and the layouts in which the backward stores their blocks.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 
-#include "cuda/ptx/grid.cuh"
-#include "cuda/ptx/mma.cuh"
-#include "cuda/tile/element.cuh"
+#include "cuda/tile/fragments.cuh"
+#include "cuda/tile/reduce.cuh"
 #include "plan/backward_layout.hpp"
 
 namespace deltarule::detail::gpu::backward {
 
-__device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
-__device__ __forceinline__ int lane_index() { return thread_index() % 32; }
-// The shuffle tells the compiler that the whole warp takes the same branches.
-__device__ __forceinline__ int warp_index() {
-  return __shfl_sync(kFullWarp, thread_index() / 32, 0);
-}
-
-// A lane holds elements (own_row(e), own_column(e)) of a block, for e from 0 to 7.
-__device__ __forceinline__ int own_row(int element) {
-  return lane_index() / 4 + element / 2 % 2 * 8;
-}
-__device__ __forceinline__ int own_column(int element) {
-  return lane_index() % 4 * 2 + element % 2 + element / 4 * 8;
-}
-
-struct Block {
-  float halves[2][4] = {};
-
-  __device__ __forceinline__ float& operator[](int element) {
-    return halves[element / 4][element % 4];
-  }
-  __device__ __forceinline__ float operator[](int element) const {
-    return halves[element / 4][element % 4];
-  }
-};
-
-// Element by element.
-template <typename Operation>
-__device__ __forceinline__ Block combine(Block left, const Block& right,
-                                         const Operation& operation) {
-#pragma unroll
-  for (int element = 0; element < 8; ++element) {
-    left[element] = operation(left[element], right[element]);
-  }
-  return left;
-}
-__device__ __forceinline__ Block operator*(const Block& left, const Block& right) {
-  return combine(left, right, [](float a, float b) { return a * b; });
-}
-__device__ __forceinline__ Block operator+(const Block& left, const Block& right) {
-  return combine(left, right, [](float a, float b) { return a + b; });
-}
-__device__ __forceinline__ Block operator-(const Block& block) {
-  return combine(block, block, [](float a, float /*same*/) { return -a; });
-}
-
-// The two sides of a product hold their quarters in different orders.
-enum class Side : uint8_t { kLeft, kRight };
-
-template <Side, int kPlanes>
-struct Operand {
-  uint32_t quarters[kPlanes][4];
-};
 template <int kPlanes>
-using Left = Operand<Side::kLeft, kPlanes>;
+using Left = LeftFragment<Bf16, kPlanes>;
 template <int kPlanes>
-using Right = Operand<Side::kRight, kPlanes>;
-
-// sum += left right, smallest terms first and without those below the precision kept. kWhole keeps
-// all four of two planes: a pair of tokens enters a gate's gradient twice, and must cancel.
-template <bool kWhole = false, int kLeftPlanes, int kRightPlanes>
-__device__ __forceinline__ void add_product(Block& sum, const Left<kLeftPlanes>& left,
-                                            const Right<kRightPlanes>& right) {
-  constexpr int kDeepest = kWhole ? 2 : std::max(kLeftPlanes, kRightPlanes) - 1;
-#pragma unroll
-  for (int pair = kLeftPlanes * kRightPlanes - 1; pair >= 0; --pair) {
-    if (pair / kRightPlanes + pair % kRightPlanes <= kDeepest) {
-      const uint32_t(&a)[4] = left.quarters[pair / kRightPlanes];
-      const uint32_t(&b)[4] = right.quarters[pair % kRightPlanes];
-      ptx::mma_16x8x16<Bf16>(sum.halves[0], a, b[0], b[1]);
-      ptx::mma_16x8x16<Bf16>(sum.halves[1], a, b[2], b[3]);
-    }
-  }
-}
+using Right = RightFragment<Bf16, kPlanes>;
 
 // Rounds a pair to bf16, and leaves in it what the rounding lost.
 __device__ __forceinline__ uint32_t take_plane(float& low, float& high) {
@@ -131,33 +59,6 @@ __device__ __forceinline__ Block widen(const Left<kPlanes>& operand) {
   return block;
 }
 
-// Every row is `entries`.
-__device__ __forceinline__ Block by_columns(const float* entries) {
-  Block block;
-#pragma unroll
-  for (int element = 0; element < 8; element += 2) {
-    const float2 pair = *reinterpret_cast<const float2*>(entries + own_column(element));
-    block[element] = pair.x;
-    block[element + 1] = pair.y;
-  }
-  return block;
-}
-
-// Multiplies each column by its entry in `scales`.
-__device__ __forceinline__ Block scale_columns(Block block, const float* scales) {
-  return block * by_columns(scales);
-}
-
-// Sums over the lanes whose indices differ only in the bits from kLowest to kHighest.
-template <int kLowest, int kHighest>
-__device__ __forceinline__ float sum_lanes(float value) {
-#pragma unroll
-  for (int bit = kLowest; bit <= kHighest; bit *= 2) {
-    value += __shfl_xor_sync(kFullWarp, value, bit);
-  }
-  return value;
-}
-
 // A stored block, as a factor of a product.
 template <typename Place, bool kTransposed = false>
 struct Factor {
@@ -168,8 +69,8 @@ struct Factor {
   }
 
   template <Side kSide>
-  __device__ __forceinline__ operator Operand<kSide, Place::kPlanes>() const {  // NOLINT
-    Operand<kSide, Place::kPlanes> operand;
+  __device__ __forceinline__ operator Fragment<kSide, Bf16, Place::kPlanes>() const {  // NOLINT
+    Fragment<kSide, Bf16, Place::kPlanes> operand;
     constexpr bool kFlipped = kTransposed == (kSide == Side::kLeft);
 #pragma unroll
     for (int plane = 0; plane < Place::kPlanes; ++plane) {

@@ -72,7 +72,7 @@ struct ColumnPlace {
 
   __device__ __forceinline__ void store(const TokenView& view, const Column& column) const {
     if (view.present()) {
-      TokenWindow::with_element(view.dtype, [&]<typename Element>(Element) {
+      with_element(view.dtype, [&]<typename Element>(Element) {
         for_elements<Element>(view, [&](int token, Element* element) {
           *element = static_cast<Element>(column[token]);
         });

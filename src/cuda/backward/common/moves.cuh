@@ -116,17 +116,6 @@ struct TokenWindow {
       }
     });
   }
-
-  template <typename Body>
-  static __device__ __forceinline__ void with_element(int type, const Body& body) {
-    if (type == DELTARULE_F32) {
-      body(float{});
-    } else if (type == DELTARULE_BF16) {
-      body(Bf16{});
-    } else {
-      body(Half{});
-    }
-  }
 };
 
 // The threads that share a copy.

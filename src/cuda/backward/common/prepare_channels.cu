@@ -5,6 +5,7 @@
 // is then decayed from the joint and the earlier one up to it, so both factors are at most 1.
 #include "cuda/backward/common/columns.cuh"
 #include "cuda/backward/common/inverse.cuh"
+#include "cuda/ops/l2_norm.cuh"
 
 namespace deltarule::detail::gpu::backward {
 namespace {
@@ -75,8 +76,8 @@ __device__ __forceinline__ void prepare_rows(const Work& work, const ChunkHead& 
     }
   }
   const float query_norm =
-      static_cast<float>(problem.scale) * inverse_norm(problem, sum_lanes<1, 1>(query_squares));
-  const float key_norm = inverse_norm(problem, sum_lanes<1, 1>(key_squares));
+      static_cast<float>(problem.scale) * l2_factor(problem, sum_lanes<1, 1>(query_squares));
+  const float key_norm = l2_factor(problem, sum_lanes<1, 1>(key_squares));
   if (first == 0) {
     const int64_t record = record_of(work, place.slot, place.head);
     TokenGates& gates = work.plan.gates[record];
@@ -286,7 +287,7 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
   if (place.chunk.rows == 0) {
     return;
   }
-  const int row = warp_index();
+  const int row = uniform(warp_index());
   prepare_rows<kPlanes>(work, place, memory.gates);
 
   GramRow gram;

@@ -2,6 +2,7 @@
 // head, so that sibling value heads share the Gram matrices; a warp takes 16 rows.
 #include "cuda/backward/common/inverse.cuh"
 #include "cuda/ops/gate_gradients.cuh"
+#include "cuda/ops/l2_norm.cuh"
 
 namespace deltarule::detail::gpu::backward {
 namespace {
@@ -66,8 +67,8 @@ __device__ __forceinline__ GramRow gram_row(const Work& work, const ChunkHead& p
     if (own_row(element) == own_column(element)) {
       const int token = row * kBlock + own_row(element);
       memory.query_norm[token] =
-          static_cast<float>(work.problem.scale) * inverse_norm(work.problem, query_query[element]);
-      memory.key_norm[token] = inverse_norm(work.problem, own_key_key[element]);
+          static_cast<float>(work.problem.scale) * l2_factor(work.problem, query_query[element]);
+      memory.key_norm[token] = l2_factor(work.problem, own_key_key[element]);
     }
   }
   return gram;
@@ -99,12 +100,7 @@ __device__ __forceinline__ void activate_gates(const Work& work, const ChunkHead
     // The floor keeps the running sum finite, and small enough to register later steps.
     step[index] = kLog2E * (g < kNegligibleLogDecay ? kNegligibleLogDecay : g);
   }
-  float running = step[0] + step[1];
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(kFullWarp, running, distance);
-    running += lane_index() >= distance ? earlier : 0.0F;
-  }
+  const float running = prefix_sum(step[0] + step[1]);
   const float total = __shfl_sync(kFullWarp, running, 31);
 
 #pragma unroll
@@ -177,7 +173,7 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_scalar(const __grid_const
     }
     return;
   }
-  const int row = warp_index();
+  const int row = uniform(warp_index());
   const GramRow gram = gram_row(work, place, row, memory);
   for (int sibling = 0; sibling < siblings; ++sibling) {
     const int entry = sibling % kChunkBlocks;

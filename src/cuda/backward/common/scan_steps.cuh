@@ -29,12 +29,6 @@ struct StateStrip {
     }
   }
 
-  // Calls body(f32 or bf16), so that no branch lies between one load and the next.
-  template <typename Body>
-  __device__ __forceinline__ void with_element(const Body& body) const {
-    is_f32 ? body(float{}) : body(Bf16{});
-  }
-
   template <typename Element>
   [[nodiscard]] __device__ __forceinline__ Block load(int block) const {
     using Bits = std::conditional_t<sizeof(Element) == 4, uint32_t, uint16_t>;
@@ -151,12 +145,12 @@ template <typename ForBlocks, typename Sweep>
 __device__ __forceinline__ void carry_state(const ScanPlace& at, int warp,
                                             const ForBlocks& for_blocks, const Sweep& sweep) {
   const StateStrip start = at.start(warp);
-  start.with_element([&]<typename Element>(Element) {
+  with_f32_or_bf16(start.is_f32, [&]<typename Element>(Element) {
     for_blocks([&](int block, Block& part) { part = start.load<Element>(block); });
   });
   sweep();
   if (const StateStrip end = at.end(warp); end.values > 0) {
-    end.with_element([&]<typename Element>(Element) {
+    with_f32_or_bf16(end.is_f32, [&]<typename Element>(Element) {
       for_blocks([&](int block, const Block& part) { end.store<Element>(block, part); });
     });
   }
@@ -194,13 +188,13 @@ struct ChunkSolver {
 
   // `stored` is the state's product with the keys, before their scales.
   __device__ __forceinline__ void solve(const Block (&brought)[kChunkBlocks],
-                                        const Block (&stored)[kChunkBlocks],
+                                        const Accumulator<kChunk>& stored,
                                         Block (&solved)[kChunkBlocks]) const {
 #pragma unroll
     for (int from = 0; from < kChunkBlocks; ++from) {
       const float* factors = (kAdjoint ? scales.key : scales.erase) + from * kBlock;
       const Left<kPlanes> known =
-          narrow<kPlanes>(scale_columns(stored[from], factors) + brought[from]);
+          narrow<kPlanes>(scale_columns(stored.block(from), factors) + brought[from]);
 #pragma unroll
       for (int to = 0; to < kChunkBlocks; ++to) {
         if (kAdjoint && to <= from) {

@@ -57,7 +57,7 @@ __global__ void sum_parameter(const __grid_constant__ Work work, const float* pa
       }
     }
   }
-  sum = group == 1 ? sum_lanes<1, 16>(sum) : sum_lanes<kParameterGroup, 16>(sum);
+  sum = group == 1 ? warp_sum(sum) : sum_lanes<kParameterGroup, 16>(sum);
   if (lane_index() < group) {
     warp_sums[thread_index() / 32][lane_index()] = sum;
   }

@@ -8,6 +8,7 @@
 
 #include "cuda/backward/common/moves.cuh"
 #include "cuda/ops/gate_gradients.cuh"
+#include "cuda/ops/l2_norm.cuh"
 
 namespace deltarule::detail::gpu::backward::sm80 {
 
@@ -28,7 +29,7 @@ struct Position {
   // The two warps that share a scheduler take a short row of the triangle and a long one.
   __device__ __forceinline__ explicit Position(const Work& work)
       : place(work, work.problem.qk_heads),
-        warp(warp_index()),
+        warp(uniform(warp_index())),
         row(warp < kChunkBlocks ? warp : 2 * kChunkBlocks - 1 - warp),
         half(warp / kChunkBlocks) {}
 };
@@ -226,8 +227,7 @@ __device__ __forceinline__ void project_rows(const Work& work, const Position& a
       along += x.at[index] * dx.at[index];
     }
   }
-  const float part =
-      sum_lanes<1, 1>(along) / (sum_lanes<1, 1>(squares) + static_cast<float>(kL2NormEpsilon));
+  const float part = sum_lanes<1, 1>(along) / squared_norm(sum_lanes<1, 1>(squares));
   for (int channel = first; channel < problem.key_dim; channel += 2 * kPiece) {
     const Piece x = input.load_piece(row, channel);
     Piece dx = gradient.load_piece(row, channel);

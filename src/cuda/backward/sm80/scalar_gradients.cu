@@ -206,7 +206,7 @@ class ScalarPolicy {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const RowDots& row = dots[half];
-      const RowDots total{sum_lanes<1, 2>(row.running), sum_lanes<1, 2>(row.leaving)};
+      const RowDots total{quad_sum(row.running), quad_sum(row.leaving)};
       if (lane_index() % 4 == 0) {
         memory_.dots[at_.half][token_of(2 * half)] = total;
       }
@@ -232,13 +232,8 @@ class ScalarPolicy {
       dots[index] = {low.running + high.running, low.leaving + high.leaving};
       across += dots[index].leaving;
     }
-    across = sum_lanes<1, 16>(across);
-    float from_here = dots[0].running + dots[1].running;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const float later = __shfl_down_sync(kFullWarp, from_here, distance);
-      from_here += lane_index() + distance < 32 ? later : 0.0F;
-    }
+    across = warp_sum(across);
+    const float from_here = suffix_sum(dots[0].running + dots[1].running);
 
     const TokenWindow d_gate(plan.d_g.view, at_.place.chunk, at_.head, plan.spans);
     const TokenWindow d_beta(plan.d_beta.view, at_.place.chunk, at_.head, plan.spans);
@@ -256,8 +251,8 @@ class ScalarPolicy {
                    beta_gradient(work_.problem, beta * memory_.shared.written[token], beta));
     }
     if (plan.parameter_parts != 0) {
-      d_bias = sum_lanes<1, 16>(d_bias);
-      d_rate = sum_lanes<1, 16>(d_rate);
+      d_bias = warp_sum(d_bias);
+      d_rate = warp_sum(d_rate);
       if (lane_index() == 0) {
         plan.d_dt_bias[record() * plan.spans + at_.span] = d_bias;
         plan.d_a_log[record() * plan.spans + at_.span] = d_rate;

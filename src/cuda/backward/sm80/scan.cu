@@ -148,7 +148,7 @@ class Scan {
     // Keep the state for the gradient kernel, and read it.
     const Packed<kPlanes> snapshot{at_.snapshot(step, warp)};
     const int kept = snapshot.data != nullptr ? plan_.key_blocks : 0;
-    Block stored[kChunkBlocks];
+    Accumulator<kChunk> stored = {};  // K dS, or E S
     for_key_blocks([&](int block) {
       const Left<kPlanes> part = narrow<kPlanes>(state[block]);
       if (block < kept) {
@@ -156,12 +156,12 @@ class Scan {
       }
 #pragma unroll
       for (int token = 0; token < kChunkBlocks; ++token) {
-        add_product(stored[token], part,
+        add_product(stored.block(token), part,
                     right((kAdjoint ? key : erase).block(token, block).transposed()));
       }
     });
 
-    // Solve, and leave the result where the values were.
+    // dR = T^T (P^T dO + K dS), or U = T (w v + E S). The result goes where the values were.
     Block brought[kChunkBlocks], solved[kChunkBlocks];
     Left<kPlanes> direct[kChunkBlocks], update[kChunkBlocks];
     solver.read_values(values, warp, brought, direct);
@@ -172,6 +172,7 @@ class Scan {
       update[token] = solver.update(solved[token], token);
     }
 
+    // dS = exp(G_end) dS + E^T dR + Q^T dO, or S = exp(G_end) S + K^T U
     for_key_blocks([&](int block) {
       Block part = scale_columns(state[block], decays_of(solver.scales) + block * kBlock);
 #pragma unroll
@@ -195,7 +196,7 @@ template <typename Shape>
 __global__ void __launch_bounds__(Shape::kMostThreads, 1)
     scan_chunks(const __grid_constant__ Work work) {
   const Scan<Shape> scan(work);
-  if (const int warp = warp_index(); warp < work.plan.scan.warps) {
+  if (const int warp = uniform(warp_index()); warp < work.plan.scan.warps) {
     scan.compute(warp);
   } else {
     scan.produce();

@@ -14,21 +14,19 @@
 namespace deltarule::detail::gpu::backward::sm90 {
 namespace {
 
-using Tokens = Sums<kChunkBlocks>;
-
 // With kChannelBeta, the rows called dv are dR, and beta goes into the erasing key instead.
 template <bool kChannelBeta>
-class ChannelSums {
+class ChunkGradients {
  public:
-  __device__ __forceinline__ ChannelSums(ChannelMemory& memory, int warp)
+  __device__ __forceinline__ ChunkGradients(ChannelMemory& memory, int warp)
       : memory_(memory), warp_(warp) {}
 
   // The first warpgroup forms dO U^T, and the second dv U^T.
   __device__ __forceinline__ void share_pairs(const Work& work, const ChannelUnit& unit) const {
     const int group = warp_ / kChunkBlocks;
     const int row = warp_ % kChunkBlocks;
-    Tokens sums;
-    start_pairs(sums, (&memory_.d_out)[group].panels(), memory_.update.panels());
+    TokenSums sums;
+    issue_pairs(sums, (&memory_.d_out)[group].tile(), memory_.update.tile());
     const int token = row * kBlock + own_row(lane_index() % 2 * 2);
     const float beta = work.plan.gates[unit.record].beta[token];
     finish_products(sums);
@@ -48,11 +46,11 @@ class ChannelSums {
     for (int block = 0; block < kChunkBlocks; ++block) {
 #pragma unroll
       for (int element = 0; element < 8; ++element) {
-        sums[block][element] =
-            (ordered >> (8 * block + element) & 1U) != 0 ? sums[block][element] : 0.0F;
+        sums.block(block)[element] =
+            (ordered >> (8 * block + element) & 1U) != 0 ? sums.block(block)[element] : 0.0F;
       }
       if (block <= row) {
-        Packed<1>{memory_.pairs[group]}.block(row, block).place.store(narrow<1>(sums[block]));
+        Packed<1>{memory_.pairs[group]}.block(row, block).place.store(narrow<1>(sums.block(block)));
       }
     }
   }
@@ -64,32 +62,22 @@ class ChannelSums {
       state[block] = Packed<1>{memory_.state}.block(block * kTileBlocks + warp_).transposed();
       adjoint[block] = Packed<1>{memory_.adjoint}.block(block * kTileBlocks + warp_).transposed();
     }
-    Block product;
+    Block product;  // S dS^T, for its diagonal
 #pragma unroll
     for (int block = 0; block < kTileBlocks; ++block) {
-      const uint32_t(&quarters)[4] = adjoint[block].quarters[0];
-      add_product(product, state[block],
-                  Right<1>{{{quarters[0], quarters[2], quarters[1], quarters[3]}}});
+      add_product(product, state[block], transposed(adjoint[block]));
     }
 #pragma unroll
     for (int element = 0; element < 8; ++element) {
       carried_.of(element) += own_row(element) == own_column(element) ? product[element] : 0.0F;
     }
-    const auto multiply = [](Tokens& sums, const Left<1>(&left)[kTileBlocks],
-                             const ChunkTile& rows) {
-#pragma unroll
-      for (int block = 0; block < kTileBlocks; ++block) {
-        ptx::wgmma_64x64<Bf16>(sums.at, left[block].quarters[0], rows.panels().columns(block),
-                               block > 0);
-      }
-    };
-    query_.pin();
-    erase_.pin();
-    key_.pin();
+    pin(query_);
+    pin(erase_);
+    pin(key_);
     ptx::wgmma_fence();
-    multiply(query_, state, memory_.d_out);
-    multiply(erase_, state, memory_.d_value);
-    multiply(key_, adjoint, memory_.update);
+    issue_gemm_nt(query_, state, memory_.d_out.tile());    // S dO^T
+    issue_gemm_nt(erase_, state, memory_.d_value.tile());  // S dv^T
+    issue_gemm_nt(key_, adjoint, memory_.update.tile());   // dS U^T
     finish_products(query_, erase_, key_);
   }
 
@@ -103,11 +91,11 @@ class ChannelSums {
   [[nodiscard]] __device__ __forceinline__ float& decay(int token, int element) const {
     return memory_.decays[token][warp_ * kBlock + own_row(element)];
   }
-  [[nodiscard]] __device__ __forceinline__ Block load(const ChunkTile& tile, int block) const {
-    return widen(left(tile.panels().block(block, warp_).transposed()));
+  [[nodiscard]] __device__ __forceinline__ Block load(TileMemory& tile, int block) const {
+    return widen(left(tile.tile().block(block, warp_).transposed()));
   }
-  __device__ __forceinline__ void store(ChunkTile& tile, int block, const Block& values) const {
-    tile.panels().block(block, warp_).place.store<true>(narrow<1>(values));
+  __device__ __forceinline__ void store(TileMemory& tile, int block, const Block& values) const {
+    tile.tile().block(block, warp_).place.store<true>(narrow<1>(values));
   }
 
   // Returns the decay from the last subchunk's power of two to the chunk's true end.
@@ -158,8 +146,8 @@ class ChannelSums {
         sweep.add_own(sum, keys, matrix, block);
         return sum;
       };
-      const Block as_query = complete(query_[block], {memory_.pairs[0]});
-      const Block as_erase = complete(erase_[block], {memory_.pairs[1]});
+      const Block as_query = complete(query_.block(block), {memory_.pairs[0]});
+      const Block as_erase = complete(erase_.block(block), {memory_.pairs[1]});
       sweep.pass(keys, block);
       sweep.leave(block);
 
@@ -175,8 +163,8 @@ class ChannelSums {
       }
       queries_[block] = narrow<1>(query * decays);
       erases_[block] = narrow<1>(key * erase_gate);
-      query_[block] = widen(queries_[block]) * as_query + widen(erases_[block]) * as_erase;
-      erase_[block] = erase_gate * as_erase + own * query;
+      query_.block(block) = widen(queries_[block]) * as_query + widen(erases_[block]) * as_erase;
+      erase_.block(block) = erase_gate * as_erase + own * query;
       store(memory_.query, block, (decays * as_query + own * key) * query_norm);
     }
   }
@@ -190,7 +178,7 @@ class ChannelSums {
       const int block = sweep.block_at(step);
       const Block decays = from_reference(block, -1);
       const Block key = widen(narrow<1>(unit_keys(block) * decays));
-      Block sum = sweep.to_edge(key_[block]);
+      Block sum = sweep.to_edge(key_.block(block));
       const Block leaving = sweep.to_references(sum, step);
       sweep.add_passed(sum, queries_, {memory_.pairs[0]}, step);
       sweep.add_passed(sum, erases_, {memory_.pairs[1]}, step);
@@ -202,10 +190,10 @@ class ChannelSums {
       sweep.leave(step);
 
       store(memory_.key, block,
-            scale_columns(erase_[block] + decays * sum, memory_.key_norm + block * kBlock));
+            scale_columns(erase_.block(block) + decays * sum, memory_.key_norm + block * kBlock));
 #pragma unroll
       for (int element = 0; element < 8; ++element) {
-        const float running = query_[block][element] - key[element] * sum[element];
+        const float running = query_.block(block)[element] - key[element] * sum[element];
         decay(block * kBlock + own_column(element), element) = running;
         across.of(element) += key[element] * leaving[element];
         second_half.of(element) += block >= kChunkBlocks / 2 ? running : 0.0F;
@@ -227,7 +215,7 @@ class ChannelSums {
 
   ChannelMemory& memory_;
   int warp_;
-  Tokens query_, erase_, key_;
+  TokenSums query_, erase_, key_;
   PerRow carried_;  // this lane's part of S . dS
   HalfDecays halves_;
   float starts_[kSubchunks][2];  // the log2 decay from a subchunk's reference point to its start
@@ -239,7 +227,7 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
     channel_gradients(const __grid_constant__ ChannelMaps maps, const __grid_constant__ Work work) {
   constexpr int kKeyTiles = kChannelBeta ? 3 : 2;
   auto& memory = *reinterpret_cast<ChannelMemory*>(ptx::dynamic_shared());
-  const int warp = warp_index();
+  const int warp = uniform(warp_index());
   ChannelUnit unit(work, blockIdx.x);
   if (warp == 0 && unit.chunk.rows != 0 && ptx::elect_one()) {
     memory.keys_full.init(1);
@@ -258,7 +246,7 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
       load_keys(maps, work, unit, kKeyTiles, memory);
     }
     const ChannelUnit next(work, unit.record + gridDim.x);
-    ChannelSums<kChannelBeta> sums(memory, warp);
+    ChunkGradients<kChannelBeta> sums(memory, warp);
     memory.rows_full.wait(phase);
     sums.share_pairs(work, unit);
     sums.read_states();

@@ -5,6 +5,7 @@
 #include "cuda/backward/common/moves.cuh"
 #include "cuda/backward/sm90/channel_subchunks.cuh"
 #include "cuda/ops/gate_gradients.cuh"
+#include "cuda/ops/l2_norm.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace deltarule::detail::gpu::backward::sm90 {
@@ -18,20 +19,18 @@ struct ChannelMaps {
   RowMap rows[3];  // dO, dv and U
 };
 
-struct ChunkTile {
-  alignas(1024) std::byte bytes[kTileBytes];
+struct TileMemory {
+  Panel<kChunk> panels[kTileChannels / kPanelColumns];
 
-  [[nodiscard]] __device__ __forceinline__ Panels panels() const {
-    return {ptx::shared_address(bytes)};
-  }
+  __device__ __forceinline__ ChunkTile tile() { return {panels[0].matrix()}; }
   [[nodiscard]] __device__ __forceinline__ const std::byte* piece(int row, int index) const {
-    return bytes + index / 8 * kPanelBytes + row * kPanelRowBytes + ((index ^ row) & 7) * 16;
+    return panels[0].bytes + index / 8 * kPanelBytes + swizzled(row, (index & 7) * 16);
   }
 };
 
 struct ChannelMemory {
-  ChunkTile query, key, beta;  // and then their gradients
-  ChunkTile d_out, d_value, update;
+  TileMemory query, key, beta;  // and then their gradients
+  TileMemory d_out, d_value, update;
   std::byte state[kTileStateBytes];
   std::byte adjoint[kTileStateBytes];
   std::byte pairs[2][triangle_bytes(1)];  // dO U^T and dv U^T, strictly below the diagonal
@@ -75,11 +74,11 @@ struct ChannelUnit {
   // Calls body(map, address, box) for each panel of `count` tiles from `first` on.
   template <typename Body>
   __device__ __forceinline__ void for_panels(const Work& work, const RowMap* maps,
-                                             const ChunkTile& first, int count,
+                                             const TileMemory& first, int count,
                                              const Body& body) const {
 #pragma unroll 1
     for (int panel = 0; panel < 2 * count; ++panel) {
-      body(maps[panel / 2].map, first.panels().address + panel * kPanelBytes,
+      body(maps[panel / 2].map, first.panels[0].address() + panel * kPanelBytes,
            RowMap::box(work, chunk, head, panel % 2 * kPanelColumns));
     }
   }
@@ -277,8 +276,7 @@ __device__ __forceinline__ void write_key_gradients(const Work& work, const Chan
           along += x.at[index] * dx.at[index];
           squares += x.at[index] * x.at[index];
         }
-        along = sum_lanes<1, 8>(along) *
-                ptx::reciprocal(sum_lanes<1, 8>(squares) + static_cast<float>(kL2NormEpsilon));
+        along = sum_lanes<1, 8>(along) * ptx::reciprocal(squared_norm(sum_lanes<1, 8>(squares)));
 #pragma unroll
         for (int index = 0; index < kPiece; ++index) {
           dx.at[index] -= along * x.at[index];

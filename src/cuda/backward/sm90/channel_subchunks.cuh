@@ -66,7 +66,7 @@ class BlockSweep {
     const Left<1> moved = to_far_subchunk(operand, step);
 #pragma unroll
     for (int subchunk = 0; subchunk < 2; ++subchunk) {
-      ptx::mma_16x8x16<Bf16>(sum.halves[subchunk],
+      ptx::mma_16x8x16<Bf16>(sum.half_block(subchunk),
                              (subchunk == kNear ? operand : moved).quarters[0],
                              own.quarters[0][2 * subchunk], own.quarters[0][2 * subchunk + 1]);
     }

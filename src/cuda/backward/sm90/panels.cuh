@@ -1,18 +1,13 @@
-// Tiles as TMA lays them out, and their products by a warpgroup.
+// What Hopper's backward kernels share: a chunk's tiles in shared memory, and their barriers.
 #pragma once
-
-#include <utility>
 
 #include "cuda/backward/common/work.cuh"
 #include "cuda/ptx/tma.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/warpgroup.cuh"
 
 namespace deltarule::detail::gpu::backward::sm90 {
 
-inline constexpr int kGroupThreads = 128;
-inline constexpr int kPanelColumns = 64;
-inline constexpr int kPanelRowBytes = 2 * kPanelColumns;
-inline constexpr int kPanelBytes = kChunk * kPanelRowBytes;
+inline constexpr int kPanelBytes = Panels<kChunk>::kPanelBytes;
 inline constexpr int kTileBlocks = kTileChannels / kBlock;
 inline constexpr int kTileBytes = kChunk * kTileChannels * 2;
 inline constexpr int kTileStateBytes = kTileChannels * kTileChannels * 2;
@@ -21,92 +16,46 @@ inline constexpr int kTileStateBytes = kTileChannels * kTileChannels * 2;
 inline constexpr int kBlockThreads = 3 * kGroupThreads;
 inline constexpr int kLaunchRegisters = 168;
 
+// A block of such a tile, as a Factor's place.
 struct PanelPlace {
   static constexpr int kPlanes = 1;
 
-  uint32_t rows;  // the address of the block's first row in its panel
-  int column;     // in blocks
+  Panels<kChunk> tile;
+  int row, column;  // in blocks
 
-  template <bool kAcross>
-  [[nodiscard]] __device__ __forceinline__ uint32_t lane_address() const {
-    const int first = lane_index() / 8 % 2;
-    const int second = lane_index() / 16;
-    const int row = lane_index() % 8 + 8 * (kAcross ? second : first);
-    const int piece = (kAcross ? first : second) ^ lane_index() % 8;
-    return rows + ((row * kPanelRowBytes + piece * 16) ^ column * 32);
-  }
   template <bool kAcross, bool kFlipped>
   __device__ __forceinline__ void load(int /*plane*/, uint32_t (&quarters)[4]) const {
-    ptx::load_matrices<kFlipped>(quarters, lane_address<kAcross>());
+    ptx::load_matrices<kFlipped>(quarters, tile.block_address<kAcross>(row, column, lane_index()));
   }
   template <bool kTransposed = false>
   __device__ __forceinline__ void store(const Left<1>& operand) const {
-    ptx::store_matrices<kTransposed>(lane_address<kTransposed>(), operand.quarters[0]);
+    ptx::store_matrices<kTransposed>(tile.block_address<kTransposed>(row, column, lane_index()),
+                                     operand.quarters[0]);
   }
 };
 
-// A chunk's rows, in panels of 64 columns. Row r keeps its piece p at position p ^ (r % 8).
-struct Panels {
-  uint32_t address;
-
+// A chunk's rows of kTileChannels channels.
+struct ChunkTile : Panels<kChunk> {
   [[nodiscard]] __device__ __forceinline__ Factor<PanelPlace> block(int row, int column) const {
-    return {{address + (column >> 2) * kPanelBytes + row * kBlock * kPanelRowBytes, column & 3}};
-  }
-  // Sixteen columns, or sixteen rows, as the depth of a product.
-  [[nodiscard]] __device__ __forceinline__ ptx::Operand columns(int block) const {
-    return ptx::Operand::at(address).advanced(block / 4 * kPanelBytes + block % 4 * 32);
-  }
-  [[nodiscard]] __device__ __forceinline__ ptx::Operand rows(int block) const {
-    return ptx::Operand::at(address).advanced(block * kBlock * kPanelRowBytes);
+    return {{*this, row, column}};
   }
 };
 
-// A warp's row of a warpgroup's accumulators. Unlike a Block, it does not start at zero.
-template <int kCount>
-struct Sums {
-  float at[8 * kCount];
+// A warp's rows of a matrix with a column for each token, or for each channel.
+using TokenSums = Accumulator<kChunk>;
+using ChannelSums = Accumulator<kTileChannels>;
 
-  __device__ __forceinline__ Block& operator[](int block) { return blocks()[block]; }
-  __device__ __forceinline__ auto& blocks() { return reinterpret_cast<Block(&)[kCount]>(at); }
-  __device__ __forceinline__ void pin() { pin(std::make_index_sequence<8 * kCount>{}); }
-
- private:
-  // Not a loop, which nvcc 13.0 sometimes leaves rolled, with the sums in local memory.
-  template <size_t... kIndices>
-  __device__ __forceinline__ void pin(std::index_sequence<kIndices...> /*all*/) {
-    (ptx::pin(at[kIndices]), ...);
-  }
-};
-
-template <int kCount>
-__device__ __forceinline__ void pin(Left<1> (&operands)[kCount]) {
-  ptx::pin(reinterpret_cast<uint32_t(&)[kCount][4]>(operands));
-}
-
-// Starts sums += left right, over a chunk's tokens.
-__device__ __forceinline__ void add_rows(Sums<kTileBlocks>& sums,
-                                         const Left<1> (&left)[kChunkBlocks], const Panels& right) {
-#pragma unroll
-  for (int block = 0; block < kChunkBlocks; ++block) {
-    ptx::wgmma_64x128<Bf16>(sums.at, left[block].quarters[0], right.rows(block));
-  }
-}
-
-// Starts sums = rows columns^T.
-__device__ __forceinline__ void start_pairs(Sums<kChunkBlocks>& sums, const Panels& rows,
-                                            const Panels& columns) {
+// pairs = rows columns^T, over the channels.
+__device__ __forceinline__ void issue_pairs(TokenSums& pairs, const ChunkTile& rows,
+                                            const ChunkTile& columns) {
   ptx::wgmma_fence();
-#pragma unroll
-  for (int block = 0; block < kTileBlocks; ++block) {
-    ptx::wgmma_64x64<Bf16>(sums.at, rows.columns(block), columns.columns(block), block > 0);
-  }
+  issue_gemm_nt<Bf16, kTileChannels>(pairs, rows, columns);
 }
 
 template <typename... Results>
 __device__ __forceinline__ void finish_products(Results&... results) {
   ptx::wgmma_commit();
-  ptx::wgmma_wait<0>();
-  (results.pin(), ...);
+  await_products(results...);
 }
 
 // One number for each of a lane's two rows.
@@ -115,7 +64,7 @@ struct PerRow {
 
   __device__ __forceinline__ float& of(int element) { return at[element / 2 % 2]; }
   [[nodiscard]] __device__ __forceinline__ PerRow summed() const {
-    return {{sum_lanes<1, 2>(at[0]), sum_lanes<1, 2>(at[1])}};
+    return {{quad_sum(at[0]), quad_sum(at[1])}};
   }
 };
 
@@ -131,13 +80,13 @@ __device__ __forceinline__ uint32_t later_pairs(int row, int slack) {
 }
 
 // Zero in all but one lane of each row.
-__device__ __forceinline__ PerRow diagonal_of(Sums<kChunkBlocks>& sums, int row) {
+__device__ __forceinline__ PerRow diagonal_of(TokenSums& sums, int row) {
   PerRow entries;
 #pragma unroll
   for (int index = 0; index < 2 * kChunkBlocks; ++index) {
     const bool here = index / 2 * kBlock + own_column(index % 2) == row * kBlock + own_row(0);
-    entries.at[0] = here ? sums[index / 2][index % 2] : entries.at[0];
-    entries.at[1] = here ? sums[index / 2][index % 2 + 6] : entries.at[1];
+    entries.at[0] = here ? sums.block(index / 2)[index % 2] : entries.at[0];
+    entries.at[1] = here ? sums.block(index / 2)[index % 2 + 6] : entries.at[1];
   }
   return entries;
 }
@@ -170,17 +119,17 @@ struct RowMap {
     return {make_int4(column, chunk.first_row, head, chunk.batch), 0};
   }
 
-  __device__ __forceinline__ void load(const Panels& tile, int panels, ptx::DeepBox box,
+  __device__ __forceinline__ void load(const ChunkTile& tile, int panels, ptx::DeepBox box,
                                        ptx::Mbarrier& barrier) const {
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel, box.at.x += kPanelColumns) {
-      ptx::load_box(tile.address + panel * kPanelBytes, map, box, barrier);
+      ptx::load_box(tile.address(panel), map, box, barrier);
     }
   }
-  __device__ __forceinline__ void store(const Panels& tile, int panels, ptx::DeepBox box) const {
+  __device__ __forceinline__ void store(const ChunkTile& tile, int panels, ptx::DeepBox box) const {
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel, box.at.x += kPanelColumns) {
-      ptx::store_box(map, box, tile.address + panel * kPanelBytes);
+      ptx::store_box(map, box, tile.address(panel));
     }
   }
 };

@@ -29,7 +29,7 @@ __device__ __forceinline__ void share_state_dots(const Work& work, StretchMemory
     for (int left = work.plan.item_units; left > 0; --left, ++phase) {
       memory.state_barriers.full.wait(phase);
       memory.adjoint_barriers.full.wait(phase);
-      const float dot = sum_lanes<1, 16>(dot_states(memory, warp));
+      const float dot = warp_sum(dot_states(memory, warp));
       memory.state_barriers.empty.arrive();
       memory.adjoint_barriers.empty.arrive();
       memory.dots_barriers.wait_empty(phase);
@@ -54,8 +54,8 @@ __device__ __forceinline__ void write_unit_gates(const Work& work, const Item& i
   const float carried =
       lane_index() < kDotWarps ? memory.carried[lane_index()] * ptx::exp2(log2_decay) : 0.0F;
   // From the pairs that reach past the stretch's end, and then from the tokens already passed.
-  float passed = sum_lanes<1, 16>(
-      carried + (lane_index() < kProductWarps ? memory.leaving[lane_index()] : 0.0F));
+  float passed =
+      warp_sum(carried + (lane_index() < kProductWarps ? memory.leaving[lane_index()] : 0.0F));
   float d_bias = 0;
   float d_rate = 0;
 #pragma unroll 1
@@ -64,13 +64,7 @@ __device__ __forceinline__ void write_unit_gates(const Work& work, const Item& i
     const float beta = gates.beta[token % kChunk];
     const float gate_slope = gates.gate_slope[token % kChunk];
     const float rate_slope = gates.rate_slope[token % kChunk];
-    float d_log_decay = memory.running[token];
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const float later = __shfl_up_sync(kFullWarp, d_log_decay, distance);
-      d_log_decay += lane_index() >= distance ? later : 0.0F;
-    }
-    d_log_decay += passed;
+    const float d_log_decay = prefix_sum(memory.running[token]) + passed;
     passed = __shfl_sync(kFullWarp, d_log_decay, 31);
     d_bias += d_log_decay * gate_slope;
     d_rate += d_log_decay * rate_slope;
@@ -88,8 +82,8 @@ __device__ __forceinline__ void write_unit_gates(const Work& work, const Item& i
   }
   memory.dots_barriers.empty.arrive();
   if (plan.parameter_parts != 0) {
-    d_bias = sum_lanes<1, 16>(d_bias);
-    d_rate = sum_lanes<1, 16>(d_rate);
+    d_bias = warp_sum(d_bias);
+    d_rate = warp_sum(d_rate);
     if (const int chunk = lane_index(); chunk < kStretchChunks) {
       plan.d_dt_bias[record(chunk) * plan.spans + span] = chunk == 0 ? d_bias : 0.0F;
       plan.d_a_log[record(chunk) * plan.spans + span] = chunk == 0 ? d_rate : 0.0F;

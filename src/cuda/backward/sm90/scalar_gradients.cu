@@ -12,14 +12,16 @@
 
 #include "cuda/backward/sm90/scalar_gates.cuh"
 #include "cuda/backward/sm90/scalar_producer.cuh"
+#include "cuda/ops/l2_norm.cuh"
 
 namespace deltarule::detail::gpu::backward::sm90 {
 namespace {
 
 constexpr int kComputeRegisters = 224;
 constexpr int kProducerRegisters = 56;
+// Both warpgroups are done with q and k, whose place their gradients take.
+constexpr int kKeysReadBarrier = 1;
 
-using Row = Sums<kTileBlocks>;
 using Total = Left<1>[kTileBlocks];  // over an item's units so far
 
 enum Role : uint8_t { kQuery, kErase, kKey };
@@ -40,7 +42,7 @@ class ChunkGradients {
       for (int left = work_.plan.item_units; left > 0; --left, ++phase_) {
         take_unit(item, left == 1, d_query, d_key);
       }
-      ptx::sync_threads(1, 2 * kGroupThreads);
+      ptx::sync_threads(kKeysReadBarrier, 2 * kGroupThreads);
 #pragma unroll
       for (int block = 0; block < kTileBlocks; ++block) {
         memory_.query[chunk_].block(row_, block).place.store(d_query[block]);
@@ -69,7 +71,7 @@ class ChunkGradients {
     PerRow leaving;
 #pragma unroll 1
     for (int role = kQuery; role <= kKey; ++role) {
-      Row sums;
+      ChannelSums sums;
       read_state(role, sums);
       if (role == kKey) {
         leaving = dot(sums, memory_.key[chunk_]);
@@ -89,23 +91,23 @@ class ChunkGradients {
           memory_.d_out_barriers.empty.arrive();
         }
         memory_.key_barriers.full.wait(item);
-        const Panels rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
+        const ChunkTile rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
         pin(pairs);
         pin(lost);
-        sums.pin();
+        pin(sums);
         ptx::wgmma_fence();
-        add_rows(sums, pairs, rows);
+        issue_gemm_nn(sums, pairs, rows);  // += dP K, dA K, dP^T Q or dA^T K
         finish_products(sums);
         if (term >= 2) {
           ptx::wgmma_fence();
-          add_rows(sums, lost, rows);
+          issue_gemm_nn(sums, lost, rows);  // and the same with dA's second plane
           finish_products(sums);
         }
       }
       memory_.query_full.wait(item);
       settle(role, last && role != kErase, sums, d_query, d_key);
     }
-    share_dots(sum_lanes<1, 16>(leaving.at[0] + leaving.at[1]));
+    share_dots(warp_sum(leaving.at[0] + leaving.at[1]));
   }
 
   // dP or dA, or its transpose: this chunk's tokens against those of chunk `other`. `lost` is what
@@ -113,11 +115,11 @@ class ChunkGradients {
   __device__ __forceinline__ void form_pairs(bool as_later, bool erases, int other,
                                              Left<1> (&pairs)[kChunkBlocks],
                                              Left<1> (&lost)[kChunkBlocks]) {
-    const StretchTiles& later = erases ? memory_.d_value : memory_.d_out;
-    const Panels rows = as_later ? later[chunk_] : memory_.update[chunk_];
-    const Panels columns = as_later ? memory_.update[other] : later[other];
-    Sums<kChunkBlocks> sums;
-    start_pairs(sums, rows, columns);
+    StretchTiles& later = erases ? memory_.d_value : memory_.d_out;
+    const ChunkTile rows = as_later ? later[chunk_] : memory_.update[chunk_];
+    const ChunkTile columns = as_later ? memory_.update[other] : later[other];
+    TokenSums sums;
+    issue_pairs(sums, rows, columns);  // dO U^T or dv U^T, or its transpose
 
     const bool own = other == chunk_;
     const float sign = as_later ? 1.0F : -1.0F;
@@ -147,7 +149,7 @@ class ChunkGradients {
 #pragma unroll
     for (int block = 0; block < kChunkBlocks; ++block) {
       const Block their_decay = by_columns(theirs.log2_decay + block * kBlock);
-      Block part = scale_columns(sums[block], column_norms + block * kBlock);
+      Block part = scale_columns(sums.block(block), column_norms + block * kBlock);
 #pragma unroll
       for (int element = 0; element < 8; ++element) {
         const float decay = ptx::exp2(log2_decay.of(element) - sign * their_decay[element]);
@@ -159,20 +161,20 @@ class ChunkGradients {
     }
   }
 
-  // The first term of a role's sum.
-  __device__ __forceinline__ void read_state(int role, Row& sums) const {
-    const Panels rows = role == kQuery   ? memory_.d_out[chunk_]
-                        : role == kErase ? memory_.d_value[chunk_]
-                                         : memory_.update[chunk_];
+  // The first term of a role's sum: dO S^T, dv S^T or U dS^T, with its decay.
+  __device__ __forceinline__ void read_state(int role, ChannelSums& sums) const {
+    const ChunkTile rows = role == kQuery   ? memory_.d_out[chunk_]
+                           : role == kErase ? memory_.d_value[chunk_]
+                                            : memory_.update[chunk_];
     const uint32_t state = ptx::shared_address(role == kKey ? memory_.adjoint : memory_.state);
     FullEmpty& barriers = role == kKey ? memory_.adjoint_barriers : memory_.state_barriers;
     barriers.full.wait(phase_);
     (role == kQuery ? memory_.d_out_barriers.full : memory_.d_value_full).wait(phase_);
-    sums.pin();
+    pin(sums);
     ptx::wgmma_fence();
 #pragma unroll
     for (int block = 0; block < kTileBlocks; ++block) {
-      ptx::wgmma_64x128<Bf16>(sums.at, rows.columns(block),
+      ptx::wgmma_64x128<Bf16>(sums.entries, rows.columns(block),
                               ptx::BlockRow{state + block * kTileBlocks * kBlockBytes}, block > 0);
     }
     ptx::wgmma_commit();
@@ -187,12 +189,12 @@ class ChunkGradients {
       const float factor = norms[token_of(element)] * ptx::exp2(within + other);
       factors.of(element) = role == kErase ? -factor : factor;
     }
-    ptx::wgmma_wait<0>();
-    sums.pin();
+    await_products(sums);
     if (role != kQuery) {
       barriers.empty.arrive();
     }
-    for_elements([&](int block, int element) { sums[block][element] *= factors.of(element); });
+    for_elements(
+        [&](int block, int element) { sums.block(block)[element] *= factors.of(element); });
   }
 
   template <typename Body>
@@ -208,18 +210,19 @@ class ChunkGradients {
 
   // Calls body(element, a sum, the tile's entry in its place).
   template <typename Body>
-  __device__ __forceinline__ void beside(Row& sums, const Panels& tile, const Body& body) const {
+  __device__ __forceinline__ void beside(ChannelSums& sums, const ChunkTile& tile,
+                                         const Body& body) const {
     Block entries;
     for_elements([&](int block, int element) {
       if (element == 0) {
         entries = widen(left(tile.block(row_, block)));
       }
-      body(element, sums[block][element], entries[element]);
+      body(element, sums.block(block)[element], entries[element]);
     });
   }
 
   // This lane's part of each row's dot product.
-  __device__ __forceinline__ PerRow dot(Row& sums, const Panels& tile) const {
+  __device__ __forceinline__ PerRow dot(ChannelSums& sums, const ChunkTile& tile) const {
     PerRow parts[2];
     beside(sums, tile,
            [&](int element, float sum, float x) { parts[element % 2].of(element) += sum * x; });
@@ -229,15 +232,16 @@ class ChunkGradients {
   // Adds `sums` to its gradient. The last time, it adds each token's pair with itself, on which no
   // gate depends, and takes out what lies along the row, which the norm hides from the loss.
   // The two totals change places whenever the next role has the other one.
-  __device__ __forceinline__ void settle(int role, bool last, Row& sums, Total& current,
+  __device__ __forceinline__ void settle(int role, bool last, ChannelSums& sums, Total& current,
                                          Total& waiting) {
-    const Panels own = role == kQuery ? memory_.query[chunk_] : memory_.key[chunk_];
+    const ChunkTile own = role == kQuery ? memory_.query[chunk_] : memory_.key[chunk_];
     const PerRow along_row = dot(sums, own);
     running_.at[0] += role == kKey ? -along_row.at[0] : along_row.at[0];
     running_.at[1] += role == kKey ? -along_row.at[1] : along_row.at[1];
 
-    for_elements(
-        [&](int block, int element) { sums[block][element] += widen(current[block])[element]; });
+    for_elements([&](int block, int element) {
+      sums.block(block)[element] += widen(current[block])[element];
+    });
     if (last) {
       PerRow factors = own_attention_.summed();
       beside(sums, role == kQuery ? memory_.key[chunk_] : memory_.query[chunk_],
@@ -251,20 +255,20 @@ class ChunkGradients {
       });
       along = along.summed();
       squares = squares.summed();
-      along.at[0] *= ptx::reciprocal(squares.at[0] + static_cast<float>(kL2NormEpsilon));
-      along.at[1] *= ptx::reciprocal(squares.at[1] + static_cast<float>(kL2NormEpsilon));
+      along.at[0] *= ptx::reciprocal(squared_norm(squares.at[0]));
+      along.at[1] *= ptx::reciprocal(squared_norm(squares.at[1]));
       beside(sums, own, [&](int element, float& sum, float x) { sum -= along.of(element) * x; });
     }
     if (role == kErase) {
 #pragma unroll
       for (int block = 0; block < kTileBlocks; ++block) {
-        current[block] = narrow<1>(sums[block]);
+        current[block] = narrow<1>(sums.block(block));
       }
     } else {
 #pragma unroll
       for (int block = 0; block < kTileBlocks; ++block) {
         current[block] = waiting[block];
-        waiting[block] = narrow<1>(sums[block]);
+        waiting[block] = narrow<1>(sums.block(block));
       }
     }
   }
@@ -308,7 +312,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  const int warp = warp_index();
+  const int warp = uniform(warp_index());
   if (const int role = warp - kProductWarps; role < 0) {
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
     ChunkGradients(work, memory, warp).run();

@@ -35,7 +35,7 @@ class StretchProducer {
                                              const Body& body) const {
 #pragma unroll 1
     for (int panel = 0; panel < 4; ++panel) {
-      body(memory_.query[0].address + (4 * tile + panel) * kPanelBytes,
+      body(memory_.query[0].address(4 * tile + panel),
            RowMap::box(work_, item.chunk(panel / 2), head,
                        span * kTileChannels + panel % 2 * kPanelColumns));
     }

@@ -30,8 +30,8 @@ struct StretchMaps {
 struct StretchTiles {
   alignas(1024) std::byte bytes[kStretchChunks * kTileBytes];
 
-  __device__ __forceinline__ Panels operator[](int chunk) const {
-    return {ptx::shared_address(bytes) + chunk * kTileBytes};
+  __device__ __forceinline__ ChunkTile operator[](int chunk) {
+    return {{bytes + chunk * kTileBytes}};
   }
 };
 

@@ -44,15 +44,17 @@ class Ring {
   [[nodiscard]] __device__ __forceinline__ Notes& notes() const {
     return *reinterpret_cast<Notes*>(ptx::dynamic_shared() + offset_);
   }
-  [[nodiscard]] __device__ __forceinline__ Panels values() const {
-    return {ptx::shared_address(ptx::dynamic_shared()) + offset_ + kNotesBytes};
+  [[nodiscard]] __device__ __forceinline__ ChunkTile values() const {
+    return {{ptx::dynamic_shared() + offset_ + kNotesBytes}};
   }
-  [[nodiscard]] __device__ __forceinline__ Panels key() const {
-    return {values().address + groups_ * kPanelBytes};
+  [[nodiscard]] __device__ __forceinline__ ChunkTile key() const {
+    return {{values().data + groups_ * kPanelBytes}};
   }
-  [[nodiscard]] __device__ __forceinline__ Panels erase() const { return {key().address + erase_}; }
-  [[nodiscard]] __device__ __forceinline__ Panels query() const {
-    return {erase().address + kTileBytes};
+  [[nodiscard]] __device__ __forceinline__ ChunkTile erase() const {
+    return {{key().data + erase_}};
+  }
+  [[nodiscard]] __device__ __forceinline__ ChunkTile query() const {
+    return {{erase().data + kTileBytes}};
   }
 
   __device__ __forceinline__ void advance() {
@@ -118,7 +120,7 @@ __device__ __forceinline__ void produce(const ScanMaps& maps, const ScanPlace& a
 
 template <bool kAdjoint>
 __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, int step, int warp,
-                                        Sums<kTileBlocks>& state) {
+                                        ChannelSums& state) {
   Notes& notes = ring.notes();
   const ChunkSolver<1, kAdjoint> solver{{notes.inverse}, {notes.attention}, notes.scales};
 
@@ -126,22 +128,18 @@ __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, i
   Left<1> packed[kTileBlocks];
 #pragma unroll
   for (int block = 0; block < kTileBlocks; ++block) {
-    packed[block] = narrow<1>(state[block]);
+    packed[block] = narrow<1>(state.block(block));
   }
   notes.barriers.full.wait(ring.phase());
-  Sums<kChunkBlocks> stored;
+  TokenSums stored;
   pin(packed);
   ptx::wgmma_wait<0>();  // nothing is running, but ptxas would otherwise wait before the decay
   ptx::wgmma_fence();
-#pragma unroll
-  for (int block = 0; block < kTileBlocks; ++block) {
-    ptx::wgmma_64x64<Bf16>(stored.at, packed[block].quarters[0],
-                           (kAdjoint ? ring.key() : ring.erase()).columns(block), block > 0);
-  }
+  issue_gemm_nt(stored, packed, kAdjoint ? ring.key() : ring.erase());  // K dS, or E S
   ptx::wgmma_commit();
 #pragma unroll
   for (int block = 0; block < kTileBlocks; ++block) {
-    state[block] = scale_columns(state[block], notes.decays + block * kBlock);
+    state.block(block) = scale_columns(state.block(block), notes.decays + block * kBlock);
   }
   if (const Packed<1> snapshot{at.snapshot(step, warp)}; snapshot.data != nullptr) {
 #pragma unroll
@@ -152,18 +150,17 @@ __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, i
   Block brought[kChunkBlocks];
   Left<1> direct[kChunkBlocks];
   solver.read_values(ring.values(), warp, brought, direct);
-  ptx::wgmma_wait<0>();
-  stored.pin();
+  await_products(stored);
   pin(packed);
 
   Block solved[kChunkBlocks];
   Left<1> update[kChunkBlocks];
-  solver.solve(brought, stored.blocks(), solved);
+  solver.solve(brought, stored, solved);  // dR = T^T (P^T dO + K dS), or U = T (w v + E S)
   if constexpr (kAdjoint) {
     pin(direct);
-    state.pin();
+    pin(state);
     ptx::wgmma_fence();
-    add_rows(state, direct, ring.query());
+    issue_gemm_nn(state, direct, ring.query());  // dS += Q^T dO
   }
 #pragma unroll
   for (int token = 0; token < kChunkBlocks; ++token) {
@@ -171,10 +168,11 @@ __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, i
   }
   pin(update);
   if constexpr (!kAdjoint) {
-    state.pin();
+    pin(state);
   }
   ptx::wgmma_fence();
-  add_rows(state, update, kAdjoint ? ring.erase() : ring.key());
+  issue_gemm_nn(state, update,
+                kAdjoint ? ring.erase() : ring.key());  // dS += E^T dR, or S += K^T U
   ptx::wgmma_commit();
 
   // What is kept of dR is times a scalar beta, and so is dv itself.
@@ -186,18 +184,17 @@ __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, i
   }
   ptx::fence_async_proxy();
   __syncwarp();  // ptxas 12.8 and 12.9 crash if the wait follows the fence directly
-  ptx::wgmma_wait<0>();
-  state.pin();
+  await_products(state);
   notes.barriers.empty.arrive();
 }
 
 template <bool kAdjoint>
 __device__ __forceinline__ void compute(const ScanPlace& at, int warp) {
-  Sums<kTileBlocks> state;
+  ChannelSums state;
   const auto for_blocks = [&](const auto& body) {
 #pragma unroll
     for (int block = 0; block < kTileBlocks; ++block) {
-      body(block, state[block]);
+      body(block, state.block(block));
     }
   };
   carry_state(at, warp, for_blocks, [&] {
@@ -218,7 +215,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     ptx::fence_async_proxy();
   }
   __syncthreads();
-  if (const int warp = warp_index(); warp < work.plan.scan.warps) {
+  if (const int warp = uniform(warp_index()); warp < work.plan.scan.warps) {
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
     const ScanPlace at(work);
     at.adjoint ? compute<true>(at, warp) : compute<false>(at, warp);

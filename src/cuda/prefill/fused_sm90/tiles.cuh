@@ -165,10 +165,6 @@ __device__ __forceinline__ void multiply_block(float* block, const uint32_t (&a)
   }
 }
 
-__device__ __forceinline__ uint32_t multiply_bf16(uint32_t left, uint32_t right) {
-  return pair_bits(__hmul2(as_pair<Bf16>(left), as_pair<Bf16>(right)));
-}
-
 // Watches fp16 pairs for infinities and NaNs, which alone survive a product with zero.
 class FiniteWatch {
  public:

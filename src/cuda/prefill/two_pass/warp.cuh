@@ -10,32 +10,6 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
-// fp32 inputs get split operands.
-template <typename Element>
-inline constexpr bool kIsFloat = std::is_same_v<Element, float>;
-
-// Two neighbouring elements, as memory holds them.
-template <typename Element>
-using PairIn = std::conditional_t<kIsFloat<Element>, float2, uint32_t>;
-
-template <typename Element>
-__device__ __forceinline__ float2 widen(PairIn<Element> pair) {
-  if constexpr (kIsFloat<Element>) {
-    return pair;
-  } else {
-    return unpack<Element>(pair);
-  }
-}
-
-template <typename Element>
-__device__ __forceinline__ PairIn<Element> narrow(float first, float second) {
-  if constexpr (kIsFloat<Element>) {
-    return {first, second};
-  } else {
-    return pack<Element>(first, second);
-  }
-}
-
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ __forceinline__ int thread_count() { return static_cast<int>(blockDim.x); }
 __device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / 32); }

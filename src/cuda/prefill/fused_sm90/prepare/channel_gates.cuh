@@ -68,12 +68,6 @@ __device__ __forceinline__ void load_gates_as(Gates& gates, int first, int count
   }
 }
 
-// log2(1 + 2^x). The series takes over where 1 + 2^x would round 2^x away.
-__device__ __forceinline__ float softplus2(float x) {
-  const float small = ptx::exp2(-fabsf(x));
-  return fmaxf(x, 0.0F) + (small < 0x1p-10F ? small * kLog2E : ptx::log2(1.0F + small));
-}
-
 // Turns raw gates into log decays.
 __device__ __forceinline__ void activate(Gates& gates, const Problem& problem, const Chunk& chunk,
                                          const Lane& lane) {
