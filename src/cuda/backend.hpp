@@ -6,9 +6,11 @@
 #include "core/problem.hpp"
 #include "core/status.hpp"
 #include "cuda/runtime/queue.hpp"
-#include "plan/plan.hpp"
+#include "plan/forward.hpp"
 
 namespace deltarule::detail::gpu {
+
+Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue);
 
 // Leaves alone the sequences of more than `longest` tokens. With such a limit it must follow
 // the prefill of the others, and runs beside it.

@@ -13,13 +13,12 @@ struct Work {
   Plan plan;
 };
 
-// Each is in the file of its name. These come before the scan, and the last two after the
+// Each is in the file of its name. These come before the scan, and the last after the
 // gradients.
 Status launch_list_chunks(const Work& work, const Queue& queue);
 Status launch_copy_inputs(const Work& work, const Queue& queue);
 Status launch_prepare_scalar(const Work& work, const Queue& queue);
 Status launch_prepare_channels(const Work& work, const Queue& queue);
-Status launch_clear_uncovered(const Work& work, const Queue& queue);
 Status launch_sum_gates(const Work& work, const Queue& queue);
 
 namespace sm80 {

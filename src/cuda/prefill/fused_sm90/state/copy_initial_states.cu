@@ -51,10 +51,9 @@ __global__ void __launch_bounds__(kThreads)
 Status launch_copy_initial_states(const Arguments& arguments, const Queue& queue) {
   const Problem& problem = arguments.problem;
   const dim3 blocks(rows_and_width(problem).x / kRows, problem.value_heads, problem.sequences);
-  return gpu::launch(
-      copy_initial_states,
-      {.blocks = blocks, .threads = kThreads, .overlaps_prior = first_kernel_overlaps(problem)},
-      queue, problem, arguments.schedule.boundaries);
+  return gpu::launch(copy_initial_states,
+                     {.blocks = blocks, .threads = kThreads, .overlaps_prior = true}, queue,
+                     problem, arguments.schedule.boundaries);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90
