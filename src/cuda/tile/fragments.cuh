@@ -129,10 +129,34 @@ using LeftFragment = Fragment<Side::kLeft, Element, kPlanes>;
 template <typename Element, int kPlanes = 1>
 using RightFragment = Fragment<Side::kRight, Element, kPlanes>;
 
-// Takes no instruction.
+// These two take no instruction.
 template <typename Element>
 __device__ __forceinline__ RightFragment<Element> transposed(const LeftFragment<Element>& left) {
   return {{{left[0], left[2], left[1], left[3]}}};
+}
+template <typename Element>
+__device__ __forceinline__ LeftFragment<Element> transposed(const RightFragment<Element>& right) {
+  return {{{right[0], right[2], right[1], right[3]}}};
+}
+
+// These move a block in shared memory. Lane l gives the address of row l % 16, at column l / 16
+// * 8.
+template <typename Element>
+__device__ __forceinline__ LeftFragment<Element> load_left(uint32_t address) {
+  LeftFragment<Element> fragment;
+  ptx::load_matrices(fragment.quarters[0], address);
+  return fragment;
+}
+template <typename Element>
+__device__ __forceinline__ RightFragment<Element> load_right(uint32_t address) {
+  RightFragment<Element> fragment;
+  ptx::load_matrices<true>(fragment.quarters[0], address);
+  return fragment;
+}
+template <Side kSide, typename Element>
+__device__ __forceinline__ void store_fragment(uint32_t address,
+                                               const Fragment<kSide, Element, 1>& fragment) {
+  ptx::store_matrices<kSide == Side::kRight>(address, fragment.quarters[0]);
 }
 
 template <typename Element>
@@ -143,6 +167,15 @@ __device__ __forceinline__ LeftFragment<Element> round_to(const Accumulator<kBlo
     fragment[quarter] = pack<Element>(block[2 * quarter], block[2 * quarter + 1]);
   }
   return fragment;
+}
+
+template <typename Element, int kBlocks>
+__device__ __forceinline__ void round_into(LeftFragment<Element> (&fragments)[kBlocks],
+                                           const Accumulator<kBlocks * kBlock>& matrix) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    fragments[block] = round_to<Element>(matrix.block(block));
+  }
 }
 
 // sum += left right, smallest terms first and without those below the precision kept. kWhole keeps

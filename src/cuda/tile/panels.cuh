@@ -7,6 +7,7 @@
 
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/lanes.cuh"
 #include "plan/tile_sizes.hpp"
 
 namespace deltarule::detail::gpu {
@@ -21,10 +22,8 @@ __device__ __forceinline__ Integer swizzled(Integer row, Integer byte) {
 // `step`. The four 8x8 quarters are taken down first, or across first.
 template <bool kAcross = false>
 __device__ __forceinline__ uint32_t matrix_offset(int step, int lane) {
-  const int first = lane / 8 % 2;
-  const int second = lane / 16;
-  const int row = lane % 8 + 8 * (kAcross ? second : first);
-  const int unit = (kAcross ? first : second) ^ lane % 8;
+  const int row = kAcross ? (lane & 7) + (lane >> 4) * 8 : lane & 15;
+  const int unit = (kAcross ? lane >> 3 & 1 : lane >> 4) ^ (lane & 7);
   return (row * kPanelRowBytes + unit * 16) ^ step * 32;
 }
 
@@ -56,9 +55,13 @@ struct Panels {
     return address(column >> 2) + row * kBlockRowBytes + matrix_offset<kAcross>(column & 3, lane);
   }
 
+  // Bytes to the 32 of each row that are number `step`.
+  __device__ __forceinline__ static constexpr uint32_t column_offset(int step) {
+    return step / 4 * kPanelBytes + step % 4 * 32;
+  }
   // Sixteen columns, or sixteen rows, as one step of the depth of a wgmma.
   [[nodiscard]] __device__ __forceinline__ ptx::Operand columns(int step) const {
-    return ptx::Operand::at(address()).advanced(step / 4 * kPanelBytes + step % 4 * 32);
+    return ptx::Operand::at(address()).advanced(column_offset(step));
   }
   [[nodiscard]] __device__ __forceinline__ ptx::Operand rows(int step, int panel = 0) const {
     return ptx::Operand::at(address()).advanced(panel * kPanelBytes + step * kBlockRowBytes);
@@ -76,6 +79,10 @@ struct alignas(1024) Panel {
   }
   [[nodiscard]] __device__ __forceinline__ uint32_t address() const {
     return ptx::shared_address(bytes);
+  }
+  [[nodiscard]] __device__ __forceinline__ uint32_t block_address(int row, int column,
+                                                                  const Lane& lane) {
+    return matrix().block_address(row, column, lane.index);
   }
   // The matrix that starts with this panel.
   __device__ __forceinline__ Panels<kRows> matrix() { return {bytes}; }

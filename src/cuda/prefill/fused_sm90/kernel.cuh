@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       ptx::wait_for_prior_grid();
       groups = arguments.schedule.counts->state_groups;
     }
-    if (__shfl_sync(kFullWarp, groups, 0) == 2) {
+    if (uniform(groups) == 2) {
       run_block<Shape<Element, kVariant, 2, kKeyPanels>>(arguments);
       return;
     }

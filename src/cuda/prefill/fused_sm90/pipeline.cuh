@@ -57,8 +57,8 @@ struct Shape {
 // The warps that prepare one chunk.
 template <typename Shape>
 __device__ __forceinline__ void sync_preparers() {
-  constexpr int kSharedBarrier = 5;  // after the warpgroups' own
-  ptx::sync_threads(Shape::kChannelDecay ? group_barrier() : kSharedBarrier,
+  constexpr int kPreparersBarrier = 5;  // after the warpgroups' own
+  ptx::sync_threads(Shape::kChannelDecay ? group_barrier() : kPreparersBarrier,
                     32 * Shape::kPreparers);
 }
 
@@ -112,22 +112,22 @@ struct ChannelDecay {
 
 template <int kValuePanels>
 struct ScalarTiles {
-  Panel keys[2];
-  Panel queries[2];
-  Panel values[kValuePanels];
+  ChunkPanel keys[2];
+  ChunkPanel queries[2];
+  ChunkPanel values[kValuePanels];
 
-  [[nodiscard]] __device__ __forceinline__ const Panel& erasing_keys() const { return keys[0]; }
+  [[nodiscard]] __device__ __forceinline__ ChunkPanel& erasing_keys() { return keys[0]; }
 };
 
 // The keys that read the state carry another decay than those that write it. GDN-2's beta arrives
 // in their place.
 struct ChannelTiles {
-  Panel keys[2];
-  Panel queries[2];
-  Panel erasers[2];
-  Panel values[1];
+  ChunkPanel keys[2];
+  ChunkPanel queries[2];
+  ChunkPanel erasers[2];
+  ChunkPanel values[1];
 
-  [[nodiscard]] __device__ __forceinline__ const Panel& erasing_keys() const { return erasers[0]; }
+  [[nodiscard]] __device__ __forceinline__ ChunkPanel& erasing_keys() { return erasers[0]; }
 };
 
 template <typename Shape>

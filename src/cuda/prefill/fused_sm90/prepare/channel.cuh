@@ -56,8 +56,7 @@ __device__ __forceinline__ void finish_scales(const Problem& problem, const Stag
     const float key = scales.key_scale[token] + other.x;
     const float query = scales.query_scale[token] + other.y;
     scales.key_scale[token] = problem.l2_norm ? inverse_norm(key) : 1.0F + key;
-    scales.query_scale[token] =
-        static_cast<float>(problem.scale) * (problem.l2_norm ? inverse_norm(query) : 1.0F);
+    scales.query_scale[token] = static_cast<float>(problem.scale) * l2_factor(problem, query);
   }
 }
 
@@ -160,7 +159,7 @@ __device__ __forceinline__ Folded produce_and_fold(const Arguments& arguments,
   }
   fold_decay<Shape>(gates, depths.origin, silent, stage.tiles, lane.afresh());
   ptx::fence_async_proxy();
-  sync_group();
+  sync_group();  // every warp's rows are folded
   return depths.mild ? Folded::kMild : Folded::kStrong;
 }
 
@@ -190,10 +189,9 @@ __device__ __forceinline__ void solve_channels(Grams& grams, const Stage<Shape>&
   invert_corners(system.diagonal[lane.warp], lane);
   InverseRows inverse;
   invert(inverse, system, stage, lane.afresh());
-  sync_group();
+  sync_group();                    // no warp reads the system any more
   if (lane.warp == kBlocks - 2) {  // the system has spoilt a block of zeros
-    const float zeros[8] = {};
-    stage.solution.update.store(kBlocks - 1, zeros, lane);
+    stage.solution.update.store(kBlocks - 1, Block{}, lane);
   }
   store_inverse(stage.solution.update, inverse, lane.afresh());
 }
@@ -206,7 +204,7 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
   if (lane.thread() == 0) {
     scheduler.advance(arguments, owned + 1);
   }
-  sync_group();
+  sync_group();  // the first chunk is found
 
   for (uint32_t number = owned;; number += Shape::kStages) {
     const Folded folded = produce_and_fold(arguments, pipeline, number, lane.afresh());
@@ -226,12 +224,12 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
     }
     pipeline.wait_consumed(number, Shape::kSolutions);
     send_parts(grams, stage, lane.afresh());
-    sync_group();
+    sync_group();  // no warp reads the keys as columns any more
     decay_keys_to_end(stage.tiles, stage.notes.decay, lane.afresh());
     ptx::fence_async_proxy();
     add_parts(grams, stage, lane.afresh());
     finish_scales(arguments.problem, stage, lane.afresh());
-    sync_group();
+    sync_group();  // the panels and the scales are final
     if (lane.warp == 0) {
       if (ptx::elect_one()) {
         send_panels(stage);

@@ -21,13 +21,13 @@ __device__ __forceinline__ void expect_parts(bool silent, const Stage<Shape>& st
 template <typename Shape, typename Visit>
 __device__ __forceinline__ void for_each_part(Grams& grams, const Stage<Shape>& stage,
                                               const Lane& lane, const Visit& visit) {
-  const auto visit_rows = [&](TokenBlocks& gram, Triangle& place) {
+  const auto visit_rows = [&](TokenSums& gram, Triangle& place) {
 #pragma unroll
     for (int index = 0; index < kBlocks; ++index) {
       if (index == 0 || index <= lane.warp) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          visit(gram + 8 * index + 4 * half,
+          visit(gram.half_block(2 * index + half),
                 reinterpret_cast<std::byte*>(&place) + place.offset(index, half, lane));
         }
       }
@@ -68,7 +68,7 @@ __device__ __forceinline__ void send_panels(const Stage<Shape>& stage) {
   const int panel = ptx::cluster_rank();
   ptx::Mbarrier& prepared = stage.notes.prepared;
   const bool silent = stage.notes.chunk.has(Chunk::kSilent);
-  prepared.expect_bytes((silent ? 2 : 3) * sizeof(Panel) + sizeof(PanelDecay));
+  prepared.expect_bytes((silent ? 2 : 3) * sizeof(ChunkPanel) + sizeof(PanelDecay));
   other_block().copy(stage.tiles.erasers[panel], prepared);
   if (!silent) {
     other_block().copy(stage.tiles.queries[panel], prepared);

@@ -37,7 +37,7 @@ __device__ __forceinline__ Depths publish_depths(const Gates& sums, ChannelDecay
   const float lowest =
       fminf(fminf(to_own_end[0], to_own_end[1]), fminf(to_own_end[2], to_own_end[3]));
   Depths depths;
-  depths.mild = !ptx::sync_threads_any(group_barrier(), kGroupThreads, lowest < kMildBlockDecay);
+  depths.mild = !any_in_group(lowest < kMildBlockDecay);
   Channels start = {};
 #pragma unroll
   for (int block = 0; block < kBlocks - 1; ++block) {
@@ -87,10 +87,11 @@ __device__ __forceinline__ uint2 pack_four(const Channels& values) {
 }
 
 // This lane's four channels of one of its tokens.
-__device__ __forceinline__ uint2& own_entry(Panel (&tile)[2], int token, const Lane& lane) {
+__device__ __forceinline__ uint2& own_entry(ChunkPanel (&tile)[2], int token, const Lane& lane) {
   const int half = 2 * lane.warp + half_of(lane);
-  return *reinterpret_cast<uint2*>(tile[ptx::cluster_rank()].bytes + half * kHalfBlock * kRowBytes +
-                                   Panel::offset(token, first_column(lane)));
+  return *reinterpret_cast<uint2*>(tile[ptx::cluster_rank()].bytes +
+                                   half * kHalfBlock * kPanelRowBytes +
+                                   swizzled(token, 2 * first_column(lane)));
 }
 
 // The activation of GDN-2's erase gates, in place.

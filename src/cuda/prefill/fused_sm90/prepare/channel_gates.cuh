@@ -71,25 +71,15 @@ __device__ __forceinline__ void load_gates_as(Gates& gates, int first, int count
 // Turns raw gates into log decays.
 __device__ __forceinline__ void activate(Gates& gates, const Problem& problem, const Chunk& chunk,
                                          const Lane& lane) {
-  const float rate = gate_rate(problem, chunk.decay_head);
-  const bool bounded = problem.gate_activation == DELTARULE_GATE_BOUNDED;
-  const float slope = bounded ? -rate * kLog2E : kLog2E;
+  const FoldedGate gate(problem, chunk.decay_head);
   Channels bias;
 #pragma unroll
   for (int channel = 0; channel < kLaneChannels; ++channel) {
-    bias[channel] =
-        slope * load_parameter(problem.dt_bias, chunk.decay_head, first_channel(lane) + channel);
+    bias[channel] = gate.folded_bias(problem, chunk.decay_head, first_channel(lane) + channel);
   }
-  if (bounded) {
-    gates.change([&](float raw, int, int channel) {
-      return problem.gate_lower_bound *
-             ptx::reciprocal(1.0F + ptx::exp2(raw * slope + bias[channel]));
-    });
-  } else {
-    gates.change([&](float raw, int, int channel) {
-      return rate * (-1.0F / kLog2E) * softplus2(raw * slope + bias[channel]);
-    });
-  }
+  gate.with_activation(problem, [&](const auto& activation) {
+    gates.change([&](float raw, int, int channel) { return activation(raw, bias[channel]); });
+  });
 }
 
 // Makes a half block's log decays running sums in base 2, floored so that it falls by at most

@@ -31,8 +31,8 @@ class ChannelFactors {
 };
 
 struct Grams {
-  TokenBlocks keys;
-  TokenBlocks queries;
+  TokenSums keys;
+  TokenSums queries;
 };
 
 // Over this block's channels. Also leaves the warp's queries and erasers decayed from the chunk's
@@ -48,17 +48,18 @@ __device__ __forceinline__ void multiply_rows(Grams& grams, ChannelTiles& tiles,
   const ChannelFactors from_middles[] = {{depth(0), start}, {depth(2), start}, {depth(4), start}};
 #pragma unroll 1
   for (int step = 0; step < kPanelSteps; ++step) {
-    uint32_t erasers[4];
-    uint32_t queries[4];
-    uint32_t keys[2][4];
-    const auto accumulate_block = [&](int block, const uint32_t(&columns)[4]) {
-      multiply_block<Bf16, false>(grams.keys + 8 * block, erasers, columns);
-      multiply_block<Bf16, false>(grams.queries + 8 * block, queries, columns);
+    const auto load = [&](ChunkPanel(&tile)[2], int block) {
+      return load_left<Bf16>(tile[panel].block_address(block, step, lane));
     };
-    ptx::load_matrices(erasers, lane.block(tiles.erasers[panel], lane.warp, step));
-    ptx::load_matrices(queries, lane.block(tiles.queries[panel], lane.warp, step));
-    ptx::load_matrices(keys[1], lane.block(tiles.keys[panel], lane.warp, step));
-    ptx::load_matrices(keys[0], lane.block(tiles.keys[panel], 0, step));
+    LeftFragment<Bf16> erasers = load(tiles.erasers, lane.warp);
+    LeftFragment<Bf16> queries = load(tiles.queries, lane.warp);
+    LeftFragment<Bf16> keys[2];
+    keys[1] = load(tiles.keys, lane.warp);
+    keys[0] = load(tiles.keys, 0);
+    const auto accumulate_block = [&](int block, const LeftFragment<Bf16>& columns) {
+      add_product(grams.keys.block(block), erasers, transposed(columns));     // (b K) K^T
+      add_product(grams.queries.block(block), queries, transposed(columns));  // Q K^T
+    };
 
     // The diagonal block waits in the last place, which only the last warp has a use for.
     accumulate_block(kBlocks - 1, keys[1]);
@@ -67,15 +68,15 @@ __device__ __forceinline__ void multiply_rows(Grams& grams, ChannelTiles& tiles,
     for (int block = 0; block < kBlocks - 1; ++block) {
       if (block < lane.warp) {
         if (block + 1 < kBlocks - 1) {
-          ptx::load_matrices(keys[(block + 1) % 2], lane.block(tiles.keys[panel], block + 1, step));
+          keys[(block + 1) % 2] = load(tiles.keys, block + 1);
         }
         from_middles[block].scale(step, lane, keys[block % 2]);
         accumulate_block(block, keys[block % 2]);
       }
     }
     to_start.scale(step, lane, erasers, queries);
-    ptx::store_matrices(lane.block(tiles.erasers[panel], lane.warp, step), erasers);
-    ptx::store_matrices(lane.block(tiles.queries[panel], lane.warp, step), queries);
+    store_fragment(tiles.erasers[panel].block_address(lane.warp, step, lane), erasers);
+    store_fragment(tiles.queries[panel].block_address(lane.warp, step, lane), queries);
   }
 #pragma unroll
   for (int e = 0; e < 8 * (kBlocks - 1); ++e) {
@@ -87,30 +88,28 @@ __device__ __forceinline__ void multiply_rows(Grams& grams, ChannelTiles& tiles,
 }
 
 // The same under mild decay, where the rows and columns are ready as they are.
-__device__ __forceinline__ void multiply_panels(Grams& grams, const ChannelTiles& tiles) {
+__device__ __forceinline__ void multiply_panels(Grams& grams, ChannelTiles& tiles) {
   const int panel = ptx::cluster_rank();
-  start_gram<Bf16, kPanelSteps>(grams.keys, tiles.erasers[panel], tiles.keys[panel]);
-  start_gram<Bf16, kPanelSteps>(grams.queries, tiles.queries[panel], tiles.keys[panel]);
-  ptx::wgmma_wait<0>();
-  ptx::pin(grams.keys);
-  ptx::pin(grams.queries);
+  issue_gram<Bf16, kPanelSteps>(grams.keys, tiles.erasers[panel], tiles.keys[panel]);  // (b K) K^T
+  issue_gram<Bf16, kPanelSteps>(grams.queries, tiles.queries[panel], tiles.keys[panel]);  // Q K^T
+  await_products(grams.keys, grams.queries);
 }
 
 // Decays the warp's keys to the chunk's end, which is how they join the state.
 __device__ __forceinline__ void decay_keys_to_end(ChannelTiles& tiles, const ChannelDecay& decay,
                                                   const Lane& lane) {
-  const Panel& panel = tiles.keys[ptx::cluster_rank()];
+  ChunkPanel& panel = tiles.keys[ptx::cluster_rank()];
   const ChannelFactors to_end(decay.depth[2 * lane.warp][lane.index],
                               decay.depth[2 * kBlocks - 1][lane.index]);
-  uint32_t keys[kPanelSteps][4];
+  LeftFragment<Bf16> keys[kPanelSteps];
 #pragma unroll
   for (int step = 0; step < kPanelSteps; ++step) {
-    ptx::load_matrices(keys[step], lane.block(panel, lane.warp, step));
+    keys[step] = load_left<Bf16>(panel.block_address(lane.warp, step, lane));
   }
 #pragma unroll
   for (int step = 0; step < kPanelSteps; ++step) {
     to_end.scale(step, lane, keys[step]);
-    ptx::store_matrices(lane.block(panel, lane.warp, step), keys[step]);
+    store_fragment(panel.block_address(lane.warp, step, lane), keys[step]);
   }
 }
 

@@ -15,21 +15,18 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 struct HalfBlock {
   uint4 rows[32];
 
-  __device__ __forceinline__ void store(const float* block, const Lane& lane) {
-    uint32_t fragment[4];
-    pack_block<Half>(fragment, block);
-    ptx::store_matrices(ptx::shared_address(rows + lane.index), fragment);
+  [[nodiscard]] __device__ __forceinline__ uint32_t address(const Lane& lane) const {
+    return ptx::shared_address(rows + lane.index);
   }
-  template <bool kTransposed>
-  __device__ __forceinline__ void load(uint32_t (&fragment)[4], const Lane& lane) const {
-    ptx::load_matrices<kTransposed>(fragment, ptx::shared_address(rows + lane.index));
+  __device__ __forceinline__ void store(const Block& block, const Lane& lane) {
+    const LeftFragment<Half> rounded = round_to<Half>(block);
+    store_fragment(address(lane), rounded);
   }
-  // block += left times this.
-  __device__ __forceinline__ void multiply(float* block, const uint32_t (&left)[4],
-                                           const Lane& lane) const {
-    uint32_t right[4];
-    load<true>(right, lane);
-    multiply_block<Half, true>(block, left, right);
+  [[nodiscard]] __device__ __forceinline__ LeftFragment<Half> left(const Lane& lane) const {
+    return load_left<Half>(address(lane));
+  }
+  [[nodiscard]] __device__ __forceinline__ RightFragment<Half> right(const Lane& lane) const {
+    return load_right<Half>(address(lane));
   }
 };
 
@@ -47,7 +44,7 @@ struct System {
   __device__ __forceinline__ HalfBlock* row(int index) { return below + index * (index - 1) / 2; }
 
   // Takes block `index` of the warp's rows of -A. What lies on or above the diagonal is not read.
-  __device__ __forceinline__ void store(int index, const float* block, const Lane& lane) {
+  __device__ __forceinline__ void store(int index, const Block& block, const Lane& lane) {
     if (index < lane.warp) {
       row(lane.warp)[index].store(block, lane);
     } else {
@@ -89,7 +86,10 @@ __device__ __forceinline__ void invert_corners(DiagonalBlock& block, const Lane&
     }
   }
   uint32_t pairs[4];
-  pack_block<Half>(pairs, solved);
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    pairs[pair] = pack<Half>(solved[2 * pair], solved[2 * pair + 1]);
+  }
   __syncwarp();
   block.inverse.rows[lane.index] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
   __syncwarp();
@@ -100,11 +100,10 @@ class InverseRows {
  public:
   __device__ __forceinline__ void start(System& system, const Lane& lane) {
     HalfBlock& inverse = system.diagonal[lane.warp].inverse;
-    uint32_t transposed[4];
+    // The lower corner's inverse times the corner between completes this warp's block of D.
     float between[4] = {};
-    inverse.load<false>(diagonal_, lane);
-    inverse.load<true>(transposed, lane);
-    ptx::mma_16x8x16<Half>(between, {diagonal_[3], 0, 0, 0}, transposed[1], 0);
+    diagonal_ = inverse.left(lane);
+    ptx::mma_16x8x16<Half>(between, {diagonal_[3], 0, 0, 0}, inverse.right(lane)[1], 0);
     diagonal_[1] = pack<Half>(between[0], between[1]);
     __syncwarp();
     reinterpret_cast<uint32_t*>(inverse.rows + 8)[lane.index] = diagonal_[1];
@@ -114,7 +113,7 @@ class InverseRows {
     if (lane.warp > 0) {
 #pragma unroll
       for (int block = 0; block < kBlocks - 1; ++block) {
-        row[min(block, lane.warp - 1)].multiply(sums_[block], diagonal_, lane);
+        add_product(sums_[block], diagonal_, row[min(block, lane.warp - 1)].right(lane));  // -D A'
       }
     }
     __syncwarp();
@@ -133,18 +132,15 @@ class InverseRows {
 #pragma unroll
     for (int block = kBlocks - 2; block >= 0; --block) {
       if (block < lane.warp) {
-        uint32_t solved[4];
-        pack_block<Half>(solved, sums_[block]);
+        const LeftFragment<Half> solved = round_to<Half>(sums_[block]);  // of Y
         watch.see(solved);
 #pragma unroll
         for (int earlier = block - 1; earlier >= 0; --earlier) {
-          system.row(block)[earlier].multiply(sums_[earlier], solved, lane);
+          // Y += Y (-D A')
+          add_product(sums_[earlier], solved, system.row(block)[earlier].right(lane));
         }
-#pragma unroll
-        for (float& entry : sums_[block]) {
-          entry = 0.0F;
-        }
-        system.diagonal[block].inverse.multiply(sums_[block], solved, lane);
+        sums_[block] = {};
+        add_product(sums_[block], solved, system.diagonal[block].inverse.right(lane));  // T = Y D
       }
     }
     return !watch.tripped();
@@ -153,7 +149,7 @@ class InverseRows {
   // Calls visit(index, block) for each block up to the diagonal.
   template <typename Visit>
   __device__ __forceinline__ void for_each_block(const Lane& lane, const Visit& visit) {
-    float diagonal[8];
+    Block diagonal;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const float2 entries = unpack<Half>(diagonal_[pair]);
@@ -170,8 +166,8 @@ class InverseRows {
   }
 
  private:
-  uint32_t diagonal_[4];
-  float sums_[kBlocks - 1][8] = {};
+  LeftFragment<Half> diagonal_;
+  Block sums_[kBlocks - 1];
 };
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

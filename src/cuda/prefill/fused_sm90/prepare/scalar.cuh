@@ -34,9 +34,8 @@ __device__ __forceinline__ RowPair row_exponents(const Problem& problem, Result 
 // Puts the norm of this thread's own token, from the rows' products with themselves, into the
 // scales.
 template <typename Shape>
-__device__ __forceinline__ void normalise(RowPair& exponents, Result result,
-                                          const TokenBlocks& gram, Notes<Shape>& notes,
-                                          const Lane& lane) {
+__device__ __forceinline__ void normalise(RowPair& exponents, Result result, const TokenSums& gram,
+                                          Notes<Shape>& notes, const Lane& lane) {
   const int token = own_token(lane);
   const float norm = inverse_norm(own_square_in_row(gram, lane));
   const float exponent = ptx::log2(norm);
@@ -54,24 +53,23 @@ __device__ __forceinline__ void normalise(RowPair& exponents, Result result,
 
 // -A or -P.
 template <typename Shape>
-__device__ __forceinline__ void weighted_gram(TokenBlocks& gram, const Problem& problem,
+__device__ __forceinline__ void weighted_gram(TokenSums& gram, const Problem& problem,
                                               Result result, const Stage<Shape>& stage,
                                               const Lane& lane) {
   using Element = typename Shape::Element;
-  const Panel& keys = stage.tiles.keys[0];
-  const Panel& rows = result == Result::kUpdate ? keys : stage.tiles.queries[0];
+  ChunkPanel& keys = stage.tiles.keys[0];
+  ChunkPanel& rows = result == Result::kUpdate ? keys : stage.tiles.queries[0];
 
-  start_gram<Element, Shape::kSteps>(gram, rows, problem.l2_norm ? rows : keys);
+  // K K^T or Q K^T. The norm of q needs the diagonal of Q Q^T first.
+  issue_gram<Element, Shape::kSteps>(gram, rows, problem.l2_norm ? rows : keys);
   RowPair exponents = row_exponents(problem, result, stage.notes, lane);
   sync_group();  // frees the system from the chunk before
-  ptx::wgmma_wait<0>();
-  ptx::pin(gram);
+  await_products(gram);
   if (__builtin_expect(problem.l2_norm, 0)) {
     normalise(exponents, result, gram, stage.notes, lane.afresh());
     if (result == Result::kReadout) {
-      start_gram<Element, Shape::kSteps>(gram, rows, keys);
-      ptx::wgmma_wait<0>();
-      ptx::pin(gram);
+      issue_gram<Element, Shape::kSteps>(gram, rows, keys);  // Q K^T
+      await_products(gram);
     } else {
       stage.notes.exchanged.arrive();
     }
@@ -88,7 +86,7 @@ template <typename Shape>
 __device__ __forceinline__ void find_result(const Problem& problem, Pipeline<Shape>& pipeline,
                                             uint32_t number, Result result, const Lane& place) {
   const Stage<Shape> stage = pipeline.stage(number);
-  TokenBlocks gram;
+  TokenSums gram;
   weighted_gram(gram, problem, result, stage, place.afresh());
   const Lane lane = place.afresh();
   if (result == Result::kReadout) {
@@ -142,7 +140,7 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   }
   stage.hand_over();
   if (Shape::kTakesTurns && wanted) {
-    sync_group();
+    sync_group();  // the whole result is stored
     if (lane.warp == 0 && ptx::elect_one()) {
       send_result(result, stage);
     }
@@ -196,7 +194,7 @@ __device__ __forceinline__ void prepare_and_produce(const Arguments& arguments,
           activate_betas(load_betas(problem, chunk, own), problem, chunk, own);
     }
     if (result == Result::kReadout) {
-      sync_group();
+      sync_group();  // each warp's step is there for the next
     }
     if (ahead >= 3) {
       if (!await_chunk(pipeline.stage(ahead - 3))) {

@@ -10,47 +10,42 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-// Over kSteps times 16 channels.
+// gram = rows keys^T, over kSteps times 16 channels.
 template <typename Element, int kSteps>
-__device__ __forceinline__ void start_gram(TokenBlocks& gram, const Panel& rows,
-                                           const Panel& keys) {
+__device__ __forceinline__ void issue_gram(TokenSums& gram, ChunkPanel& rows, ChunkPanel& keys) {
   ptx::wgmma_fence();
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    ptx::wgmma_64x64<Element>(gram, rows.operand().advanced(column_step(step)),
-                              keys.operand().advanced(column_step(step)), step > 0);
-  }
+  issue_gemm_nt<Element, kSteps * kBlock>(gram, rows.matrix(), keys.matrix());
   ptx::wgmma_commit();
 }
 
 // In place. The blocks past the diagonal are weighed too, since that spares the branches.
 template <typename Weigh>
-__device__ __forceinline__ void weigh_all(TokenBlocks& gram, const TokenVector& column_terms,
+__device__ __forceinline__ void weigh_all(TokenSums& gram, const TokenVector& column_terms,
                                           const Lane& lane, const Weigh& weigh) {
 #pragma unroll
-  for (int e = 0; e < 8 * kBlocks; ++e) {
+  for (int e = 0; e < TokenSums::kEntries; ++e) {
     gram[e] = weigh(gram[e], e / 2 % 2, of_element(column_terms.of_block(e / 8, lane), e));
   }
-  ptx::pin(gram);
+  pin(gram);
 }
 
 // Stores the warp's rows, up to the diagonal, into a System or a Triangle.
 template <typename Matrix>
-__device__ __forceinline__ void store_rows(Matrix& matrix, const TokenBlocks& blocks,
+__device__ __forceinline__ void store_rows(Matrix& matrix, const TokenSums& blocks,
                                            const Lane& lane) {
 #pragma unroll
   for (int index = 0; index < kBlocks; ++index) {
     if (index == 0 || index <= lane.warp) {
-      matrix.store(index, blocks + 8 * index, lane);
+      matrix.store(index, blocks.block(index), lane);
     }
   }
 }
 
 // Zeroes the diagonal block's entries above the diagonal.
-__device__ __forceinline__ void make_causal(TokenBlocks& blocks, const Lane& lane) {
+__device__ __forceinline__ void make_causal(TokenSums& blocks, const Lane& lane) {
 #pragma unroll
   for (int index = 0; index < kBlocks; ++index) {
-    float* block = blocks + 8 * index;
+    Block& block = blocks.block(index);
     const bool below = index < lane.warp && index < kBlocks - 1;
     const bool causal[2] = {below || lane.column() <= lane.row(),
                             below || lane.column() < lane.row()};
@@ -81,7 +76,7 @@ template <typename Shape>
 __device__ __forceinline__ void invert(InverseRows& inverse, System& system,
                                        const Stage<Shape>& stage, const Lane& lane) {
   inverse.start(system, lane);
-  sync_group();
+  sync_group();  // every warp's blocks of D and -D A' are in the system
   if (!inverse.finish(system, lane)) {
     stage.request_token_loop();
   }
@@ -90,7 +85,7 @@ __device__ __forceinline__ void invert(InverseRows& inverse, System& system,
 __device__ __forceinline__ void store_inverse(Triangle& update, InverseRows& inverse,
                                               const Lane& lane) {
   inverse.for_each_block(lane,
-                         [&](int index, const float* block) { update.store(index, block, lane); });
+                         [&](int index, const Block& block) { update.store(index, block, lane); });
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -3,6 +3,7 @@
 
 #include "cuda/ops/gates.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
+#include "cuda/tile/reduce.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -72,12 +73,8 @@ __device__ __forceinline__ DecaySums sum_decays(float2 g, const Problem& problem
   }
   const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
   const float second_step = real[1] ? fmaxf(g.y * kLog2E, kLog2Floor) : 0.0F;
-  float sum = (real[0] ? fmaxf(g.x * kLog2E, kLog2Floor) : 0.0F) + second_step;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(kFullWarp, sum, distance);
-    sum += lane.index >= distance ? earlier : 0.0F;
-  }
+  const float first_step = real[0] ? fmaxf(g.x * kLog2E, kLog2Floor) : 0.0F;
+  const float sum = prefix_sum(first_step + second_step, lane.index);
   return {{sum - second_step, sum}, __shfl_sync(kFullWarp, sum, 31), g.x <= 0.0F && g.y <= 0.0F};
 }
 

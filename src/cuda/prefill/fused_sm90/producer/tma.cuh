@@ -8,7 +8,7 @@
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 template <int kPanels>
-__device__ __forceinline__ void load_panels(Panel* panels, const CUtensorMap& map, int4 at,
+__device__ __forceinline__ void load_panels(ChunkPanel* panels, const CUtensorMap& map, int4 at,
                                             ptx::Mbarrier& loaded) {
   loaded.expect_bytes(kPanels * kPanelBytes);
 #pragma unroll
@@ -28,7 +28,7 @@ __device__ __forceinline__ void store_output(const Arguments& arguments, const S
   const TokenView& out = arguments.problem.out;
 #pragma unroll 1
   for (int group = 0; group < Shape::kStateGroups; ++group) {
-    Panel& panel = stage.tiles.values[group];
+    ChunkPanel& panel = stage.tiles.values[group];
     const int first_column = chunk.column + group * kGroupColumns;
     if (__builtin_expect(chunk.count < kChunk, 0)) {
       const int column = lane.index % 8 * 8;
@@ -53,7 +53,7 @@ __device__ __forceinline__ void load_keys(const Arguments& arguments, const Stag
   constexpr int kPanels = Shape::kOwnPanels;
   const int first = Shape::own_panel();
   const int4 at = chunk.box(chunk.key_head, first * kGroupColumns);
-  const auto load = [&](Panel* tile, const CUtensorMap& map) {
+  const auto load = [&](ChunkPanel* tile, const CUtensorMap& map) {
     if constexpr (Shape::kTakesTurns) {
       loaded.expect_bytes(Shape::kKeyPanels * kPanelBytes);
       if (Shape::kKeyPanels > 1 || first == 0) {
@@ -160,8 +160,8 @@ __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<S
 }
 
 // 0 * NaN is NaN, so rows past the chunk's end must hold zeros, not merely get no weight.
-__device__ __forceinline__ void zero_rows(Panel* panels, int panel_count, int first_row, int thread,
-                                          int threads) {
+__device__ __forceinline__ void zero_rows(ChunkPanel* panels, int panel_count, int first_row,
+                                          int thread, int threads) {
 #pragma unroll 1
   for (int row = first_row + thread / 8; row < kChunk; row += threads / 8) {
     for (int panel = 0; panel < panel_count; ++panel) {
@@ -176,7 +176,7 @@ __device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& sta
   if (__builtin_expect(count == kChunk, 1)) {
     return;
   }
-  const auto zero = [&](Panel* panels) {
+  const auto zero = [&](ChunkPanel* panels) {
     zero_rows(panels + (Shape::kChannelDecay ? Shape::own_panel() : 0),
               Shape::kChannelDecay ? 1 : 2, count, ptx::thread_index() % (32 * Shape::kPreparers),
               32 * Shape::kPreparers);

@@ -8,6 +8,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/element.cuh"
+#include "cuda/tile/lanes.cuh"
 #include "cuda/tile/tf32.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
@@ -20,9 +21,9 @@ constexpr int kPitch = kHeadDim + 16;  // keeps 16-byte loads of two columns in 
 
 // A thread's share of the state: entry e has key `key(e)` and value column `column(e)`.
 struct Share {
-  int quad = static_cast<int>(threadIdx.x % 32 / 4);
-  int member = static_cast<int>(threadIdx.x % 4);
-  int first_key = static_cast<int>(threadIdx.x / 32 * 16);
+  int quad = quad_index();
+  int member = quad_lane();
+  int first_key = warp_index() * 16;
 
   [[nodiscard]] __device__ int key(int e) const {
     return first_key + e / 4 * 8 + 2 * member + e % 2;
@@ -63,6 +64,7 @@ __device__ __forceinline__ void multiply_split(float (&sums)[3][4], const float 
       __float_as_uint(b0), __float_as_uint(b1));
 }
 
+// S = M S + N
 __device__ __forceinline__ void apply(float (&state)[8], const Summary& summary,
                                       const float (&earlier)[kColumns][kPitch],
                                       const Share& share) {
@@ -92,7 +94,7 @@ __device__ __forceinline__ void prefetch_summaries(const StateView& boundaries, 
                                                    int head) {
   constexpr int kLine = 32;  // floats
   constexpr int kLines = kColumns * kHeadDim / kLine;
-  const auto thread = static_cast<int>(threadIdx.x);
+  const int thread = thread_index();
   const float* own =
       static_cast<const float*>(boundaries.data) + (blockIdx.x * kLines + thread % kLines) * kLine;
 #pragma unroll 1
@@ -146,7 +148,7 @@ __global__ void __launch_bounds__(kThreads)
     if (piece + 2 < split.pieces) {
       next = load_summary(added, added + to_transition, share);
     }
-    __syncthreads();
+    __syncthreads();  // every warp's keys of S are in the exchange
     apply(state, summary, exchange[piece % 2], share);
   }
 }

@@ -6,7 +6,7 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-using State = float[8 * kKeySteps];
+using State = Accumulator<kHeadDim>;
 
 __device__ __forceinline__ int first_value_column(const Chunk& chunk, const Lane& warp) {
   return chunk.column + warp.group * kGroupColumns + warp.warp * kBlock;
@@ -28,14 +28,11 @@ __device__ __forceinline__ void move_element(float& value, Stored* address) {
 
 template <bool kStore, typename Stored>
 __device__ __forceinline__ void move_pair(float* values, Stored* address) {
-  if constexpr (std::is_same_v<Stored, float> && kStore) {
-    *reinterpret_cast<float2*>(address) = make_float2(values[0], values[1]);
-  } else if constexpr (kStore) {
-    *reinterpret_cast<uint32_t*>(address) = pack<Bf16>(values[0], values[1]);
+  auto& stored = *reinterpret_cast<PairIn<Stored>*>(address);
+  if constexpr (kStore) {
+    stored = narrow_pair<Stored>(values[0], values[1]);
   } else {
-    const float2 pair = std::is_same_v<Stored, float>
-                            ? *reinterpret_cast<const float2*>(address)
-                            : unpack<Bf16>(*reinterpret_cast<const uint32_t*>(address));
+    const float2 pair = widen_pair<Stored>(stored);
     values[0] = pair.x;
     values[1] = pair.y;
   }
@@ -60,7 +57,7 @@ __device__ __forceinline__ void move_state_as(State& state, const StateView& vie
 #pragma unroll
     for (int pair = 0; pair < 4 * kKeySteps; ++pair) {
       if (pair / 4 * kBlock < keys) {
-        move_pair<kStore>(state + 2 * pair, columns[pair % 2] + pair / 2 * 8);
+        move_pair<kStore>(&state[2 * pair], columns[pair % 2] + pair / 2 * 8);
       }
     }
   }
@@ -80,17 +77,15 @@ __device__ __forceinline__ void move_state(State& state, const StateView& view, 
                                            const Chunk& chunk, const Lane& lane) {
   const int64_t offset = view.offset(slot, chunk.head) + lane.column() * view.key_stride +
                          value_column(chunk, lane) * view.value_stride;
-  if (view.dtype == DELTARULE_F32) {
-    move_state_as<kStore, float>(state, view, offset, keys);
-  } else {
-    move_state_as<kStore, Bf16>(state, view, offset, keys);
-  }
+  with_f32_or_bf16(view.dtype == DELTARULE_F32, [&]<typename Stored>(Stored) {
+    move_state_as<kStore, Stored>(state, view, offset, keys);
+  });
 }
 
 __device__ __forceinline__ void start_state(State& state, const Arguments& arguments,
                                             const Chunk& chunk, const Lane& lane) {
 #pragma unroll
-  for (float& entry : state) {
+  for (float& entry : state.entries) {
     entry = 0.0F;
   }
   if (chunk.start_slot >= 0) {
@@ -102,7 +97,7 @@ __device__ __forceinline__ void start_state(State& state, const Arguments& argum
   } else if (chunk.has(Chunk::kTransition)) {
     const int diagonal = value_column(chunk, lane) - lane.column();
 #pragma unroll
-    for (int e = 0; e < 8 * kKeySteps; ++e) {
+    for (int e = 0; e < State::kEntries; ++e) {
       state[e] = diagonal == 8 * (e / 4 - e / 2 % 2) + e % 2 ? 1.0F : 0.0F;
     }
   }

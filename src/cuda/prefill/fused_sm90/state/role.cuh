@@ -19,10 +19,10 @@ template <typename Shape>
 __device__ __forceinline__ void rehouse(State& state) {
   if constexpr (!Shape::kChannelDecay) {
 #pragma unroll
-    for (float& entry : state) {
+    for (float& entry : state.entries) {
       entry += 0.0F;
     }
-    ptx::pin(state);
+    pin(state);
   }
 }
 

@@ -23,7 +23,7 @@ __device__ __forceinline__ void store_partial_state(const State& state, const Ar
       arguments.schedule, blockIdx.x + arguments.numbering.worker_blocks[kStateGroups - 1].value(),
       lane);
 #pragma unroll
-  for (int e = 0; e < 8 * kKeySteps; ++e) {
+  for (int e = 0; e < State::kEntries; ++e) {
     partial.entries[e][lane.index] = state[e];
   }
   __syncwarp();
@@ -38,7 +38,7 @@ __device__ __forceinline__ void load_partial_state(State& state, const Arguments
   while (!ptx::is_raised(&partial.ready)) {
   }
 #pragma unroll
-  for (int e = 0; e < 8 * kKeySteps; ++e) {
+  for (int e = 0; e < State::kEntries; ++e) {
     state[e] = __ldcg(&partial.entries[e][lane.index]);
   }
 }

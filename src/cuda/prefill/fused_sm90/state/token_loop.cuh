@@ -3,10 +3,14 @@
 // written.
 #pragma once
 
-#include "cuda/ops/gates.cuh"
+#include "cuda/ops/token.cuh"
 #include "cuda/prefill/fused_sm90/state/io.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
+
+__device__ __forceinline__ Token token_of(const Chunk& chunk, int token) {
+  return {chunk.batch, chunk.row + token, chunk.head};
+}
 
 // A token's 128 channels across a warp: lane l has channels l, l + 32, l + 64 and l + 96.
 struct SpreadRow {
@@ -18,11 +22,11 @@ struct SpreadRow {
                                                    const Lane& lane) {
     SpreadRow row{{absent, absent, absent, absent}};
     if (view.present()) {
-      const int64_t offset = view.offset(chunk.batch, chunk.row + token, chunk.head);
+      const ChannelRow channels = token_of(chunk, token).of(view);
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
         const int key = view.per_channel ? 32 * part + lane.index : 0;
-        row.entries[part] = key < keys ? load_element(view.data, view.dtype, offset + key) : 0.0F;
+        row.entries[part] = key < keys ? channels[key] : 0.0F;
       }
     }
     return row;
@@ -34,13 +38,10 @@ struct SpreadRow {
     for (const float entry : entries) {
       squares += entry * entry;
     }
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      squares += __shfl_xor_sync(kFullWarp, squares, distance);
-    }
+    const float factor = inverse_norm(warp_sum(squares));
 #pragma unroll
     for (float& entry : entries) {
-      entry *= ptx::rsqrt(squares + static_cast<float>(kL2NormEpsilon));
+      entry *= factor;
     }
   }
 
@@ -62,12 +63,12 @@ struct SpreadRow {
     sweep(state, lane, [&](float& held, int column, float entry) { sums[column] += held * entry; });
 #pragma unroll
     for (float& sum : sums) {
-      sum += __shfl_xor_sync(kFullWarp, sum, 1);
-      sum += __shfl_xor_sync(kFullWarp, sum, 2);
+      sum = quad_sum(sum);
     }
   }
 };
 
+// S = exp(g) S
 __device__ __forceinline__ void decay_state(State& state, const Problem& problem,
                                             const Chunk& chunk, int token, const Lane& lane) {
   const int head = chunk.decay_head;
@@ -81,6 +82,7 @@ __device__ __forceinline__ void decay_state(State& state, const Problem& problem
   decay.sweep(state, lane, [](float& held, int, float factor) { held *= factor; });
 }
 
+// S += k (w v - S^T (b k))^T
 template <typename Shape>
 __device__ __forceinline__ void write_token(State& state, const Problem& problem,
                                             const Chunk& chunk, int token, const Lane& lane) {
@@ -131,7 +133,7 @@ __device__ __forceinline__ void run_token_loop(State& state, const Problem& prob
         query.normalise();
       }
       float outputs[2];
-      query.read(outputs, state, lane);
+      query.read(outputs, state, lane);  // o = S^T q
 #pragma unroll
       for (int column = 0; column < 2 && lane.column() == 0; ++column) {
         stage.tiles.values[lane.group].template at<Element>(

@@ -1,0 +1,214 @@
+// The equations of one chunk, each as a step that a state warpgroup can take:
+//
+//     R = beta (V - exp(G) K S)    U = T R
+//     O = exp(G) Q S + P U         S = exp(G_end) S + K^T exp(G_end - G) U
+//
+// The registers hold the transposes of S, R, U and O, so that every result is the next product's
+// left operand. A step named issue_* only starts its products, and await_products() ends them.
+#pragma once
+
+#include "cuda/prefill/fused_sm90/state/io.cuh"
+
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
+
+template <typename Shape>
+struct Equations {
+  using Element = typename Shape::Element;
+  using TokenFragments = LeftFragment<Element>[kBlocks];
+
+  // fp16 may not hold S or U. The state must then stay as it is until that is known.
+  static constexpr bool kMayOverflow = std::is_same_v<Element, Half>;
+
+  // What R needs beside K S.
+  struct Targets {
+    RightFragment<Element> values[kBlocks];  // V
+    TokenFactors key_scale;                  // exp(G)
+  };
+
+  State& state;
+  const Chunk& chunk;
+  float whole_decay;  // exp(G_end) of a scalar gate
+  const Stage<Shape>& stage;
+  const Lane& lane;
+
+  // stored = K S and, if it is given, recalled = Q S: a group of products each. S takes its decay
+  // here too, once it is rounded for them.
+  template <typename... Recalled>
+  __device__ __forceinline__ void issue_reads(TokenSums& stored, Recalled&... recalled) const {
+    LeftFragment<Element> rounded_state[Shape::kSteps];
+    round_into(rounded_state, held_keys());
+    pin(rounded_state);
+    const auto issue = [&](TokenSums& result, ChunkPanel& rows) {
+      issue_gemm_nt(result, rounded_state, rows.matrix());
+      ptx::wgmma_commit();
+    };
+    if constexpr (Shape::kChannelDecay) {  // its factors need the registers that the products take
+      decay_state_here();
+    }
+    ptx::wgmma_fence();
+    issue(stored, stage.tiles.erasing_keys());
+    (issue(recalled, stage.tiles.queries[0]), ...);
+    if constexpr (!kMayOverflow && !Shape::kChannelDecay) {
+      decay_state_here();
+    }
+  }
+
+  // Without values, V is zero.
+  __device__ __forceinline__ Targets load_targets(bool has_values = true) const {
+    Targets targets;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      targets.values[block] = {};
+      if (has_values) {
+        targets.values[block] = load_right<Element>(values_address(block));
+      }
+    }
+    targets.key_scale.load(stage.notes.scales.key_scale, lane);
+    return targets;
+  }
+
+  // R = beta (V - exp(G) K S). GDN-2's gates are in its keys and values already.
+  __device__ __forceinline__ Tf32Tokens residual(const TokenSums& stored,
+                                                 const Targets& targets) const {
+    TokenSums error;
+#pragma unroll
+    for (int e = 0; e < TokenSums::kEntries; ++e) {
+      const float2 pair = unpack<Element>(transposed(targets.values[e / 8])[e / 2 % 4]);
+      error[e] = (e % 2 == 0 ? pair.x : pair.y) - targets.key_scale[e] * stored[e];
+    }
+    TokenFactors beta;
+    beta.load(stage.notes.scales.beta, lane);
+    return Tf32Tokens::of(
+        [&](int e) { return error[e] * (Shape::kChannelGates ? kTruncationGain : beta[e]); });
+  }
+
+  // U = T R
+  __device__ __forceinline__ void issue_update(TokenSums& update,
+                                               const Tf32Tokens& residual) const {
+    stage.solution.update.issue_product(update, residual, false);
+  }
+
+  // O = exp(G) Q S
+  __device__ __forceinline__ TokenSums decayed_recall(const TokenSums& recalled) const {
+    TokenFactors query_scale;
+    query_scale.load(stage.notes.scales.query_scale, lane);
+    TokenSums output;
+#pragma unroll
+    for (int e = 0; e < TokenSums::kEntries; ++e) {
+      output[e] = recalled[e] * query_scale[e];
+    }
+    pin(output);
+    return output;
+  }
+
+  // exp(G_end - G), with the keys' norms. Per-channel decay is in the keys, which leaves the norms.
+  __device__ __forceinline__ TokenFactors load_end_weights() const {
+    TokenFactors weights;
+    if constexpr (Shape::kChannelDecay) {
+      weights.load(stage.notes.scales.key_scale, lane);
+    } else {
+      weights.load(stage.notes.decay.end_weight, lane);
+    }
+    return weights;
+  }
+
+  // U as the readout takes it. With scalar gates that holds -P.
+  __device__ __forceinline__ Tf32Tokens for_readout(const TokenSums& update) const {
+    return Tf32Tokens::of([&](int e) { return update[e] * -kTruncationGain; });
+  }
+  // With per-channel gates it holds P without the keys' norms.
+  __device__ __forceinline__ Tf32Tokens for_readout(const TokenSums& update,
+                                                    const TokenFactors& end_weights) const {
+    return Tf32Tokens::of([&](int e) { return update[e] * end_weights[e]; });
+  }
+
+  // O += P U
+  __device__ __forceinline__ void issue_readout(TokenSums& output, const Tf32Tokens& update) const {
+    stage.solution.readout.issue_product(output, update, true);
+  }
+
+  // W = exp(G_end - G) U
+  __device__ __forceinline__ void weigh(TokenFragments& written, const TokenSums& update,
+                                        const TokenFactors& end_weights) const {
+#pragma unroll
+    for (int e = 0; e < TokenSums::kEntries; e += 2) {
+      written[e / 8][e / 2 % 4] =
+          pack<Element>(update[e] * end_weights[e], update[e + 1] * end_weights[e + 1]);
+    }
+    pin(written);
+  }
+
+  // S += K^T W. Returns false, with the state untouched, if fp16 did not hold S or U.
+  __device__ __forceinline__ bool issue_write(const TokenFragments& written) const {
+    if constexpr (kMayOverflow) {
+      await_products();
+      FiniteWatch watch;
+#pragma unroll
+      for (const auto& fragment : written) {
+        watch.see(fragment);
+      }
+      if (any_in_group(watch.tripped())) {
+        return false;
+      }
+      decay_state();
+    }
+    pin(held_keys());
+    ptx::wgmma_fence();
+    issue_gemm_nn(held_keys(), written, stage.tiles.keys[0].matrix());
+    ptx::wgmma_commit();
+    return true;
+  }
+
+  // O takes V's place in the stage, from where the producer stores it.
+  __device__ __forceinline__ void stage_output(const TokenSums& output) const {
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      const RightFragment<Element> rows = transposed(round_to<Element>(output.block(block)));
+      store_fragment(values_address(block), rows);
+    }
+  }
+
+  __device__ __forceinline__ void await_state() const {
+    await_products(held_keys());
+    if constexpr (Shape::kChannelDecay) {
+      decay_channels(&PanelDecay::rest);
+    }
+  }
+
+  // The keys after these stay zero.
+  __device__ __forceinline__ Accumulator<Shape::kSteps * kBlock>& held_keys() const {
+    return state.part<Shape::kSteps * kBlock>(0);
+  }
+
+  // Of 16 tokens of this warp's value columns.
+  __device__ __forceinline__ uint32_t values_address(int block) const {
+    return stage.tiles.values[lane.group].block_address(block, lane.warp, lane);
+  }
+
+  // S = exp(G_end) S, but for the rest of a per-channel decay, which await_state() applies.
+  __device__ __forceinline__ void decay_state() const {
+    if constexpr (Shape::kChannelDecay) {
+      decay_channels(&PanelDecay::whole);
+    } else {
+      held_keys() *= whole_decay;
+    }
+  }
+
+  // The test always passes. Without a branch, ptxas sinks the multiplies to just before the write,
+  // where they overlap nothing and cost registers.
+  __device__ __forceinline__ void decay_state_here() const {
+    if (!chunk.has(Chunk::kNoMore)) {
+      decay_state();
+    }
+  }
+
+  __device__ __forceinline__ void decay_channels(Vector<kGroupColumns> PanelDecay::*factors) const {
+#pragma unroll
+    for (int panel = 0; panel < 2; ++panel) {
+      multiply_columns(state.part<kPanelColumns>(panel),
+                       stage.notes.decay.over_chunk[panel].*factors, lane);
+    }
+  }
+};
+
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90
