@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/problem.hpp"
+#include "plan/tile_sizes.hpp"
 
 namespace deltarule::detail {
 struct Chip;
@@ -29,8 +30,7 @@ inline constexpr int kPrepareWarps = 4;
 inline constexpr int kGroupStrips = 4;  // of a warpgroup
 inline constexpr int kMostGroups = 2;
 inline constexpr int kTmaWarps = 2;
-inline constexpr int kPanelKeys = 64;
-inline constexpr int kPanelRowBytes = 128;
+inline constexpr int kPanelKeys = kPanelColumns;
 inline constexpr int kPanelBytes = kChunk * kPanelRowBytes;
 inline constexpr int kStageHeadBytes = 128;  // barriers, before the record
 

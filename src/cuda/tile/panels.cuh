@@ -59,12 +59,16 @@ struct Panels {
   __device__ __forceinline__ static constexpr uint32_t column_offset(int step) {
     return step / 4 * kPanelBytes + step % 4 * 32;
   }
+  // Bytes to a panel's sixteen rows number `step`.
+  __device__ __forceinline__ static constexpr uint32_t row_offset(int step, int panel) {
+    return panel * kPanelBytes + step * kBlockRowBytes;
+  }
   // Sixteen columns, or sixteen rows, as one step of the depth of a wgmma.
   [[nodiscard]] __device__ __forceinline__ ptx::Operand columns(int step) const {
     return ptx::Operand::at(address()).advanced(column_offset(step));
   }
   [[nodiscard]] __device__ __forceinline__ ptx::Operand rows(int step, int panel = 0) const {
-    return ptx::Operand::at(address()).advanced(panel * kPanelBytes + step * kBlockRowBytes);
+    return ptx::Operand::at(address()).advanced(row_offset(step, panel));
   }
 };
 

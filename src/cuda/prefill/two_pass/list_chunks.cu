@@ -1,10 +1,10 @@
 // Lists the chunks of a packed or checkpointed batch, whose cuts only the device can see.
 #include "core/sequence.hpp"
 #include "cuda/prefill/two_pass/segments.cuh"
-#include "cuda/prefill/two_pass/warp.cuh"
 #include "cuda/prefill/two_pass/workspace.hpp"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 namespace {

@@ -4,6 +4,8 @@
 #pragma once
 
 #include "cuda/prefill/two_pass/rows.cuh"
+#include "cuda/tile/fragments.cuh"
+#include "cuda/tile/reduce.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
@@ -29,20 +31,20 @@ struct RangeScale {
   }
 };
 
-// Four registers of two values each, in every plane.
 template <typename Element>
-struct Halves {
-  uint32_t planes[kPlanes<Element>][4];
+using LeftPlanes = LeftFragment<OperandOf<Element>, kPlanes<Element>>;
 
-  __device__ __forceinline__ void set(int word, float first, float second, RangeScale scale) {
-    planes[0][word] = gpu::pack<OperandOf<Element>>(first * scale.down, second * scale.down);
-    if constexpr (kIsFloat<Element>) {
-      const float2 kept = unpack<Half>(planes[0][word]);
-      planes[1][word] =
-          gpu::pack<Half>(fmaf(first, scale.down, -kept.x), fmaf(second, scale.down, -kept.y));
-    }
+// Scales two values down, and rounds them into every plane.
+template <typename Operand, int kCount>
+__device__ __forceinline__ void set_pair(LeftFragment<Operand, kCount>& fragment, int quarter,
+                                         float first, float second, RangeScale scale) {
+  fragment[quarter] = pack<Operand>(first * scale.down, second * scale.down);
+  if constexpr (kCount == 2) {
+    const float2 kept = unpack<Operand>(fragment[quarter]);
+    fragment.quarters[1][quarter] =
+        pack<Operand>(fmaf(first, scale.down, -kept.x), fmaf(second, scale.down, -kept.y));
   }
-};
+}
 
 // Turns a band of fp32 rows, in place, into 16 bytes of each plane for every eight keys. Calls
 // restore(row, factor) once a row with the factor that undoes its scaling.
@@ -66,22 +68,18 @@ __device__ __forceinline__ void split_band(const Tile& band, Restore restore) {
       keys[index / 2][index % 2] = x;
       largest = fmaxf(largest, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))));
     }
-#pragma unroll
-    for (int distance = 1; distance < kRowLanes; distance *= 2) {
-      largest = fmaxf(largest, __shfl_xor_sync(kFullWarp, largest, distance));
-    }
-    const RangeScale scale = RangeScale::fitting(largest);
+    const RangeScale scale = RangeScale::fitting(max_lanes<1, kRowLanes / 2>(largest));
 #pragma unroll
     for (int unit = 0; unit < kUnits; ++unit) {
-      Halves<float> halves;
+      LeftPlanes<float> halves;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        halves.set(2 * half, keys[unit][half].x, keys[unit][half].y, scale);
-        halves.set(2 * half + 1, keys[unit][half].z, keys[unit][half].w, scale);
+        set_pair(halves, 2 * half, keys[unit][half].x, keys[unit][half].y, scale);
+        set_pair(halves, 2 * half + 1, keys[unit][half].z, keys[unit][half].w, scale);
       }
 #pragma unroll
       for (int plane = 0; plane < 2 && exists(unit); ++plane) {
-        const uint32_t(&words)[4] = halves.planes[plane];
+        const uint32_t(&words)[4] = halves.quarters[plane];
         band.at<uint4>(row, byte_of(unit) + 16 * plane) = {words[0], words[1], words[2], words[3]};
       }
     }

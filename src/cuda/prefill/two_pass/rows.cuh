@@ -4,10 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/prefill/two_pass/warp.cuh"
+#include "cuda/prefill/two_pass/token_rows.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/ptx/opaque.cuh"
+#include "cuda/tile/lanes.cuh"
 #include "plan/prefill_two_pass.hpp"
 
 namespace deltarule::detail::gpu::prefill::two_pass {

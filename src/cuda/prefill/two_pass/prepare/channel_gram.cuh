@@ -10,6 +10,7 @@
 #include "cuda/ops/gates.cuh"
 #include "cuda/prefill/two_pass/prepare/scalar_gram.cuh"
 #include "cuda/prefill/two_pass/workspace.hpp"
+#include "cuda/tile/reduce.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
@@ -120,7 +121,7 @@ __device__ __forceinline__ float activate_decays(const Problem& problem, const C
 #pragma unroll
     for (int channel = 0; channel < kRun; ++channel) {
       float& gate = gates[channel][token];
-      gate = present ? kLog2E * (gate > problem.gate_cap ? problem.gate_cap : gate) : 0.0F;
+      gate = present ? kLog2E * capped(problem, gate) : 0.0F;
       largest = fmaxf(largest, gate);
     }
   }

@@ -31,9 +31,7 @@ class TokenGates {
     if (!has_decay_) {
       return 0.0F;
     }
-    const int gate_head = problem.g.head_of(head);
-    return kLog2E * log_decay(problem, decay_, gate_rate(problem, gate_head),
-                              load_parameter(problem.dt_bias, gate_head, 0));
+    return kLog2E * channel_log_decay(problem, decay_, problem.g.head_of(head), 0);
   }
 
   [[nodiscard]] __device__ __forceinline__ float beta(const Problem& problem) const {

@@ -3,20 +3,12 @@
 #pragma once
 
 #include "cuda/ops/gates.cuh"
+#include "cuda/ops/l2_norm.cuh"
 #include "cuda/prefill/two_pass/prepare/split_rows.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
 inline constexpr int kBlocks = kChunk / 8;
-
-__device__ __forceinline__ float running_sum(float x) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_up_sync(kFullWarp, x, distance);
-    x += lane_index() >= distance ? earlier : 0.0F;
-  }
-  return x;
-}
 
 // The running log2 decay in two parts. The coarse one sums exactly, so that no strong decay can
 // swallow a later weak one.
@@ -29,7 +21,7 @@ struct Depth {
     constexpr float kRounder = 49152.0F;  // its last bit is 2^-8
     const float floored = log2_decay < kFloor ? kFloor : log2_decay;
     const float coarse = (floored + kRounder) - kRounder;
-    return {running_sum(coarse), running_sum(floored - coarse)};
+    return {prefix_sum(coarse), prefix_sum(floored - coarse)};
   }
 
   [[nodiscard]] __device__ __forceinline__ float decay_since(Depth earlier) const {
@@ -150,14 +142,14 @@ __device__ __forceinline__ void solve_block_rows(const RecordScratch& scratch, T
   for (int column = kLower; column >= 0; --column) {
     float blocks[4] = {};
     if (column < kLower) {
-      float sum[4] = {};
+      float sum[4] = {};  // of -T_ik A_kj
 #pragma unroll
       for (int between = kLower; between > column; --between) {
         multiply_add(sum, known[between],
                      right(scratch.gram.key_key[8 * column + quad_index()][8 * between + pair]));
       }
       multiply_add(blocks, LeftOperand<true>(sum),
-                   right(scratch.diagonal[8 * column + quad_index()][pair]));
+                   right(scratch.diagonal[8 * column + quad_index()][pair]));  // times T_jj
     }
     if (column >= kUpper) {
       blocks[2 * (column - kUpper)] = scratch.diagonal[8 * column + pair][quad_index()];
@@ -179,13 +171,10 @@ __device__ __forceinline__ float write_record(const Problem& problem, const Scan
                                               float log2_decay, float beta, RecordScratch& scratch,
                                               ChunkRecord& record) {
   const int lane = lane_index();
-  const auto norm_factor = [&problem](float square) {
-    return problem.l2_norm ? ptx::rsqrt(square + static_cast<float>(kL2NormEpsilon)) : 1.0F;
-  };
   const float key_square = scratch.gram.key_squares[lane];
-  const float key_scale = norm_factor(key_square);
+  const float key_scale = l2_factor(problem, key_square);
   const float query_square = scratch.gram.query_squares[lane];
-  const float query_scale = static_cast<float>(problem.scale) * norm_factor(query_square);
+  const float query_scale = static_cast<float>(problem.scale) * l2_factor(problem, query_square);
   const Depth depth = Depth::through_lane(log2_decay);
   scratch.rows[lane] = {depth, beta * key_scale, query_scale};
   scratch.columns[lane] = {depth, key_scale, beta};

@@ -3,7 +3,7 @@
 
 #include "core/problem.hpp"
 #include "cuda/prefill/two_pass/rows.cuh"
-#include "cuda/prefill/two_pass/warp.cuh"
+#include "cuda/prefill/two_pass/token_rows.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/tf32.cuh"
 #include "plan/prefill_two_pass.hpp"
@@ -114,9 +114,10 @@ __device__ __forceinline__ void form_scalar_gram(const Problem& problem, const C
       for (int column = 0; column < 4; ++column) {
 #pragma unroll
         for (int block = column / 2; block < 2; ++block) {
-          multiply_rows<Element>(key_key[block][column], keys, block, keys, column);
-          multiply_rows<Element>(query_key[block][column], queries, block, keys, column);
+          multiply_rows<Element>(key_key[block][column], keys, block, keys, column);       // K K^T
+          multiply_rows<Element>(query_key[block][column], queries, block, keys, column);  // Q K^T
         }
+        // The diagonal of Q Q^T, for the norms.
         multiply_rows<Element>(query_query[column], queries, column / 2, queries, column);
       }
     }

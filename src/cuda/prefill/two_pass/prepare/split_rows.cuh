@@ -36,12 +36,12 @@ __device__ __forceinline__ void split_rows(const Rows& source, const Rows& plane
     for (int index = 0; index < kBatch; ++index, to += row_step * planes.stride) {
       const int row = own_row + index * row_step;
       const RangeScale scale = {.down = __shfl_sync(kFullWarp, own_scale.down, row)};
-      Halves<float> halves;
-      halves.set(0, loaded[index].x, loaded[index].y, scale);
-      halves.set(1, loaded[index].z, loaded[index].w, scale);
+      LeftPlanes<float> halves;
+      set_pair(halves, 0, loaded[index].x, loaded[index].y, scale);
+      set_pair(halves, 1, loaded[index].z, loaded[index].w, scale);
       if (row < length) {
-        *reinterpret_cast<uint2*>(to) = {halves.planes[0][0], halves.planes[0][1]};
-        *reinterpret_cast<uint2*>(to + 2 * keys) = {halves.planes[1][0], halves.planes[1][1]};
+        *reinterpret_cast<uint2*>(to) = {halves.quarters[0][0], halves.quarters[0][1]};
+        *reinterpret_cast<uint2*>(to + 2 * keys) = {halves.quarters[1][0], halves.quarters[1][1]};
       }
     }
   }

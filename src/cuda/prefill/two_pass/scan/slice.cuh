@@ -2,10 +2,11 @@
 #pragma once
 
 #include "core/sequence.hpp"
-#include "cuda/prefill/two_pass/warp.cuh"
+#include "cuda/prefill/two_pass/token_rows.cuh"
 #include "cuda/prefill/two_pass/workspace.hpp"
 #include "cuda/ptx/opaque.cuh"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 

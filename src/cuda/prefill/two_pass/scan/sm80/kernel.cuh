@@ -38,7 +38,7 @@ __global__ __launch_bounds__(
       } else {
         done = run_whole_strips<Element, kKeys>(problem, workspace, own_slice(), run);
       }
-      __syncthreads();
+      __syncthreads();  // the state is at rest
       chunk += done;
       position += done * kChunk;
       if (position >= segment.end) {
@@ -49,7 +49,7 @@ __global__ __launch_bounds__(
     if (segment.checkpoint_slot >= 0) {
       RestingState(problem, shape)
           .store(problem, problem.checkpoints, own_slice(), segment.checkpoint_slot);
-      __syncthreads();
+      __syncthreads();  // the checkpoint has left shared memory
     }
   }
   RestingState(problem, shape)

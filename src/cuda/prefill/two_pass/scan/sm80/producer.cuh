@@ -44,6 +44,13 @@ struct Stage {
   [[nodiscard]] __device__ __forceinline__ Tile key_tile(int offset) const {
     return {data + offset, keys * static_cast<int>(sizeof(Element))};
   }
+  [[nodiscard]] __device__ __forceinline__ Tile erasing_keys() const {
+    return key_tile(layout.erasing_keys);
+  }
+  [[nodiscard]] __device__ __forceinline__ Tile queries() const { return key_tile(layout.queries); }
+  [[nodiscard]] __device__ __forceinline__ Tile writing_keys() const {
+    return key_tile(layout.writing_keys);
+  }
   [[nodiscard]] __device__ __forceinline__ Tile values() const {
     return {data + layout.values, layout.value_bytes};
   }
@@ -73,16 +80,16 @@ class Producer {
         outputs_(slice.value_rows(problem.out, run.begin + band_)) {}
 
   __device__ __forceinline__ void load_erasing_keys(const Stage<Element>& stage, int chunk) const {
-    load<4>(stage.key_tile(stage.layout.erasing_keys), erasing_keys_, chunk);
+    load<4>(stage.erasing_keys(), erasing_keys_, chunk);
   }
 
   __device__ __forceinline__ void load_queries(const Stage<Element>& stage, int chunk) const {
-    load<4>(stage.key_tile(stage.layout.queries), queries_, chunk);
+    load<4>(stage.queries(), queries_, chunk);
   }
 
   __device__ __forceinline__ void load_writing_keys(const Stage<Element>& stage, int chunk) const {
     if (workspace_.writing_keys.present()) {
-      load<4>(stage.key_tile(stage.layout.writing_keys), writing_keys_, chunk);
+      load<4>(stage.writing_keys(), writing_keys_, chunk);
     }
   }
 
@@ -102,6 +109,13 @@ class Producer {
     if (problem_.w.present()) {
       load(stage.write_gates(), write_gates_, chunk);
     }
+  }
+
+  __device__ __forceinline__ void load_chunk(const Stage<Element>& stage, int chunk) const {
+    load_erasing_keys(stage, chunk);
+    load_queries(stage, chunk);
+    load_writing_keys(stage, chunk);
+    load_record_and_values(stage, chunk);
   }
 
   // Splits an fp32 operand that has arrived, as must all of the record, which takes up its scales.

@@ -53,7 +53,7 @@ class RestingState {
             present ? load_element(stored.rows.row(row), DELTARULE_BF16, column) : 0.0F;
       }
     }
-    __syncthreads();
+    __syncthreads();  // all of it has arrived
   }
 
   __device__ __forceinline__ void store(const Problem& problem, const StateView& view,

@@ -40,12 +40,12 @@ inline __device__ __noinline__ void run_tokens(const Problem& problem, const Sca
   for (int position = begin; position < end; ++position) {
     fill_channels(problem, slice, position, channels, thread_index(), thread_count(),
                   problem.key_dim);
-    __syncthreads();
+    __syncthreads();  // the channels are filled
 #pragma unroll 1
     for (int column = thread_index() / 4; column < shape.columns(); column += thread_count() / 4) {
       advance_column(problem, slice, state, channels, position, column);
     }
-    __syncthreads();
+    __syncthreads();  // and read
   }
 }
 

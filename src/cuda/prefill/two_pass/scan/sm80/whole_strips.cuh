@@ -9,14 +9,55 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
-inline constexpr int kLimitBarrier = 1;
-inline constexpr int kProducerBarrier = 2;
+// The two roles meet at these four points of a run, all on the whole block's barrier:
+//
+//     state warps                             producers
+//     take the strips
+//     ------------------ sync_state_taken -------------------
+//                                             fill every stage
+//     ------------------ sync_chunk_done --------------------  for each c, and after the last
+//     run chunk c                             store chunk c - 1, and refill its stage
+//     ------------------ sync_stages_idle -------------------
+//     put the strips back
+//
+// The stages lie over the resting state. With two or more, chunk c has arrived by the time that the
+// producers meet sync_chunk_done. A lone stage can only be refilled after that, so the state warps
+// then wait for sync_lone_stage_filled too.
+__device__ __forceinline__ void sync_state_taken() { ptx::sync_roles(); }
+__device__ __forceinline__ void sync_chunk_done() { ptx::sync_roles(); }
+__device__ __forceinline__ void sync_stages_idle() { ptx::sync_roles(); }
+__device__ __forceinline__ void sync_lone_stage_filled(const ScanShape& shape) {
+  if (shape.stages == 1) {
+    ptx::sync_roles();
+  }
+}
 
-__device__ __forceinline__ void hand_over() { ptx::sync_roles(); }
+// Each role has a barrier of its own too.
+inline constexpr int kStateWarpsBarrier = 1;
+inline constexpr int kProducersBarrier = 2;
+
+__device__ __forceinline__ int next_stage(const ScanShape& shape, int index) {
+  return index + 1 == shape.stages ? 0 : index + 1;
+}
 
 // By the producers, of a stage that has been handed back. None refills it before all have looked.
-__device__ __forceinline__ bool was_given_up(const ChunkRecord& record) {
-  return ptx::sync_threads_any(kProducerBarrier, 32 * kProducerWarps, record.grows != 0);
+__device__ __forceinline__ bool needs_token_loop(const ChunkRecord& record) {
+  return ptx::sync_threads_any(kProducersBarrier, 32 * kProducerWarps, record.grows != 0);
+}
+
+// Waits for the copies of `chunk`, which are the oldest, and makes planes of fp32 operands.
+template <int kKeys, typename Element>
+__device__ __forceinline__ void await_chunk(const Producer<Element>& producer,
+                                            const ScanShape& shape, int chunk) {
+  static_assert(kMaxStages <= 4);
+  ptx::wait_for_oldest_stage(shape.stages);
+  if constexpr (kIsFloat<Element>) {
+    ptx::sync_threads(kProducersBarrier, 32 * kProducerWarps);  // all of the record has arrived
+#pragma unroll 1
+    for (int operand = kQueries; operand <= producer.last_operand(); ++operand) {
+      producer.template split<kKeys>(Stage<Element>(shape, chunk % shape.stages, kKeys), operand);
+    }
+  }
 }
 
 template <typename Element, int kKeys>
@@ -25,17 +66,17 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
   const ScanShape& shape = workspace.scan;
   const Producer<Element> producer(problem, workspace, slice, run, warp_index() - shape.strips);
   const int chunks = run.chunks();
-  hand_over();
+  sync_state_taken();
 
-  int done = -shape.stages;  // the chunk whose stage is free
+  int done = -shape.stages;  // the chunk whose stage is free; negative while they first fill
 #pragma unroll 1
-  for (int index = 0;; ++done, index = index + 1 == shape.stages ? 0 : index + 1) {
+  for (int index = 0;; ++done, index = next_stage(shape, index)) {
     const Stage<Element> stage(shape, index, kKeys);
     if (done >= -1) {
-      hand_over();
+      sync_chunk_done();
     }
     if (done >= 0) {
-      if (was_given_up(stage.record())) {
+      if (needs_token_loop(stage.record())) {
         break;
       }
       producer.store_outputs(stage, done);
@@ -45,64 +86,49 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
       break;
     }
     if (const int next = done + shape.stages; next < chunks) {
-      producer.load_erasing_keys(stage, next);
-      producer.load_queries(stage, next);
-      producer.load_writing_keys(stage, next);
-      producer.load_record_and_values(stage, next);
+      producer.load_chunk(stage, next);
     }
     ptx::commit_copies();
 
     // The chunk after the one that the state warps now have; with one stage, that one itself.
-    const int due = shape.stages == 1 ? done + 1 : done + 2;
-    if (due >= 0 && due < chunks) {
-      static_assert(kMaxStages <= 4);
-      ptx::wait_for_oldest_stage(shape.stages);
-      if constexpr (kIsFloat<Element>) {
-        ptx::sync_threads(kProducerBarrier, 32 * kProducerWarps);
-#pragma unroll 1
-        for (int operand = kQueries; operand <= producer.last_operand(); ++operand) {
-          producer.template split<kKeys>(Stage<Element>(shape, due % shape.stages, kKeys), operand);
-        }
-      }
+    if (const int due = shape.stages == 1 ? done + 1 : done + 2; due >= 0 && due < chunks) {
+      await_chunk<kKeys>(producer, shape, due);
     }
-    if (shape.stages == 1) {
-      hand_over();
-    }
+    sync_lone_stage_filled(shape);
   }
   ptx::wait_copies<0>();
-  hand_over();
+  sync_stages_idle();
   return done;
 }
 
 // False, with the strip unchanged, if the chunk needs the token loop.
 template <typename Element, int kKeys>
-__device__ __forceinline__ bool take_chunk(const Problem& problem, const ScanShape& shape,
-                                           const Stage<Element>& stage, int first_column,
-                                           Strip<Element, kKeys>& strip) {
+__device__ __forceinline__ bool run_chunk(const Problem& problem, const ScanShape& shape,
+                                          const Stage<Element>& stage, int first_column,
+                                          Strip<Element, kKeys>& strip) {
   const ChunkRecord& record = stage.record();
   const bool grows = record.grows != 0;
-  TokenTiles values;
-  TokenTiles products[2];
-  TokenTiles updates = {};
-  load_written_values<Element>(problem, stage, first_column, values);
-  strip.project({stage.key_tile(stage.layout.erasing_keys), stage.key_tile(stage.layout.queries)},
-                0, products);
-  subtract_stored(record, products[0], values);
-  multiply_triangle<kIsFloat<Element>>(record.solve, values, updates);
+  TokenSums residuals;
+  TokenSums products[2];
+  auto& [stored, outputs] = products;
+  load_written_values<Element>(problem, stage, first_column, residuals);
+  strip.project({stage.erasing_keys(), stage.queries()}, 0, products);  // K S and Q S
+  subtract_stored(record, stored, residuals);                           // R = w V - erase K S
+  const TokenSums updates = solve_updates<Element>(record, residuals);  // U = T R
   if (grows) {
     return false;
   }
   if (problem.state_limit > 0 &&
-      ptx::sync_threads_any(kLimitBarrier, 32 * shape.strips,
-                            may_reach(problem.state_limit, strip.tiles, record, updates))) {
+      ptx::sync_threads_any(kStateWarpsBarrier, 32 * shape.strips,
+                            may_reach(problem.state_limit, strip.held, record, updates))) {
     if (thread_index() == 0) {
       stage.record().grows = 1;  // tells the producers
     }
     return false;
   }
-  write_outputs<Element>(stage, first_column, updates, products[1]);
-  scale_tokens(updates, record.carry, updates);
-  strip.update(stage.decays(), stage.key_tile(stage.layout.writing_keys), 0, updates);
+  write_outputs<Element>(stage, first_column, updates, outputs);  // O = read Q S + P U
+  const TokenSums carried = scale_columns(updates, record.carry);
+  strip.update(stage.decays(), stage.writing_keys(), 0, carried);  // S = decay S + K^T (carry U)
   return true;
 }
 
@@ -112,21 +138,19 @@ __device__ __forceinline__ int carry_strip(const Problem& problem, const ScanSha
   const int first_column = warp_index() * kStripColumns;
   Strip<Element, kKeys> strip;
   strip.take({problem, shape}, 0, first_column);
-  hand_over();
+  sync_state_taken();
 
   int chunk = 0;
 #pragma unroll 1
-  for (int index = 0; chunk < chunks; ++chunk, index = index + 1 == shape.stages ? 0 : index + 1) {
-    hand_over();
-    if (shape.stages == 1) {
-      hand_over();
-    }
-    if (!take_chunk(problem, shape, Stage<Element>(shape, index, kKeys), first_column, strip)) {
+  for (int index = 0; chunk < chunks; ++chunk, index = next_stage(shape, index)) {
+    sync_chunk_done();
+    sync_lone_stage_filled(shape);
+    if (!run_chunk(problem, shape, Stage<Element>(shape, index, kKeys), first_column, strip)) {
       break;
     }
   }
-  hand_over();
-  hand_over();  // the stages are idle
+  sync_chunk_done();
+  sync_stages_idle();
   strip.put_back({problem, shape}, 0, first_column);
   return chunk;
 }

@@ -33,9 +33,9 @@ __global__ __launch_bounds__(32 * kMostWarps<Element, kPanels>,
     head.slice = task.slice(problem, shape);
     ptx::fence_async_proxy();
   }
-  __syncthreads();
+  __syncthreads();  // the stages' barriers are ready
   const int32_t chunk = task.first_chunk(workspace);
-  const int warp = in_step(warp_index());
+  const int warp = uniform(warp_index());
   if (warp < shape.strips) {
     carry_state<Element, kPanels>(problem, shape, task.sequence.read_slot, warp);
   } else if (warp > shape.strips) {

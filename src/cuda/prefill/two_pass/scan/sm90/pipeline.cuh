@@ -5,8 +5,7 @@
 #include <cuda.h>
 
 #include "cuda/prefill/two_pass/scan/slice.cuh"
-#include "cuda/ptx/barrier.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/warpgroup.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
@@ -19,37 +18,7 @@ struct TensorMaps {
   CUtensorMap outputs;
 };
 
-// A chunk's rows, cut into panels of kPanelRowBytes a row. Row r keeps its 16-byte unit u at
-// position u ^ (r % 8).
-struct Panels {
-  std::byte* data;
-
-  template <typename Value>
-  [[nodiscard]] __device__ __forceinline__ Value& at(unsigned row, unsigned byte) const {
-    return *reinterpret_cast<Value*>(data + byte / kPanelRowBytes * kPanelBytes +
-                                     row * kPanelRowBytes + (byte % kPanelRowBytes ^ row % 8 * 16));
-  }
-  // `row` is a multiple of 8.
-  [[nodiscard]] __device__ __forceinline__ Panels from_row(int row) const {
-    return {data + row * kPanelRowBytes};
-  }
-  [[nodiscard]] __device__ __forceinline__ uint32_t address(int panel) const {
-    return ptx::shared_address(data) + panel * kPanelBytes;
-  }
-  [[nodiscard]] __device__ __forceinline__ ptx::Operand operand() const {
-    return ptx::Operand::at(address(0));
-  }
-};
-
-inline constexpr int kDepth = 16;  // of one wgmma
-
-// Bytes to a step of a product that sums over keys, and of one that sums over tokens.
-__device__ __forceinline__ constexpr uint32_t key_step(int step) {
-  return step * kDepth / kPanelKeys * kPanelBytes + step * kDepth % kPanelKeys * 2;
-}
-__device__ __forceinline__ constexpr uint32_t token_step(int step, int panel) {
-  return panel * kPanelBytes + step * kDepth * kPanelRowBytes;
-}
+using ChunkPanels = Panels<kChunk>;
 
 // What the loading warp tells the others. The last note has no tokens.
 struct alignas(16) Note {
@@ -96,11 +65,13 @@ class RingStage {
   [[nodiscard]] __device__ __forceinline__ const float* decays() const {
     return reinterpret_cast<const float*>(&record() + 1);
   }
-  [[nodiscard]] __device__ __forceinline__ Panels panels(int offset) const {
+  [[nodiscard]] __device__ __forceinline__ ChunkPanels panels(int offset) const {
     return {data() + offset};
   }
-  [[nodiscard]] __device__ __forceinline__ Panels values() const { return panels(layout().values); }
-  [[nodiscard]] __device__ __forceinline__ Panels write_gates() const {
+  [[nodiscard]] __device__ __forceinline__ ChunkPanels values() const {
+    return panels(layout().values);
+  }
+  [[nodiscard]] __device__ __forceinline__ ChunkPanels write_gates() const {
     return panels(layout().write_gates);
   }
 

@@ -23,10 +23,6 @@ __device__ __forceinline__ void zero_rows_from(const RingStage& stage, int row, 
   ptx::sync_threads(kZeroedBarrier, 32 * strips);
 }
 
-// These tell the compiler that a warp agrees, so descriptors stay in uniform registers.
-__device__ __forceinline__ bool in_step(bool value) { return __any_sync(kFullWarp, value) != 0; }
-__device__ __forceinline__ int in_step(int value) { return __shfl_sync(kFullWarp, value, 0); }
-
 template <typename Element, int kPanels>
 __device__ __forceinline__ void carry_state(const Problem& problem, const ScanShape& shape,
                                             int64_t read_slot, int strip) {
@@ -36,11 +32,8 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
   HeldState<kPanels> state;
   const StoredTiles initial(problem, problem.initial_state, stage.head().slice, own_column(),
                             read_slot);
-  if (problem.initial_state.dtype == DELTARULE_BF16) {
-    initial.load<Bf16>(state);
-  } else {
-    initial.load<float>(state);
-  }
+  with_f32_or_bf16(problem.initial_state.dtype != DELTARULE_BF16,
+                   [&]<typename Stored>(Stored) { initial.load<Stored>(state); });
 
   // A full chunk that needs nothing but its products.
   const auto arrives_plain = [](const RingStage& next) {
@@ -50,8 +43,8 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
   arrives_plain(stage);
 #pragma unroll 1
   for (;; stage = stage.next()) {
-    const int tokens = in_step(stage.head().note.tokens);
-    bool steps = tokens == 0 || in_step(stage.record().grows != 0);
+    const int tokens = uniform(stage.head().note.tokens);
+    bool steps = tokens == 0 || uniform(stage.record().grows != 0);
     if (!steps) {
       if (tokens < kChunk) {
         zero_rows_from(stage, tokens, shape.strips);
@@ -61,7 +54,7 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
       for (;; stage = stage.next()) {
         bool goes_on = false;
         const auto look_ahead = [&] {
-          goes_on = in_step(
+          goes_on = uniform(
               static_cast<bool>(arrives_plain(stage.next()) & (stage.head().note.slot < 0)));
         };
         if constexpr (kIsFloat<Element>) {
@@ -81,14 +74,11 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
     }
     const int64_t slot = stage.head().note.slot;
     stage.head().computed.arrive();
-    if (in_step(slot >= 0)) {
+    if (uniform(slot >= 0)) {
       const StateView& view = tokens > 0 ? problem.checkpoints : problem.final_state;
       const StoredTiles tiles(problem, view, stage.head().slice, own_column(), slot);
-      if (view.dtype == DELTARULE_BF16) {
-        tiles.store<Bf16>(state);
-      } else {
-        tiles.store<float>(state);
-      }
+      with_f32_or_bf16(view.dtype != DELTARULE_BF16,
+                       [&]<typename Stored>(Stored) { tiles.store<Stored>(state); });
     }
     if (tokens == 0) {
       return;

@@ -9,7 +9,7 @@ namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
 // Whether a warp's fp16 operands are finite and not all close to zero. Their squares show both.
 template <int kSteps>
-__device__ __forceinline__ bool is_in_range(const uint32_t (&operands)[kSteps][4]) {
+__device__ __forceinline__ bool is_in_range(const LeftFragment<Half> (&operands)[kSteps]) {
   constexpr uint32_t kLeastSum = 0x10;  // 2^-20
   constexpr uint32_t kInfinity = 0x7c00;
   __half2 sums[4] = {};
@@ -26,9 +26,8 @@ __device__ __forceinline__ bool is_in_range(const uint32_t (&operands)[kSteps][4
 // Makes left operands of accumulators. fp16 ones that would leave its range are scaled by a power
 // of two, which depends on these entries alone, so that a resumed sequence gets the same bits.
 template <typename Element, int kSteps>
-__device__ __forceinline__ RangeScale pack_operands(uint32_t (&operands)[kSteps][4],
-                                                    float (&tiles)[2 * kSteps][4]) {
-  const float* entries = entries_of(tiles);
+__device__ __forceinline__ RangeScale pack_operands(LeftFragment<Element> (&operands)[kSteps],
+                                                    const Accumulator<kSteps * kBlock>& entries) {
   constexpr float kLeastPeak = 0x1p-26F;  // the state must bear the updates' scale
   const auto pack = [&](float factor) {
 #pragma unroll
@@ -51,48 +50,14 @@ __device__ __forceinline__ RangeScale pack_operands(uint32_t (&operands)[kSteps]
       pack(scale.down);
     }
   }
-  ptx::pin(operands);
+  pin(operands);
   return scale;
 }
 
-__device__ __forceinline__ void restore_range(TokenTiles& product, RangeScale scale) {
+__device__ __forceinline__ void restore_range(TokenSums& product, RangeScale scale) {
   if (scale.up != 1.0F) [[unlikely]] {
-#pragma unroll
-    for (float& entry : entries_of(product)) {
-      entry *= scale.up;
-    }
+    product *= scale.up;
   }
-}
-
-// Starts product = rows S.
-template <typename Element, int kSteps>
-__device__ __forceinline__ void start_projection(TokenTiles& product,
-                                                 const uint32_t (&state)[kSteps][4],
-                                                 const Panels& rows) {
-  const ptx::Operand first = rows.operand();
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    ptx::wgmma_64x32<Element>(entries_of(product), state[step], first.advanced(key_step(step)),
-                              step > 0);
-  }
-  ptx::wgmma_commit();
-}
-
-// Starts S += keys^T updates.
-template <typename Element, int kPanels>
-__device__ __forceinline__ void start_update(HeldState<kPanels>& state,
-                                             const uint32_t (&updates)[kChunk / kDepth][4],
-                                             const Panels& keys) {
-  const ptx::Operand first = keys.operand();
-#pragma unroll
-  for (int step = 0; step < kChunk / kDepth; ++step) {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::wgmma_64x64_rows<Element>(state.panel(panel), updates[step],
-                                     first.advanced(token_step(step, panel)), true);
-    }
-  }
-  ptx::wgmma_commit();
 }
 
 // Calls `meanwhile` while the last product runs.
@@ -102,60 +67,57 @@ __device__ __forceinline__ void run_16bit_chunk(const Problem& problem, const Ri
                                                 Meanwhile meanwhile) {
   const StageLayout& layout = stage.layout();
   const ChunkRecord& record = stage.record();
-  uint32_t packed_state[kPanels * kPanelKeys / kDepth][4];
-  TokenTiles stored;
-  TokenTiles outputs;
-  const RangeScale state_scale = pack_operands<Element>(packed_state, state.tiles);
-  // Nothing is pending, but ptxas would otherwise wait for both products before the decay.
-  ptx::wgmma_wait<0>();
-  ptx::wgmma_fence();
-  start_projection<Element>(stored, packed_state, stage.panels(layout.erasing_keys));
-  start_projection<Element>(outputs, packed_state, stage.panels(layout.queries));
-
-  TokenTiles residuals;
   constexpr bool kHasSpareRegisters = kPanels < 2;
+
+  LeftFragment<Element> rounded_state[HeldState<kPanels>::kBlocks];
+  TokenSums stored;
+  TokenSums outputs;
+  const RangeScale state_scale = pack_operands(rounded_state, state);
+  // Nothing is pending, but ptxas would otherwise wait for both products before the decay.
+  await_products();
+  ptx::wgmma_fence();
+  issue_gemm_nt(stored, rounded_state, stage.panels(layout.erasing_keys));  // K S
+  ptx::wgmma_commit();
+  issue_gemm_nt(outputs, rounded_state, stage.panels(layout.queries));  // Q S
+  ptx::wgmma_commit();
+
+  TokenSums residuals;
   if constexpr (kHasSpareRegisters) {
     load_written_values<Element>(problem, stage, first_column, residuals);
   }
   // Always true. Without a branch, ptxas sinks these multiplies to where they overlap nothing.
   if (layout.bytes > 0) {
-    state.scale_keys(stage.decays());
+    state = scale_columns(state, stage.decays());  // S = decay S
   }
-  ptx::wgmma_wait<kHasSpareRegisters ? 1 : 0>();
-  ptx::pin(entries_of(stored));
+  await_products<kHasSpareRegisters ? 1 : 0>(stored);
   if constexpr (!kHasSpareRegisters) {
     load_written_values<Element>(problem, stage, first_column, residuals);
   }
 
   restore_range(stored, state_scale);
-  subtract_stored(record, stored, residuals);
-
-  TokenTiles updates = {};
-  multiply_triangle<false>(record.solve, residuals, updates);
-
+  subtract_stored(record, stored, residuals);                           // R = w V - erase K S
+  const TokenSums updates = solve_updates<Element>(record, residuals);  // U = T R
   if constexpr (kHasSpareRegisters) {
-    ptx::wgmma_wait<0>();
+    await_products();
   }
-  ptx::pin(entries_of(outputs));
+  pin(outputs);
 
-  TokenTiles carried;
-  uint32_t packed_updates[kChunk / kDepth][4];
-  scale_tokens(updates, record.carry, carried);
-  const RangeScale update_scale = pack_operands<Element>(packed_updates, carried);
+  LeftFragment<Element> carried[TokenSums::kBlocks];
+  const RangeScale update_scale = pack_operands(carried, scale_columns(updates, record.carry));
   if (update_scale.up != 1.0F) [[unlikely]] {
-    state.scale(update_scale.down);
+    state *= update_scale.down;
   }
-  ptx::pin(entries_of(state.tiles));
+  pin(state);
   ptx::wgmma_fence();
-  start_update<Element>(state, packed_updates, stage.panels(layout.writing_keys));
+  issue_gemm_nn(state, carried, stage.panels(layout.writing_keys));  // S += K^T (carry U)
+  ptx::wgmma_commit();
 
   restore_range(outputs, state_scale);
-  write_outputs<Element>(stage, first_column, updates, outputs);
+  write_outputs<Element>(stage, first_column, updates, outputs);  // O = read Q S + P U
   meanwhile();
-  ptx::wgmma_wait<0>();
-  ptx::pin(entries_of(state.tiles));
+  await_products(state);
   if (update_scale.up != 1.0F) [[unlikely]] {
-    state.scale(update_scale.up);
+    state *= update_scale.up;
   }
 }
 

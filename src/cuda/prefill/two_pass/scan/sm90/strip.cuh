@@ -1,5 +1,5 @@
-// A warp's strip of the state as wgmma accumulators, laid out as in strip.cuh: its moves to and
-// from global memory, and the recurrence as written.
+// A warp's strip of the state as wgmma accumulators, laid out as in sm80/strip.cuh: its moves to
+// and from global memory, and the recurrence as written.
 #pragma once
 
 #include "cuda/prefill/two_pass/scan/sm90/pipeline.cuh"
@@ -7,40 +7,10 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
-template <int kCount>
-__device__ __forceinline__ auto& entries_of(float (&tiles)[kCount][4]) {
-  return reinterpret_cast<float(&)[4 * kCount]>(tiles);
-}
-
+// Entry i of tile t is key 8 t + 2 quad_lane() + i % 2 of this lane's value column i / 2.
 template <int kPanels>
-struct HeldState {
-  static constexpr int kPanelTiles = kPanelKeys / 8;
-  static constexpr int kTiles = kPanels * kPanelTiles;
-
-  // Element i of tile t is key 8 t + 2 quad_lane() + i % 2 of this lane's column i / 2.
-  float tiles[kTiles][4];
-
-  __device__ __forceinline__ auto& panel(int index) {
-    return reinterpret_cast<float(&)[4 * kPanelTiles]>(tiles[index * kPanelTiles]);
-  }
-
-  __device__ __forceinline__ void scale(float factor) {
-#pragma unroll
-    for (int index = 0; index < 4 * kTiles; ++index) {
-      tiles[index / 4][index % 4] *= factor;
-    }
-  }
-
-  __device__ __forceinline__ void scale_keys(const float* factors) {
-#pragma unroll
-    for (int index = 0; index < kTiles; ++index) {
-      const float2 pair = *reinterpret_cast<const float2*>(factors + 8 * index + 2 * quad_lane());
-#pragma unroll
-      for (int element = 0; element < 4; ++element) {
-        tiles[index][element] *= element % 2 == 0 ? pair.x : pair.y;
-      }
-    }
-  }
+struct HeldState : Accumulator<kPanels * kPanelKeys> {
+  static constexpr int kTiles = kPanels * kPanelKeys / 8;
 };
 
 // A lane's tiles in global memory. Each is two keys by two columns, so two pairs in either layout.
@@ -72,9 +42,9 @@ class StoredTiles {
     }
 #pragma unroll
     for (int index = 0; index < state.kTiles; ++index) {
-      const float2 first = widen<Stored>(pairs[index][0]);
-      const float2 second = widen<Stored>(pairs[index][1]);
-      float* tile = state.tiles[index];
+      const float2 first = widen_pair<Stored>(pairs[index][0]);
+      const float2 second = widen_pair<Stored>(pairs[index][1]);
+      float* tile = state.half_block(index);
       tile[0] = apart(first.x);
       tile[1] = key_major_ ? second.x : first.y;
       tile[2] = key_major_ ? first.y : second.x;
@@ -87,9 +57,9 @@ class StoredTiles {
     std::byte* to = first_;
 #pragma unroll
     for (int index = 0; index < state.kTiles; ++index, to += tile_step_) {
-      const float* tile = state.tiles[index];
-      const auto first = narrow<Stored>(apart(tile[0]), key_major_ ? tile[2] : tile[1]);
-      const auto second = narrow<Stored>(key_major_ ? tile[1] : tile[2], apart(tile[3]));
+      const float* tile = state.half_block(index);
+      const auto first = narrow_pair<Stored>(apart(tile[0]), key_major_ ? tile[2] : tile[1]);
+      const auto second = narrow_pair<Stored>(key_major_ ? tile[1] : tile[2], apart(tile[3]));
       if (index < count_) {
         *reinterpret_cast<PairIn<Stored>*>(to) = first;
         *reinterpret_cast<PairIn<Stored>*>(to + pair_step_) = second;
@@ -132,25 +102,24 @@ __device__ __forceinline__ void step_tokens(const Problem& problem, const RingSt
     const float written = written_value(problem, slice, position, column + quad_lane() % 2);
     float updates[2] = {quad_lane() == 0 ? written : 0.0F, quad_lane() == 1 ? written : 0.0F};
 #pragma unroll
-    for (int index = 0; index < 4 * state.kTiles; ++index) {
+    for (int index = 0; index < state.kEntries; ++index) {
       const TokenChannel& channel = own[index / 4 * 8 + index % 2];
-      updates[index % 4 / 2] -=
-          channel.erasing_key * (state.tiles[index / 4][index % 4] *= channel.decay);
+      updates[index % 4 / 2] -= channel.erasing_key * (state[index] *= channel.decay);
     }
     updates[0] = quad_sum(updates[0]);
     updates[1] = quad_sum(updates[1]);
     float outputs[2] = {};
 #pragma unroll
-    for (int index = 0; index < 4 * state.kTiles; ++index) {
+    for (int index = 0; index < state.kEntries; ++index) {
       const TokenChannel& channel = own[index / 4 * 8 + index % 2];
-      float& entry = state.tiles[index / 4][index % 4];
+      float& entry = state[index];
       entry += channel.key * updates[index % 4 / 2];
       outputs[index % 4 / 2] += channel.query * entry;
       if constexpr (kIsFloat<Element>) {
         entry = clamped(problem, entry);
       }
     }
-    const auto pair = narrow<Element>(quad_sum(outputs[0]), quad_sum(outputs[1]));
+    const auto pair = narrow_pair<Element>(quad_sum(outputs[0]), quad_sum(outputs[1]));
     if (quad_lane() == 0) {
       stage.values().at<PairIn<Element>>(token, column * sizeof(Element)) = pair;
     }

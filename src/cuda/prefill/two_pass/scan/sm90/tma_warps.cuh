@@ -83,7 +83,7 @@ __device__ __forceinline__ void load_chunks(const Problem& problem, const Worksp
 }
 
 // A box would overwrite the rows after a short chunk, so the lanes store those.
-__device__ __forceinline__ void store_short_chunk(const Panels& outputs, const Rows& rows,
+__device__ __forceinline__ void store_short_chunk(const ChunkPanels& outputs, const Rows& rows,
                                                   int tokens) {
   constexpr int kRowLanes = 8;
 #pragma unroll 1

@@ -1,36 +1,14 @@
-// A thread's place in its warp, in the terms of tensor-core fragments.
+// One head's rows of a token tensor, in global memory.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <type_traits>
 
 #include "core/views.hpp"
-#include "cuda/tile/element.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
-__device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
-__device__ __forceinline__ int thread_count() { return static_cast<int>(blockDim.x); }
-__device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / 32); }
-__device__ __forceinline__ int warp_count() { return static_cast<int>(blockDim.x / 32); }
-__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % 32); }
-
-// An accumulator's element i is at row quad_index() + 8 (i / 2), column 2 quad_lane() + i % 2.
-__device__ __forceinline__ int quad_index() { return lane_index() / 4; }
-__device__ __forceinline__ int quad_lane() { return lane_index() % 4; }
-
-__device__ __forceinline__ float quad_sum(float x) {
-  x += __shfl_xor_sync(kFullWarp, x, 1);
-  return x + __shfl_xor_sync(kFullWarp, x, 2);
-}
-
-__device__ __forceinline__ float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(kFullWarp, x, 1));
-  return fmaxf(x, __shfl_xor_sync(kFullWarp, x, 2));
-}
-
-// Rows in global memory, measured in bytes.
+// Measured in bytes.
 struct Rows {
   std::byte* data = nullptr;
   int64_t stride = 0;
