@@ -36,7 +36,7 @@ __device__ __forceinline__ void invert(InverseMemory& memory, int row,
   const Packed<2> blocks{memory.blocks};
   __syncwarp();
   invert_diagonal(memory.diagonal[row], blocks.block(row, row).place);
-  __syncthreads();
+  __syncthreads();  // every row of A and every diagonal block's inverse is stored
 
   Left<2> solved[kChunkBlocks] = {};
 #pragma unroll
@@ -48,7 +48,7 @@ __device__ __forceinline__ void invert(InverseMemory& memory, int row,
     if (column == row) {
       solved[column] = own_inverse;
     } else {
-      Block known;
+      Block known;  // the sum over k > j of T_ik A_kj
 #pragma unroll
       for (int later = column + 1; later < kChunkBlocks; ++later) {
         if (later <= row) {
@@ -60,7 +60,7 @@ __device__ __forceinline__ void invert(InverseMemory& memory, int row,
         known[element] = -known[element];
       }
       Block block;
-      add_product(block, narrow<2>(known), right(own_inverse));
+      add_product(block, narrow<2>(known), right(own_inverse));  // T_ij = -(that sum) T_jj
       solved[column] = narrow<2>(block);
     }
     inverse.store(row, column, solved[column]);

@@ -12,7 +12,7 @@ __global__ void list_chunks(const __grid_constant__ Work work) {
   for (int64_t slot = thread_index(); slot < work.plan.chunk_slots; slot += kThreads) {
     work.plan.chunks[slot] = {};
   }
-  __syncthreads();
+  __syncthreads();  // the table is clear
   // Each thread takes whole sequences if there are many, else a share of one.
   const int sharers = problem.sequences < 256 ? 32 : 1;
   for (int64_t index = thread_index() / sharers; index < problem.sequences;

@@ -234,13 +234,13 @@ template <typename Refill>
 __device__ __forceinline__ void turn_ring(int stages, bool only_refill, const Refill& refill) {
   if (!only_refill) {
     ptx::wait_for_oldest_stage(stages);
-    ptx::sync_roles();
+    ptx::sync_roles();  // this step's stage is full, and the last step's is free
   }
   refill();
   ptx::commit_copies();
   if (stages == 1) {
     ptx::wait_copies<0>();
-    ptx::sync_roles();
+    ptx::sync_roles();  // the lone stage is full again
   }
 }
 

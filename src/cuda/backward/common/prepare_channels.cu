@@ -190,7 +190,7 @@ __device__ __forceinline__ void take_round(const Work& work, const ChunkHead& pl
   join_block(columns, own, gram);
   columns.key.store(keys, lane_index(), row);
   decays[row][lane_index()] = columns.decay[0];
-  __syncthreads();
+  __syncthreads();  // every block's keys and decays are shared
 
   float before = 1;
 #pragma unroll
@@ -202,6 +202,7 @@ __device__ __forceinline__ void take_round(const Work& work, const ChunkHead& pl
 #pragma unroll
       for (int depth = 0; depth < kRoundChannels / kBlock; ++depth) {
         const Right<kPlanes> earlier = keys.block(depth, row - distance);
+        // Q K^T and (b K) K^T
         add_product(gram.query_key[distance - 1], left(own.block(depth, 0).transposed()), earlier);
         add_product(gram.erase_key[distance - 1], left(own.block(depth, 1).transposed()), earlier);
       }
@@ -308,7 +309,7 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
     }
     take_round(work, place, row, round, columns, memory, gram);
   }
-  __syncthreads();
+  __syncthreads();  // no warp reads the rounds' tiles any more
   const int64_t record = record_of(work, place.slot, place.head);
   place_row(gram, row, memory, attention_of<kPlanes>(work.plan, record));
   invert(memory.inverse, row, inverse_of(work.plan, record));

@@ -42,12 +42,12 @@ __device__ __forceinline__ GramRow gram_row(const Work& work, const ChunkHead& p
     RowWindow<kPlanes>::of(work.plan.key, place.chunk, place.head, first).fetch(keys, copiers);
     ptx::commit_copies();
     ptx::wait_copies<0>();
-    __syncthreads();
+    __syncthreads();  // the tiles are loaded
 #pragma unroll 2
     for (int depth = 0; depth < kColumns / kBlock; ++depth) {
       const Left<kPlanes> query = queries.block(row, depth);
       const Left<kPlanes> key = keys.block(row, depth);
-      if (work.problem.l2_norm) {
+      if (work.problem.l2_norm) {  // the diagonals of Q Q^T and K K^T
         add_product(query_query, query, right(queries.block(row, depth).transposed()));
         add_product(own_key_key, key, right(keys.block(row, depth).transposed()));
       }
@@ -55,12 +55,12 @@ __device__ __forceinline__ GramRow gram_row(const Work& work, const ChunkHead& p
       for (int column = 0; column < kChunkBlocks; ++column) {
         if (column <= row) {
           const Right<kPlanes> earlier = keys.block(column, depth).transposed();
-          add_product(gram.key_key[column], key, earlier);
-          add_product(gram.query_key[column], query, earlier);
+          add_product(gram.key_key[column], key, earlier);      // K K^T
+          add_product(gram.query_key[column], query, earlier);  // Q K^T
         }
       }
     }
-    __syncthreads();
+    __syncthreads();  // and read
   }
 #pragma unroll
   for (int element = 0; element < 8; ++element) {
@@ -178,12 +178,12 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_scalar(const __grid_const
   for (int sibling = 0; sibling < siblings; ++sibling) {
     const int entry = sibling % kChunkBlocks;
     if (entry == 0) {
-      __syncthreads();
+      __syncthreads();  // the norms are stored, and the last siblings' gates are read
       if (sibling + row < siblings) {
         activate_gates(work, place, sibling_head(problem.q, place.head, sibling + row), row,
                        memory);
       }
-      __syncthreads();
+      __syncthreads();  // these siblings' gates are stored
     }
     const int64_t record =
         record_of(work, place.slot, sibling_head(problem.q, place.head, sibling));

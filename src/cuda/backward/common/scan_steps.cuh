@@ -178,7 +178,7 @@ struct ChunkSolver {
         direct[token] = narrow<kPlanes>(scaled);
 #pragma unroll
         for (int early = 0; early <= token; ++early) {
-          add_product(brought[early], given, right(attention.block(token, early)));
+          add_product(brought[early], given, right(attention.block(token, early)));  // P^T dO
         }
       } else {
         brought[token] = scaled;
@@ -198,9 +198,10 @@ struct ChunkSolver {
 #pragma unroll
       for (int to = 0; to < kChunkBlocks; ++to) {
         if (kAdjoint && to <= from) {
-          add_product(solved[to], known, right(inverse.block(from, to)));
+          add_product(solved[to], known, right(inverse.block(from, to)));  // dR = T^T known
         } else if (!kAdjoint && to >= from) {
-          add_product(solved[to], known, right(inverse.block(to, from).transposed()));
+          add_product(solved[to], known,
+                      right(inverse.block(to, from).transposed()));  // U = T known
         }
       }
     }

@@ -61,7 +61,7 @@ __global__ void sum_parameter(const __grid_constant__ Work work, const float* pa
   if (lane_index() < group) {
     warp_sums[thread_index() / 32][lane_index()] = sum;
   }
-  __syncthreads();
+  __syncthreads();  // every warp's sum is stored
   if (thread_index() < group && channel < channels) {
     float total = 0;
     for (const auto& sums : warp_sums) {

@@ -40,15 +40,15 @@ class ChannelPolicy {
     const Column log_decay = raw_.template log_decays<kPlanes>(work_.problem, gate, column());
     const Tokens tokens = read_tokens(log_decay);
     share_operands(tokens);
-    __syncthreads();
+    __syncthreads();  // dP, dA and the decayed operands are stored
     add_other_blocks(sums);
-    __syncthreads();
+    __syncthreads();  // the products may take the operands' place
     share_products(sums);
-    __syncthreads();
+    __syncthreads();  // the products are stored
     Column d_log_decay;
     take_as_later(tokens, d_log_decay);
     take_as_earlier(tokens, d_log_decay);
-    __syncthreads();
+    __syncthreads();  // every block's total is stored
     write_decay_gate(gate, log_decay, d_log_decay);
     if (!work_.problem.beta.per_channel) {
       write_scalar_beta();
@@ -188,6 +188,7 @@ class ChannelPolicy {
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const float* decays = memory_.decays[early] + (first + block) * kBlock;
         const Right<kPlanes> key = operands(kKey).block(first + block, early).transposed();
+        // += dP K, and += dA K
         add_product<true>(sums.query[block] = scale_columns(sums.query[block], decays), reads, key);
         add_product<true>(sums.erase[block] = scale_columns(sums.erase[block], decays), erases,
                           key);
@@ -201,6 +202,7 @@ class ChannelPolicy {
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         Block& sum = sums.key[block];
         sum = scale_columns(sum, memory_.decays[late] + (first + block) * kBlock);
+        // += dP^T Q + dA^T E
         add_product<true>(sum, reads,
                           right(operands(kQuery).block(first + block, late).transposed()));
         add_product<true>(sum, erases,

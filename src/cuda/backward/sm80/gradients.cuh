@@ -126,20 +126,20 @@ struct Stage {
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const int index = first + at.half * Size::kWarpBlocks + block;
         const Right<kPlanes> before = state.block(index);
-        add_product(sums.query[block], own_d_out, before);
-        add_product(sums.erase[block], own_d_residual, before);
-        add_product(sums.key[block], own_update, right(adjoint.block(index)));
+        add_product(sums.query[block], own_d_out, before);                      // dO S^T
+        add_product(sums.erase[block], own_d_residual, before);                 // dR S^T
+        add_product(sums.key[block], own_update, right(adjoint.block(index)));  // U dS^T
       }
       if (Size::kSpanBlocks == kGradientThreads / 32 || at.warp < Size::kSpanBlocks) {
         add_product(sums.carried, left(state.block(first + at.warp).transposed()),
-                    right(adjoint.block(first + at.warp)));
+                    right(adjoint.block(first + at.warp)));  // S dS^T
       }
 #pragma unroll
       for (int index = 0; index < 2; ++index) {
         if (const int column = at.half + 2 * index; column <= at.row) {
           const Right<kPlanes> earlier = update.block(column, depth).transposed();
-          add_product(sums.attention[index], own_d_out, earlier);
-          add_product(sums.lower[index], own_d_residual, earlier);
+          add_product(sums.attention[index], own_d_out, earlier);   // dO U^T
+          add_product(sums.lower[index], own_d_residual, earlier);  // dR U^T
         }
       }
     }
@@ -315,14 +315,14 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
       // Else the ring has already waited for the policy's copies, and is clear of its memory.
       if (ring.slices() < stages || stages == 1) {
         ptx::wait_copies<0>();
-        __syncthreads();
+        __syncthreads();  // the policy's copies have arrived
       }
       policy.finish_head(sums);
     }
     policy.finish_span();
   }
   if (problem.l2_norm) {
-    __syncthreads();
+    __syncthreads();  // all of dq and dk is written
     project_rows(work, at);
   }
 }

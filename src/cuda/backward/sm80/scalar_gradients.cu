@@ -41,10 +41,10 @@ class ScalarPolicy {
     share_matrices(sums);
     RowDots dots[2] = {};
     scale_rows(sums, dots);
-    __syncthreads();
+    __syncthreads();  // dP and dA are stored
     add_own_chunk(sums);
     add_to_totals(sums, dots);
-    __syncthreads();
+    __syncthreads();  // the rows' dot products are stored
     if (at_.warp == 0) {
       write_gates();
     }
@@ -172,8 +172,8 @@ class ScalarPolicy {
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const Right<kPlanes> key = keys().block(early, column_of(block));
-        add_product<true>(sums.query[block], reads, key);
-        add_product<true>(sums.erase[block], erases, key);
+        add_product<true>(sums.query[block], reads, key);   // += dP K
+        add_product<true>(sums.erase[block], erases, key);  // += dA K
       }
     }
 #pragma unroll 1
@@ -182,6 +182,7 @@ class ScalarPolicy {
       const Left<kLowerPlanes> erases = lower.block(late, at_.row).transposed();
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
+        // += dP^T Q + dA^T K
         add_product<true>(sums.key[block], reads, right(queries().block(late, column_of(block))));
         add_product<true>(sums.key[block], erases, right(keys().block(late, column_of(block))));
       }

@@ -146,8 +146,8 @@ class ChunkGradients {
         sweep.add_own(sum, keys, matrix, block);
         return sum;
       };
-      const Block as_query = complete(query_.block(block), {memory_.pairs[0]});
-      const Block as_erase = complete(erase_.block(block), {memory_.pairs[1]});
+      const Block as_query = complete(query_.block(block), {memory_.pairs[0]});  // += K^T dP^T
+      const Block as_erase = complete(erase_.block(block), {memory_.pairs[1]});  // += K^T dA^T
       sweep.pass(keys, block);
       sweep.leave(block);
 
@@ -180,8 +180,8 @@ class ChunkGradients {
       const Block key = widen(narrow<1>(unit_keys(block) * decays));
       Block sum = sweep.to_edge(key_.block(block));
       const Block leaving = sweep.to_references(sum, step);
-      sweep.add_passed(sum, queries_, {memory_.pairs[0]}, step);
-      sweep.add_passed(sum, erases_, {memory_.pairs[1]}, step);
+      sweep.add_passed(sum, queries_, {memory_.pairs[0]}, step);  // += Q^T dP
+      sweep.add_passed(sum, erases_, {memory_.pairs[1]}, step);   // += E^T dA
       sum = sweep.to_references(sum, step);
       sweep.add_own(sum, queries_, {memory_.pairs[0]}, step);
       sweep.add_own(sum, erases_, {memory_.pairs[1]}, step);
@@ -241,7 +241,7 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
     Gate raw[kHalfChunk];
     gate.load(0, raw);
     ptx::fence_async_proxy();
-    __syncthreads();
+    __syncthreads();  // the last unit's gradients have left the keys' tiles
     if (warp == 0 && ptx::elect_one()) {
       load_keys(maps, work, unit, kKeyTiles, memory);
     }
@@ -251,14 +251,14 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
     sums.share_pairs(work, unit);
     sums.read_states();
     gate.share_decays(raw, memory);
-    __syncthreads();
+    __syncthreads();  // dP, dA and the decays are stored, and the rows' tiles are free
     if (warp == kChunkBlocks && next.chunk.rows != 0 && ptx::elect_one()) {
       load_rows(maps, work, next, kKeyTiles, memory);
     }
     GateColumn<Gate>(work, next).prefetch();
     memory.keys_full.wait(phase);
     sums.find_gradients();
-    __syncthreads();
+    __syncthreads();  // the gradients are in shared memory
     write_key_gradients(work, unit, kKeyTiles, memory);
     gate.write_gradient(memory);
     unit = next;

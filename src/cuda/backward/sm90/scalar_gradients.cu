@@ -311,7 +311,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     memory.dots_barriers.init(32, kStateReaders);
     ptx::fence_async_proxy();
   }
-  __syncthreads();
+  __syncthreads();  // the buffers' barriers are ready
   const int warp = uniform(warp_index());
   if (const int role = warp - kProductWarps; role < 0) {
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();

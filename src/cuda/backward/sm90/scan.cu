@@ -171,8 +171,8 @@ __device__ __forceinline__ void advance(const ScanPlace& at, const Ring& ring, i
     pin(state);
   }
   ptx::wgmma_fence();
-  issue_gemm_nn(state, update,
-                kAdjoint ? ring.erase() : ring.key());  // dS += E^T dR, or S += K^T U
+  // dS += E^T dR, or S += K^T U
+  issue_gemm_nn(state, update, kAdjoint ? ring.erase() : ring.key());
   ptx::wgmma_commit();
 
   // What is kept of dR is times a scalar beta, and so is dv itself.
@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     }
     ptx::fence_async_proxy();
   }
-  __syncthreads();
+  __syncthreads();  // the stages' barriers are ready
   if (const int warp = uniform(warp_index()); warp < work.plan.scan.warps) {
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
     const ScanPlace at(work);
