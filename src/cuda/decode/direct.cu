@@ -9,6 +9,7 @@
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
 namespace {

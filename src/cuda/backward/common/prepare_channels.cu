@@ -5,6 +5,7 @@
 // is then decayed from the joint and the earlier one up to it, so both factors are at most 1.
 #include "cuda/backward/common/columns.cuh"
 #include "cuda/backward/common/inverse.cuh"
+#include "cuda/ops/l2_norm.cuh"
 
 namespace deltarule::detail::gpu::backward {
 namespace {
@@ -75,8 +76,8 @@ __device__ __forceinline__ void prepare_rows(const Work& work, const ChunkHead& 
     }
   }
   const float query_norm =
-      static_cast<float>(problem.scale) * inverse_norm(problem, sum_lanes<1, 1>(query_squares));
-  const float key_norm = inverse_norm(problem, sum_lanes<1, 1>(key_squares));
+      static_cast<float>(problem.scale) * l2_factor(problem, sum_lanes<1, 1>(query_squares));
+  const float key_norm = l2_factor(problem, sum_lanes<1, 1>(key_squares));
   if (first == 0) {
     const int64_t record = record_of(work, place.slot, place.head);
     TokenGates& gates = work.plan.gates[record];
@@ -189,7 +190,7 @@ __device__ __forceinline__ void take_round(const Work& work, const ChunkHead& pl
   join_block(columns, own, gram);
   columns.key.store(keys, lane_index(), row);
   decays[row][lane_index()] = columns.decay[0];
-  __syncthreads();
+  __syncthreads();  // every block's keys and decays are shared
 
   float before = 1;
 #pragma unroll
@@ -201,6 +202,7 @@ __device__ __forceinline__ void take_round(const Work& work, const ChunkHead& pl
 #pragma unroll
       for (int depth = 0; depth < kRoundChannels / kBlock; ++depth) {
         const Right<kPlanes> earlier = keys.block(depth, row - distance);
+        // Q K^T and (b K) K^T
         add_product(gram.query_key[distance - 1], left(own.block(depth, 0).transposed()), earlier);
         add_product(gram.erase_key[distance - 1], left(own.block(depth, 1).transposed()), earlier);
       }
@@ -286,7 +288,7 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
   if (place.chunk.rows == 0) {
     return;
   }
-  const int row = warp_index();
+  const int row = uniform(warp_index());
   prepare_rows<kPlanes>(work, place, memory.gates);
 
   GramRow gram;
@@ -307,7 +309,7 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
     }
     take_round(work, place, row, round, columns, memory, gram);
   }
-  __syncthreads();
+  __syncthreads();  // no warp reads the rounds' tiles any more
   const int64_t record = record_of(work, place.slot, place.head);
   place_row(gram, row, memory, attention_of<kPlanes>(work.plan, record));
   invert(memory.inverse, row, inverse_of(work.plan, record));

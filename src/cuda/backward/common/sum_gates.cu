@@ -57,11 +57,11 @@ __global__ void sum_parameter(const __grid_constant__ Work work, const float* pa
       }
     }
   }
-  sum = group == 1 ? sum_lanes<1, 16>(sum) : sum_lanes<kParameterGroup, 16>(sum);
+  sum = group == 1 ? warp_sum(sum) : sum_lanes<kParameterGroup, 16>(sum);
   if (lane_index() < group) {
     warp_sums[thread_index() / 32][lane_index()] = sum;
   }
-  __syncthreads();
+  __syncthreads();  // every warp's sum is stored
   if (thread_index() < group && channel < channels) {
     float total = 0;
     for (const auto& sums : warp_sums) {

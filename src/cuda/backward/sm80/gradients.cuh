@@ -8,6 +8,7 @@
 
 #include "cuda/backward/common/moves.cuh"
 #include "cuda/ops/gate_gradients.cuh"
+#include "cuda/ops/l2_norm.cuh"
 
 namespace deltarule::detail::gpu::backward::sm80 {
 
@@ -28,7 +29,7 @@ struct Position {
   // The two warps that share a scheduler take a short row of the triangle and a long one.
   __device__ __forceinline__ explicit Position(const Work& work)
       : place(work, work.problem.qk_heads),
-        warp(warp_index()),
+        warp(uniform(warp_index())),
         row(warp < kChunkBlocks ? warp : 2 * kChunkBlocks - 1 - warp),
         half(warp / kChunkBlocks) {}
 };
@@ -125,20 +126,20 @@ struct Stage {
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const int index = first + at.half * Size::kWarpBlocks + block;
         const Right<kPlanes> before = state.block(index);
-        add_product(sums.query[block], own_d_out, before);
-        add_product(sums.erase[block], own_d_residual, before);
-        add_product(sums.key[block], own_update, right(adjoint.block(index)));
+        add_product(sums.query[block], own_d_out, before);                      // dO S^T
+        add_product(sums.erase[block], own_d_residual, before);                 // dR S^T
+        add_product(sums.key[block], own_update, right(adjoint.block(index)));  // U dS^T
       }
       if (Size::kSpanBlocks == kGradientThreads / 32 || at.warp < Size::kSpanBlocks) {
         add_product(sums.carried, left(state.block(first + at.warp).transposed()),
-                    right(adjoint.block(first + at.warp)));
+                    right(adjoint.block(first + at.warp)));  // S dS^T
       }
 #pragma unroll
       for (int index = 0; index < 2; ++index) {
         if (const int column = at.half + 2 * index; column <= at.row) {
           const Right<kPlanes> earlier = update.block(column, depth).transposed();
-          add_product(sums.attention[index], own_d_out, earlier);
-          add_product(sums.lower[index], own_d_residual, earlier);
+          add_product(sums.attention[index], own_d_out, earlier);   // dO U^T
+          add_product(sums.lower[index], own_d_residual, earlier);  // dR U^T
         }
       }
     }
@@ -226,8 +227,7 @@ __device__ __forceinline__ void project_rows(const Work& work, const Position& a
       along += x.at[index] * dx.at[index];
     }
   }
-  const float part =
-      sum_lanes<1, 1>(along) / (sum_lanes<1, 1>(squares) + static_cast<float>(kL2NormEpsilon));
+  const float part = sum_lanes<1, 1>(along) / squared_norm(sum_lanes<1, 1>(squares));
   for (int channel = first; channel < problem.key_dim; channel += 2 * kPiece) {
     const Piece x = input.load_piece(row, channel);
     Piece dx = gradient.load_piece(row, channel);
@@ -315,14 +315,14 @@ __global__ void __launch_bounds__(kGradientThreads, 1)
       // Else the ring has already waited for the policy's copies, and is clear of its memory.
       if (ring.slices() < stages || stages == 1) {
         ptx::wait_copies<0>();
-        __syncthreads();
+        __syncthreads();  // the policy's copies have arrived
       }
       policy.finish_head(sums);
     }
     policy.finish_span();
   }
   if (problem.l2_norm) {
-    __syncthreads();
+    __syncthreads();  // all of dq and dk is written
     project_rows(work, at);
   }
 }
