@@ -65,8 +65,8 @@ typedef struct deltarule_layer {
    *
    * [slots, C, L] holds one for each slot of the states' pool. [slots, D, C, L] holds one for each
    * of D drafts, and other calls use the first. A last axis longer than DELTARULE_MAX_CONV_WIDTH
-   * does the same for a chain of drafts: history d is the W - 1 columns from column d on. Drafts use
-   * the slot of the log, or that of their first token, and `accepted` picks the history. */
+   * does the same for a chain of drafts: history d is the W - 1 columns from column d on. Drafts
+   * use the slot of the log, or that of their first token, and `accepted` picks the history. */
   deltarule_tensor conv_state;
 
   /* out becomes out / sqrt(mean(out * out) + norm_epsilon) * norm_weight * activation(norm_gate),

@@ -9,6 +9,7 @@
 
 #include "dlpack_exchange.hpp"
 #include "errors.hpp"
+#include "probe.hpp"
 
 namespace deltarule::python {
 namespace {
@@ -194,6 +195,7 @@ void Call::join_device(const Imported& imported, nb::handle array, const char* n
   context_.device_index = index;
   if (on_cuda) {
     watch_faults(index);
+    attach_probe(context_);
   }
   if (on_cuda && imported.table == nullptr) {
     context_.stream = PyLong_AsVoidPtr(array_helper("current_stream")(array).ptr());

@@ -88,7 +88,7 @@ class Call {
   bool only_plans_;
   bool has_callers_workspace_ = false;
   bool has_list_ = false;
-  std::array<IndexArray, 12> indices_;  // more than any entry point has
+  std::array<IndexArray, 16> indices_;  // more than any entry point has
   size_t index_count_ = 0;
   std::vector<nb::object> temporaries_;
   std::vector<std::shared_ptr<void>> keep_alive_;

@@ -32,6 +32,9 @@ void flush_log(nb::handle state, nb::handle log, const nb::dict& options) {
   call.view(options["slots"], "slots", Use::kIndices, args.slots);
   call.view(options["accepted"], "accepted", Use::kIndices, args.accepted);
   call.view(options["faults"], "faults", Use::kWrite, args.faults);
+  call.view(options["conv_weight"], "conv_weight", Use::kRead, args.conv_weight);
+  call.view(options["conv_state"], "conv_state", Use::kWrite, args.conv_state);
+  call.view(options["rounding_seed"], "rounding_seed", Use::kIndices, args.rounding_seed);
   args.state_layout = read_state_layout(options["state_layout"]);
   if (const nb::object padding = options["padding_slot"]; !padding.is_none()) {
     args.flags = DELTARULE_HAS_PADDING_SLOT;

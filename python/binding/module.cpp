@@ -8,6 +8,7 @@
 #include "deltarule/deltarule.h"
 #include "keywords.hpp"
 #include "log.hpp"
+#include "probe.hpp"
 #include "scalars.hpp"
 
 namespace deltarule::python {
@@ -91,6 +92,7 @@ NB_MODULE(_native, module) {
   module.def("keyword_names", keyword_names);
   module.def("any_requires_grad", any_requires_grad);
   bind_log(module);
+  bind_probe(module);
   bind_backward(module);
   module.def("supports", supports);
   module.def("version", deltarule_version);

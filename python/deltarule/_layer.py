@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from deltarule._api import gated_delta_rule
 from deltarule._log import flush_log
+from deltarule._logged_pools import FLUSH_SETTINGS
 from deltarule._options import BOUND, ArrayT, Indices, Options
 
 if TYPE_CHECKING:
@@ -133,8 +134,9 @@ class Layer(Generic[ArrayT]):
     def flush(self, slots: Indices | None = None, *, accepted: Indices | None = None) -> None:
         """Brings slots up to date, before anything but this library uses them. See `flush_log`."""
         if self._has_log:
-            names = ("state_layout", "padding_slot", "faults", "threads")
-            settings = {name: self._settings.get(name) for name in names}
+            settings = {name: self._settings.get(name) for name in FLUSH_SETTINGS}
+            if settings["conv_state"] is None:
+                del settings["conv_weight"]
             flush_log(self.state, self._settings["log"], slots, accepted=accepted, **settings)
 
     @staticmethod

@@ -41,12 +41,15 @@ def flush_log(
     padding_slot: int | None = None,
     faults: Array | None = None,
     threads: int | None = None,
+    conv_weight: Array | None = None,
+    conv_state: Array | None = None,
+    rounding_seed: Indices | None = None,
 ) -> None:
     """Brings `slots` of the pool `state` (by default all) up to date, and empties their logs.
 
     Call it before anything but this library reads, copies or overwrites those slots. `accepted`
-    has an entry for each slot, and is needed if one holds drafts. It and the other keywords are
-    those of `gated_delta_rule`.
+    has an entry for each slot, and is needed if one holds drafts, as are `conv_weight` and
+    `conv_state` if their call had them. The keywords are those of `gated_delta_rule`.
     """
     for _, layout in _logged_pools.logs_of(state, "state") if _arrays.is_array(state) else ():
         state_layout = _logged_pools.check_layout(state_layout, layout)  # type: ignore[assignment]
@@ -57,6 +60,10 @@ def flush_log(
         "padding_slot": padding_slot,
         "faults": faults,
         "threads": threads,
+        "conv_weight": conv_weight,
+        "conv_state": conv_state,
+        "rounding_seed": rounding_seed,
     }
     _native.flush_log(state, log, options)
     _arrays.mark_written(state)
+    _arrays.mark_written(conv_state)

@@ -12,6 +12,11 @@ from deltarule import _arrays, _native
 from deltarule._arrays import Placement
 
 _STATES = ("initial_state", "final_state", "token_states", "checkpoints")
+# The keywords of a call that a flush takes too.
+FLUSH_SETTINGS = (
+    *("state_layout", "padding_slot", "faults", "threads"),
+    *("conv_weight", "conv_state", "rounding_seed"),
+)
 
 
 class _Pool(NamedTuple):
@@ -73,7 +78,7 @@ def _rows_of(pool: _Pool, view: Placement, name: str) -> Any:
 
 
 def flush_whole(state: Any, log: Any, layout: str | None) -> None:
-    options = dict.fromkeys(("slots", "accepted", "padding_slot", "faults", "threads"))
+    options = dict.fromkeys(("slots", "accepted", *FLUSH_SETTINGS))
     _native.flush_log(state, log, options | {"state_layout": layout})
 
 

@@ -64,6 +64,7 @@ class Options(TypedDict, total=False):
     final_state: Annotated[Array | None, Keyword("written")]
     state_layout: Annotated[StateLayout, Keyword("str", "both", bound=True)]
     state_limit: Annotated[float | None, Keyword("float", bound=True)]
+    rounding_seed: Annotated[Array | Sequence[int] | None, Keyword("indices", bound=True)]
 
     read_slots: Annotated[Indices | None, Keyword("indices")]
     write_slots: Annotated[Indices | None, Keyword("indices")]
@@ -84,6 +85,8 @@ class Options(TypedDict, total=False):
     conv_weight: Annotated[Array | None, Keyword("read", bound=True)]
     conv_bias: Annotated[Array | None, Keyword("read", bound=True)]
     conv_state: Annotated[Array | None, Keyword("written", bound=True)]
+    conv_token_states: Annotated[Array | None, Keyword("written")]
+    conv_checkpoints: Annotated[Array | None, Keyword("written")]
     norm_gate: Annotated[Array | None, Keyword("read")]
     norm_weight: Annotated[Array | None, Keyword("read", bound=True)]
     norm_activation: Annotated[Literal["silu", "sigmoid"], Keyword("str", bound=True)]

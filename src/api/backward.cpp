@@ -159,8 +159,7 @@ Status choose_kernel(BackwardCall& call) {
     }
     gpu::backward::Plan plan;
     DELTARULE_TRY(select_chip(call.context, call.chip));
-    DELTARULE_TRY(
-        gpu::backward::make_plan(call.problem, call.gradients, call.chip, nullptr, plan));
+    DELTARULE_TRY(gpu::backward::make_plan(call.problem, call.gradients, call.chip, nullptr, plan));
     call.workspace_bytes =
         (call.problem.has_indices() ? screen_bytes(call.problem) : 0) + plan.workspace_bytes;
     call.plan.workspace_bytes = padded_workspace(call.workspace_bytes);
@@ -192,8 +191,7 @@ Status run(const BackwardCall& call) {
   if (call.context.device == DELTARULE_CUDA) {
     return run_on_gpu(call.problem, call.context, call.chip, call.workspace_bytes, call.regions,
                       [&](const Problem& watched, const auto& queue) {
-                        return gpu::backward::launch_backward(
-                            watched, call.gradients, queue);
+                        return gpu::backward::launch_backward(watched, call.gradients, queue);
                       });
   }
   const HostScreen screen(call.problem);

@@ -66,7 +66,9 @@ Status check_conv_state(deltarule_tensor& state, int64_t slot_count, Problem& pr
   room = {state.shape[1],
           state.shape[1] > 1 && state.shape[3] > 1 && state.stride[1] == state.stride[3]};
   if (room.only_chains) {
-    state = {state.data, state.dtype, 3,
+    state = {state.data,
+             state.dtype,
+             3,
              {state.shape[0], state.shape[2], state.shape[1] + state.shape[3] - 1},
              {state.stride[0], state.stride[2], state.stride[3]}};
   }

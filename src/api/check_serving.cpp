@@ -18,7 +18,8 @@ Status refuse_with(const char* name, bool given, const char* other) {
 
 Status check_room(const char* name, const char* what, int64_t room, const Problem& problem) {
   if (!problem.cu_seqlens.present() && room < problem.tokens) {
-    return invalid(name, std::string(what) + " of at least T=" + std::to_string(problem.tokens), room);
+    return invalid(name, std::string(what) + " of at least T=" + std::to_string(problem.tokens),
+                   room);
   }
   return {};
 }
@@ -149,7 +150,8 @@ Status check_serving(const deltarule_args& args, ServingArgs& copies, Problem& p
     DELTARULE_TRY(check_drafts(args, copies.drafts, problem, regions));
   }
   if (args.layer != nullptr) {
-    DELTARULE_TRY(read_struct("layer", args.layer, offsetof(deltarule_layer, conv_token_states), copies.layer));
+    DELTARULE_TRY(read_struct("layer", args.layer, offsetof(deltarule_layer, conv_token_states),
+                              copies.layer));
     DELTARULE_TRY(check_layer(copies.layer, problem, regions));
   }
   return refuse_with("algorithm",

@@ -37,8 +37,10 @@ Status run_on_gpu(Problem problem, const deltarule_context& context, const Chip&
       DELTARULE_TRY(gpu::check_pointer(region.name, region.tensor->data, context.device_index,
                                        context.stream));
     }
-    gpu::Queue queue{.stream = context.stream, .workspace = nullptr, .chip = chip,
- .trace = context.trace != nullptr ? *context.trace : deltarule_trace{}};
+    gpu::Queue queue{.stream = context.stream,
+                     .workspace = nullptr,
+                     .chip = chip,
+                     .trace = context.trace != nullptr ? *context.trace : deltarule_trace{}};
     if (aligned_bytes != 0) {
       DELTARULE_TRY(gpu::check_pointer("context.workspace", context.workspace, context.device_index,
                                        context.stream));

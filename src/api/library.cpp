@@ -19,8 +19,7 @@ bool supports(const deltarule_context& asked) {
            cpu::supports(static_cast<deltarule_isa>(context.isa));
   }
   Chip chip;
-  return select_chip(context, chip).ok() &&
-         (context.isa != DELTARULE_ISA_SM90 || chip.has_wgmma);
+  return select_chip(context, chip).ok() && (context.isa != DELTARULE_ISA_SM90 || chip.has_wgmma);
 }
 
 Status watch_faults(int32_t device_index) {

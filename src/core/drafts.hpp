@@ -188,7 +188,8 @@ DELTARULE_SHARED void close_log_step(const Problem& problem, const LogStep& step
   header.drafts = log.holds_drafts ? step.appended : 0;
   header.committed = step.kept + (log.holds_drafts ? 0 : step.appended);
   header.form = (problem.state_layout == DELTARULE_STATE_KV ? kLoggedKv : kLoggedVk) |
-                (problem.g.per_channel ? kLoggedChannels : 0) | (log.histories > 0 ? kLoggedHistories : 0);
+                (problem.g.per_channel ? kLoggedChannels : 0) |
+                (log.histories > 0 ? kLoggedHistories : 0);
   header.prompt = 0;
 }
 

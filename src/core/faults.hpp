@@ -32,7 +32,7 @@ DELTARULE_SHARED constexpr int32_t public_faults(uint32_t faults) {
   constexpr uint32_t kSlots =
       kBadReadSlot | kBadWriteSlot | kBadTokenSlot | kBadCheckpointSlot | kSlotConflict;
   constexpr uint32_t kDrafts = kTooManyTokenStates | kTreeTooLarge | kBadParent | kBadLog |
- kTooManyHistories | kHistoryLeftBehind;
+                               kTooManyHistories | kHistoryLeftBehind;
   return ((faults & (kBadOffsets | kOverlappingRows)) != 0 ? DELTARULE_FAULT_CU_SEQLENS : 0) |
          ((faults & kSlots) != 0 ? DELTARULE_FAULT_SLOT : 0) |
          ((faults & (kBadAccepted | kAcceptsPartOfPrompt)) != 0 ? DELTARULE_FAULT_ACCEPTED : 0) |

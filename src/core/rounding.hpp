@@ -27,7 +27,8 @@ DELTARULE_SHARED float round_stochastically(float value, int32_t dtype, uint32_t
   const auto size = __builtin_bit_cast(float, bits & ~kSign);
   // This lifts fp16's subnormals into the first binade that has their spacing.
   const float lift = half && size < kLeastNormalHalf ? kLeastNormalHalf : 0.0F;
-  const uint32_t drawn = __builtin_bit_cast(uint32_t, size + lift) + (scramble(bits ^ key) & dropped);
+  const uint32_t drawn =
+      __builtin_bit_cast(uint32_t, size + lift) + (scramble(bits ^ key) & dropped);
   const float rounded = __builtin_bit_cast(float, drawn & ~dropped) - lift;
   return (bits & kInfinity) == kInfinity
              ? value

@@ -1,5 +1,6 @@
 // A call that one kernel cannot do runs in stages: a flush of the log, the
-// convolution, the recurrence, and the norm in place. These give each stage its own view of the problem.
+// convolution, the recurrence, and the norm in place. These give each stage its own view of the
+// problem.
 #pragma once
 
 #include <cstddef>
@@ -76,9 +77,8 @@ inline Problem without_layer(const Problem& problem, const Convolved& convolved)
 // q . k nearly cancels.
 inline bool has_short_layer(const Problem& problem) {
   constexpr int64_t kLongestMean = 8;
-  return !problem.invariant &&
-         ((problem.serving.logs_or_branches() && !may_outgrow_log(problem)) ||
-          problem.batch * problem.tokens <= kLongestMean * problem.sequences);
+  return !problem.invariant && ((problem.serving.logs_or_branches() && !may_outgrow_log(problem)) ||
+                                problem.batch * problem.tokens <= kLongestMean * problem.sequences);
 }
 
 // The problem's sequences of more than `length` tokens. It is screened.

@@ -76,8 +76,9 @@ class Decoder {
   bool add(const Work& work, const StateBlock& source) {
     const StateBlock target = final_block(problem_, work);
     if (work.sequence.length != 1 || !source.present() || !target.present() ||
-        source.dtype != target.dtype || target.rounding_seed != nullptr || problem_.key_dim % kPadding != 0 ||
-        work.columns % kPadding != 0 || Snapshots(problem_, work, 0).due_by(1)) {
+        source.dtype != target.dtype || target.rounding_seed != nullptr ||
+        problem_.key_dim % kPadding != 0 || work.columns % kPadding != 0 ||
+        Snapshots(problem_, work, 0).due_by(1)) {
       return false;
     }
     Place& place = places_[unfinished_ == &places_[0].open ? 1 : 0];

@@ -44,8 +44,8 @@ void copy_rows(Matrix<From> source, Matrix<To> target, int rows, int width) {
       store(target.at(row, column), target.rounded(load(source.at(row, column))));
     }
     if (whole < width) {
-      store_first(target.at(row, whole), target.rounded(load_first(source.at(row, whole), width - whole)),
-                  width - whole);
+      store_first(target.at(row, whole),
+                  target.rounded(load_first(source.at(row, whole), width - whole)), width - whole);
     }
   }
 }

@@ -18,6 +18,6 @@ namespace prefill::fused_sm90 {
 // `layer` is empty unless the problem has one.
 Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer& layer,
                       const Queue& queue);
-}
+}  // namespace prefill::fused_sm90
 
 }  // namespace deltarule::detail::gpu

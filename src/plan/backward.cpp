@@ -111,10 +111,9 @@ Status choose_gradient_stages(const Problem& problem, const Chip& chip, Plan& pl
     --plan.gradient_stages;
   }
   if (plan.gradient_stages == 0) {
-    return {DELTARULE_UNSUPPORTED,
-            "context.device_index: expected a GPU with " +
-                std::to_string(shape.shared_bytes(1)) +
-                " bytes of shared memory a block, got less"};
+    return {DELTARULE_UNSUPPORTED, "context.device_index: expected a GPU with " +
+                                       std::to_string(shape.shared_bytes(1)) +
+                                       " bytes of shared memory a block, got less"};
   }
   return {};
 }

@@ -71,7 +71,7 @@ bool is_vectorised(const Problem& problem) {
                              is_aligned_pool) &&
          (bias.channel_stride == 0 ||
           (bias.channel_stride == 1 && is_aligned(bias.data, bias.dtype, bias.head_stride))) &&
-         (!norm.present() ||
+         (!problem.serving.has_layer() ||
           (is_aligned(problem.out) && is_aligned(norm.weight.data, norm.weight.dtype, 0)));
 }
 
@@ -147,7 +147,8 @@ DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip) {
     const int64_t blocks =
         int64_t{problem.value_heads / problem.qk_heads} * ceil_div(problem.value_dim, columns);
     const int64_t channels = ceil_div(int64_t{2} * problem.key_dim, blocks);
-    if (blocks <= kLargestCluster && columns + channels <= int64_t{kDirectThreadsPerColumn} * columns) {
+    if (blocks <= kLargestCluster &&
+        columns + channels <= int64_t{kDirectThreadsPerColumn} * columns) {
       return {plan_direct_with(problem, columns), static_cast<int32_t>(blocks),
               static_cast<int32_t>(channels)};
     }

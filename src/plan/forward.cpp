@@ -79,7 +79,8 @@ void plan_layer_and_decode(const Problem& problem, const Chip& chip, ForwardPlan
   if (serving.logs_or_branches()) {
     plan.decode = DecodeKernel::kHeads;
   } else if (decodes) {
-    const bool direct = prefers_direct(without_layer(problem, plan.convolved), longest_decode(plan));
+    const bool direct =
+        prefers_direct(without_layer(problem, plan.convolved), longest_decode(plan));
     plan.decode = direct ? DecodeKernel::kDirect : DecodeKernel::kStrips;
   }
 }

@@ -44,7 +44,10 @@ bool accepts_gates(const Problem& problem) {
 
 // A block of a whole head has no warps to spare for the layer.
 int32_t most_state_groups(const Problem& problem) {
-  return problem.variant == Variant::kScalar && !has_few_keys(problem) && !problem.serving.has_layer() ? 2 : 1;
+  return problem.variant == Variant::kScalar && !has_few_keys(problem) &&
+                 !problem.serving.has_layer()
+             ? 2
+             : 1;
 }
 
 // The times are those of an H100 SXM; only their ratios matter.

@@ -45,13 +45,16 @@ struct Counts {
   int32_t splits;
 };
 
-// What the kernel needs to convolve v, from the pass that convolves q and k. Both have rows of HV V
+// What the kernel needs for the layer, from the pass that convolves q and k. Both have rows of HV V
 // floats.
 struct FusedLayer {
-  float* filters = nullptr;    // the taps, oldest first, and the bias
+  static constexpr int kBiasRow = DELTARULE_MAX_CONV_WIDTH;
+  static constexpr int kNormRow = kBiasRow + 1;
+
+  float* filters = nullptr;    // half of each tap, oldest first; half the bias; the norm's weight
   float* histories = nullptr;  // of each sequence, oldest first
 };
-inline constexpr int kFilterRows = DELTARULE_MAX_CONV_WIDTH + 1;
+inline constexpr int kFilterRows = FusedLayer::kNormRow + 1;
 inline constexpr int kHistoryRows = DELTARULE_MAX_CONV_WIDTH - 1;
 
 struct Plan {

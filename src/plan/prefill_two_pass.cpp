@@ -206,9 +206,8 @@ bool accepts(const Problem& problem, const Chip& chip) {
   constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() - kChunk;
   const int64_t heads = std::max(problem.value_heads, 1);
   const int64_t strips = std::max(ceil_div(problem.value_dim, kStripColumns), 1);
-  return chip.shared_bytes >= kMaxSharedBytes &&
-         !problem.token_states.present() && problem.tokens <= kMaxCount &&
-         problem.sequences <= kMaxCount / heads / strips &&
+  return chip.shared_bytes >= kMaxSharedBytes && !problem.token_states.present() &&
+         problem.tokens <= kMaxCount && problem.sequences <= kMaxCount / heads / strips &&
          chunk_bound(problem) <= kMaxCount / heads;
 }
 

@@ -10,7 +10,7 @@ namespace {
 Status launch_gradients(const Work& work, const Queue& queue) {
   if (!work.plan.per_channel) {
     return kHasSm90 && work.plan.wgmma ? sm90::launch_scalar_gradients(work, queue)
-                           : sm80::launch_scalar_gradients(work, queue);
+                                       : sm80::launch_scalar_gradients(work, queue);
   }
   if (!kHasSm90 || !work.plan.wgmma) {
     return sm80::launch_channel_gradients(work, queue);
@@ -34,7 +34,7 @@ Status launch_passes(const Problem& problem, const Gradients& gradients, const Q
   }
   if (problem.sequences > 0) {
     DELTARULE_TRY(kHasSm90 && work.plan.wgmma ? sm90::launch_scan(work, queue)
-                                  : sm80::launch_scan(work, queue));
+                                              : sm80::launch_scan(work, queue));
   }
   if (!gradients.needs_states()) {
     return {};

@@ -56,7 +56,8 @@ __device__ __forceinline__ void replay_into_state(const Problem& problem, LogHea
       });
     }
     for_each_row([&](int step, int row) {
-      store_element(pool.data, pool.dtype, state + row * row_stride + at, format.rounded(cells[step]));
+      store_element(pool.data, pool.dtype, state + row * row_stride + at,
+                    format.rounded(cells[step]));
     });
   }
 }
@@ -65,11 +66,11 @@ __device__ __forceinline__ void replay_into_state(const Problem& problem, LogHea
 __device__ __forceinline__ void move_history(const Problem& problem, const LogHeader& header,
                                              int64_t slot, int32_t accepted) {
   const ChannelView& view = problem.serving.convolution.state;
-  roll_back_history(problem, header, slot, accepted,
-                    static_cast<int>(blockIdx.x * kThreads + threadIdx.x),
-                    static_cast<int>(gridDim.x * kThreads), [&](int64_t from, int64_t to) {
-                      store_element(view.data, view.dtype, to, load_element(view.data, view.dtype, from));
-                    });
+  roll_back_history(
+      problem, header, slot, accepted, static_cast<int>(blockIdx.x * kThreads + threadIdx.x),
+      static_cast<int>(gridDim.x * kThreads), [&](int64_t from, int64_t to) {
+        store_element(view.data, view.dtype, to, load_element(view.data, view.dtype, from));
+      });
 }
 
 // Of the sequences that read one slot, the first flushes it, while the others look at its header.

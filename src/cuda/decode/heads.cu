@@ -1,5 +1,5 @@
-// The decode kernel for logs and trees. Both need a head's columns together, so one block stages all
-// of a short sequence and then takes the head's strips in turn.
+// The decode kernel for logs and trees. Both need a head's columns together, so one block stages
+// all of a short sequence and then takes the head's strips in turn.
 #include <cstdint>
 
 #include "core/drafts.hpp"

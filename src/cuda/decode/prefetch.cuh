@@ -5,10 +5,10 @@
 #include <cstdint>
 
 #include "core/drafts.hpp"
-#include "cuda/tile/row.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/prefetch.cuh"
 #include "cuda/screen/clashes.cuh"
+#include "cuda/tile/row.cuh"
 #include "plan/decode.hpp"
 
 namespace deltarule::detail::gpu {

@@ -6,9 +6,10 @@
 
 #include "core/record.hpp"
 #include "core/sequence.hpp"
-#include "cuda/tile/row.cuh"
 #include "cuda/ops/gates.cuh"
-#include "cuda/tile/lanes.cuh"
+#include "cuda/ops/l2_norm.cuh"
+#include "cuda/tile/reduce.cuh"
+#include "cuda/tile/row.cuh"
 
 namespace deltarule::detail::gpu {
 
@@ -76,22 +77,6 @@ struct TokenRows {
 __device__ __forceinline__ TokenRows rows_of_lane(const Problem& problem, const TokenPlace& place,
                                                   int first_column) {
   return {problem, place, first_channel_of_lane(), first_column + first_channel_of_lane()};
-}
-
-__device__ __forceinline__ float sum_over_warp(float value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(kFullWarp, value, distance);
-  }
-  return value;
-}
-
-__device__ __forceinline__ float add_squares(float sum, const Four& values) {
-#pragma unroll
-  for (const float value : values.at) {
-    sum = fmaf(value, value, sum);
-  }
-  return sum;
 }
 
 // The gates of a token that are one number for the head; the others read as zeros.
@@ -254,12 +239,11 @@ class TokenStager {
     RecordScales scales{gates_.head_decay(problem_), gates_.head_beta(problem_), 1.0F,
                         static_cast<float>(problem_.scale)};
     if (problem_.l2_norm) {
-      constexpr auto kEpsilon = static_cast<float>(kL2NormEpsilon);
-      const float key_squares = sum_over_warp(key_squares_);
-      const float query_squares = sum_over_warp(query_squares_);
-      scales.key = ptx::rsqrt(key_squares + kEpsilon);
+      const float key_squares = warp_sum(key_squares_);
+      const float query_squares = warp_sum(query_squares_);
+      scales.key = inverse_norm(key_squares);
       scales.erase *= scales.key;
-      scales.query *= ptx::rsqrt(query_squares + kEpsilon);
+      scales.query *= inverse_norm(query_squares);
     }
     if (threadIdx.x % 32 == 0) {
       store_four(record_, {{scales.decay, scales.erase, scales.key, scales.query}});

@@ -208,7 +208,8 @@ __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& 
     const StateFormat format(address.pool);
     address.template for_each_run<uint2>([&](int run, uint2* destination) {
       const float4 cells = tile.run(run);
-      store(destination, make_uint2(format.packed(cells.x, cells.y), format.packed(cells.z, cells.w)));
+      store(destination,
+            make_uint2(format.packed(cells.x, cells.y), format.packed(cells.z, cells.w)));
     });
   }
 }

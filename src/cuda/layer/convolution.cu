@@ -1,10 +1,10 @@
-// The convolution and the gated norm as kernels of their own, around a prefill.
+// The convolution as a pass of its own. A thread takes a few channels down one tile of a sequence's
+// rows. That of the first tile reads the history, and so it alone may store the later ones.
 #include <algorithm>
 #include <cstdint>
 
-#include "core/drafts.hpp"
-#include "cuda/decode/backend.hpp"
-#include "cuda/decode/layer.cuh"
+#include "cuda/layer/backend.hpp"
+#include "cuda/ops/convolution.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
@@ -13,180 +13,337 @@
 namespace deltarule::detail::gpu {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kRowsPerThread = 32;
+using prefill::fused_sm90::FusedLayer;
+using prefill::fused_sm90::kHistoryRows;
+
+constexpr int kThreads = 128;
+constexpr int kTileRows = 32;
 constexpr int kRowsInFlight = 8;
 
-__device__ __forceinline__ InputChannel input_channel(const Problem& problem, int64_t batch,
-                                                      int channel) {
-  const int key_channels = problem.qk_heads * problem.key_dim;
-  const int part = min(channel / key_channels, 2);
-  const int within = channel - part * key_channels;
-  const int width = part == 2 ? problem.value_dim : problem.key_dim;
-  const TokenView& key_or_value = part == 1 ? problem.k : problem.v;
-  return {channel, part == 0 ? problem.q : key_or_value, batch, within / width, within % width};
-}
-
-// A block covers kThreads groups of kWidth channels of one item, the channels changing fastest.
-template <int kWidth>
-struct ChannelWork {
-  unsigned item;
-  int channel;
-
-  static DELTARULE_SHARED int blocks(const Problem& problem) {
-    return ceil_div(problem.serving.convolution.channels, kThreads * kWidth);
-  }
-  explicit __device__ __forceinline__ ChannelWork(const Problem& problem)
-      : item(blockIdx.x / blocks(problem)),
-        channel(static_cast<int>(blockIdx.x % blocks(problem) * kThreads + threadIdx.x) * kWidth) {}
+struct Pass {
+  TokenView targets[3];  // for q, k and v
+  FusedLayer fused;
+  int32_t channels;  // that are convolved: with `fused`, those of q and k
+  int32_t tile_blocks;
+  int32_t tiles;
+  int32_t value_blocks;  // of each sequence, for `fused`
+  bool in_tiles;         // otherwise a sequence is one tile
 };
 
-// Convolves every row as if each batch entry were one sequence that starts from zeros. A thread
-// takes four aligned channels of type kDtype, or, if that is 0, one channel of any type.
+// A thread's channels of one sequence: four aligned ones of type kDtype, or, if that is 0, one
+// channel of any type.
 template <int kDtype>
-__global__ void __launch_bounds__(kThreads)
-    convolve_rows(const __grid_constant__ Problem problem, void* convolved) {
-  constexpr bool kVectorised = kDtype != 0;
-  constexpr int kWidth = kVectorised ? 4 : 1;
-  const Convolution& convolution = problem.serving.convolution;
-  const ChannelWork<kWidth> work(problem);
-  ptx::wait_for_prior_grid();
-  if (work.channel >= convolution.channels) {
-    return;
+class Channels {
+ public:
+  static constexpr bool kVectorised = kDtype != 0;
+  static constexpr int kWidth = kVectorised ? 4 : 1;
+  using Window = Taps[kWidth];
+
+  __device__ __forceinline__ Channels(const Problem& problem, const Sequence& sequence,
+                                      int64_t index, int first)
+      : problem_(problem),
+        sequence_(sequence),
+        index_(index),
+        first_(first),
+        place_(InputChannel::number(problem, first)) {
+    const TokenView& view = place_.view(problem);
+    inputs_ = row_at(view.data, kVectorised ? kDtype : view.dtype,
+                     place_.offset(view, sequence.batch, sequence.first_row));
+    token_stride_ = view.token_stride;
   }
-  const auto tiles = static_cast<unsigned>(ceil_div<int64_t>(problem.tokens, kRowsPerThread));
-  const int64_t batch = work.item / tiles;
-  const int64_t first_row = int64_t{work.item % tiles} * kRowsPerThread;
-  const int rows = static_cast<int>(min(problem.tokens - first_row, int64_t{kRowsPerThread}));
-  const int dtype = kVectorised ? kDtype : problem.q.dtype;
-  InputChannel channel = input_channel(problem, batch, work.channel);
-  channel.first.dtype = dtype;
-  const auto load = [&](int row, bool exists) {
-    return RawFour<kVectorised>(channel.at(first_row + row), exists ? kWidth : 0);
-  };
-  Filter filters[kWidth];
-  Taps inputs[kWidth];
+
+  template <typename Visit>
+  __device__ __forceinline__ static void for_each(const Visit& visit) {
 #pragma unroll
-  for (int index = 0; index < kWidth; ++index) {
-    filters[index] = RawFilter(convolution, work.channel + index).values();
-  }
-  const auto push = [&](const Four& values) {
-#pragma unroll
-    for (int index = 0; index < kWidth; ++index) {
-      inputs[index].push(values.at[index]);
+    for (int channel = 0; channel < kWidth; ++channel) {
+      visit(channel);
     }
-  };
-#pragma unroll
-  for (int row = 1 - kTaps; row < 0; ++row) {
-    push(load(row, first_row > 0).values());
   }
-  int64_t output = (batch * problem.tokens + first_row) * convolution.channels + work.channel;
-#pragma unroll 1
-  for (int base = 0; base < rows; base += kRowsInFlight) {
-    RawFour<kVectorised> raw[kRowsInFlight];
+
+  __device__ __forceinline__ void load_history(Window& history) const {
+    const HistoryPlace start = starting_history(problem_, sequence_, index_);
+    const ChannelView& view = start.view != nullptr ? *start.view : convolution().state;
+    for_each([&](int channel) {
+      history[channel] =
+          RawTaps(view, start.offset, first_ + channel, start.view != nullptr).values();
+    });
+  }
+
+  // The inputs that end in `token`, along its branch of a tree.
+  __device__ __forceinline__ void load_path(Window& window, int64_t token,
+                                            const Window& history) const {
 #pragma unroll
-    for (int row = 0; row < kRowsInFlight; ++row) {
-      raw[row] = load(base + row, base + row < rows);
-    }
-#pragma unroll
-    for (int row = 0; row < kRowsInFlight; ++row, output += convolution.channels) {
-      push(raw[row].values());
-      const Four results = four_of([&](int index) {
-        return filters[index % kWidth].apply(inputs[index % kWidth], convolution.weight.columns);
+    for (int tap = kTaps - 1; tap >= 0; --tap, token = parent_of(problem_, index_, token)) {
+      const Four inputs = load(token, token >= 0).values();
+      for_each([&](int channel) {
+        window[channel].at[tap] =
+            token >= 0 ? inputs.at[channel] : earlier_input(history[channel], token);
       });
-      store_elements<kVectorised>(convolved, dtype, output, results,
-                                  base + row < rows ? kWidth : 0);
     }
   }
+
+  __device__ __forceinline__ void store_histories(const Window& history) const {
+    for_stored_histories(
+        problem_, sequence_, index_, [&](int64_t token, const HistoryPlace& place) {
+          Window window;
+          load_path(window, token, history);
+          for_each([&](int channel) {
+            store_history(*place.view, place.offset, first_ + channel, window[channel]);
+          });
+        });
+  }
+
+  // Convolves the tokens [begin, end), the first of which follows `window`.
+  __device__ __forceinline__ void convolve_chain(const Pass& pass, const Filter (&filters)[kWidth],
+                                                 Window& window, int64_t begin, int64_t end) const {
+#pragma unroll 1
+    for (int64_t base = begin; base < end; base += kRowsInFlight) {
+      const auto rows = static_cast<int>(min(end - base, int64_t{kRowsInFlight}));
+      RawFour<kVectorised> raw[kRowsInFlight];
+#pragma unroll
+      for (int row = 0; row < kRowsInFlight; ++row) {
+        raw[row] = load(base + row, row < rows);
+      }
+      Output output(*this, pass, base);
+#pragma unroll
+      for (int row = 0; row < kRowsInFlight; ++row) {
+        if (row < rows) {
+          push(window, raw[row].values());
+          output.write(filters, window);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void convolve_tree(const Pass& pass, const Filter (&filters)[kWidth],
+                                                const Window& history) const {
+    Output output(*this, pass, 0);
+#pragma unroll 1
+    for (int64_t token = 0; token < sequence_.length; ++token) {
+      Window window;
+      load_path(window, token, history);
+      output.write(filters, window);
+    }
+  }
+
+  __device__ __forceinline__ void load_halo(Window& window, int64_t token) const {
+#pragma unroll
+    for (int back = kTaps - 1; back > 0; --back) {
+      push(window, load(token - back, true).values());
+    }
+  }
+
+ private:
+  // Where the results go, token after token.
+  struct Output {
+    void* data;
+    int dtype;
+    int width;
+    int64_t offset;
+    int64_t token_stride;
+
+    __device__ __forceinline__ Output(const Channels& owner, const Pass& pass, int64_t token) {
+      const TokenView& view = pass.targets[owner.place_.part];
+      data = view.data;
+      dtype = pass.targets[0].dtype;
+      width = owner.convolution().weight.columns;
+      offset = owner.place_.offset(view, owner.sequence_.batch, owner.sequence_.first_row + token);
+      token_stride = view.token_stride;
+    }
+    __device__ __forceinline__ void write(const Filter (&filters)[kWidth], const Window& window) {
+      const Four results = four_of([&](int channel) {
+        return filters[channel % kWidth].apply(window[channel % kWidth], width);
+      });
+      store_elements<kVectorised>(data, dtype, offset, results, kWidth);
+      offset += token_stride;
+    }
+  };
+
+  [[nodiscard]] __device__ __forceinline__ const Convolution& convolution() const {
+    return problem_.serving.convolution;
+  }
+  [[nodiscard]] __device__ __forceinline__ RawFour<kVectorised> load(int64_t token,
+                                                                     bool exists) const {
+    return {inputs_.from(token * token_stride_), exists ? kWidth : 0};
+  }
+  __device__ __forceinline__ static void push(Window& window, const Four& inputs) {
+    for_each([&](int channel) { window[channel].push(inputs.at[channel]); });
+  }
+
+  const Problem& problem_;
+  const Sequence& sequence_;
+  int64_t index_;
+  int first_;
+  InputChannel place_;
+  Row inputs_;  // at the sequence's first row
+  int64_t token_stride_;
+};
+
+// In a packed batch, sequence n's tiles are numbered from first_row / kTileRows + n on.
+__device__ __forceinline__ int first_tile(const Problem& problem, int sequence) {
+  return problem.screened[sequence].first_row / kTileRows + sequence;
 }
 
-// Redoes the first rows of each sequence, if `convolved` is given, and then updates its history.
-__global__ void __launch_bounds__(kThreads)
-    convolve_starts(const __grid_constant__ Problem problem, void* convolved) {
+struct Tile {
+  int sequence;
+  int number;  // within it; there may be no such tile
+};
+
+// By a whole warp, which narrows the search 32 times in each round.
+__device__ __forceinline__ Tile find_tile(const Problem& problem, const Pass& pass, int tile) {
+  auto count = static_cast<int>(problem.sequences);
+  if (!pass.in_tiles || !problem.cu_seqlens.present()) {
+    const int each = pass.tiles / count;
+    return {tile / each, tile % each};
+  }
+  int first = 0;
+  while (count > 1) {
+    const int step = ceil_div(count, 32);
+    const int probe = lane_index() * step;
+    const bool passed = probe > 0 && probe < count && first_tile(problem, first + probe) <= tile;
+    const int skipped = __popc(__ballot_sync(kFullWarp, passed)) * step;
+    first += skipped;
+    count = min(step, count - skipped);
+  }
+  return {first, tile - first_tile(problem, first)};
+}
+
+// What Hopper's prefill needs of v's channels: see FusedLayer.
+template <int kDtype>
+__device__ __forceinline__ void hand_over_values(const Problem& problem, const Pass& pass,
+                                                 int index, int first) {
+  using Own = Channels<kDtype>;
   const Convolution& convolution = problem.serving.convolution;
-  const ChannelWork<1> work(problem);
-  ptx::wait_for_prior_grid();
-  const Sequence sequence = screen_in_block(problem, work.item);
-  const bool has_bad_log =
-      problem.screened == nullptr && log_faults(problem, sequence, work.item) != 0;
-  if (sequence.skipped || has_bad_log || work.channel >= convolution.channels) {
+  const int64_t row_floats = convolution.channels - pass.channels;
+  if (first >= row_floats) {
     return;
   }
-  const InputChannel channel = input_channel(problem, sequence.batch, work.channel);
-  const int64_t first_row = sequence.batch * problem.tokens + sequence.first_row;
-  const int rows = static_cast<int>(min(sequence.length, int64_t{kTaps - 1}));
-  Taps history =
-      ChannelStart(convolution, sequence, channel)
-          .convolve(convolution, sequence, rows, [&](int token, float value) {
-            if (convolved != nullptr) {
-              store_element(convolved, problem.q.dtype,
-                            (first_row + token) * convolution.channels + work.channel, value);
-            }
-          });
-  if (sequence.write_slot < 0) {
-    return;
-  }
-  if (sequence.length >= kTaps) {
+  const ChannelView& norm = problem.serving.norm.weight;
+#pragma unroll 1
+  for (int channel = first; index == 0 && channel < first + Own::kWidth; ++channel) {
+    const Filter filter = RawFilter(convolution, pass.channels + channel).values();
+    float* column = pass.fused.filters + channel;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      history.push(
-          RawScalar(channel.at(sequence.first_row + sequence.length - kTaps + tap)).value());
+      column[tap * row_floats] = 0.5F * filter.weights.at[tap];
     }
+    column[FusedLayer::kBiasRow * row_floats] = 0.5F * filter.bias;
+    column[FusedLayer::kNormRow * row_floats] =
+        norm.present() ? load_element(norm.data, norm.dtype, channel % problem.value_dim) : 1.0F;
   }
-  store_history(convolution.state, sequence.write_slot, work.channel, history);
-}
-
-template <bool kVectorised>
-__global__ void __launch_bounds__(kThreads) gate_rows(const __grid_constant__ Problem problem) {
-  const auto tokens = static_cast<unsigned>(problem.tokens);
-  const int warps = static_cast<int>(blockDim.x / 32);
-  ptx::wait_for_prior_grid();
-  for (int head = static_cast<int>(threadIdx.x / 32); head < problem.value_heads; head += warps) {
-    const TokenPlace place{blockIdx.x / tokens, blockIdx.x % tokens, {head, head}};
-    write_gated_norm<kVectorised>(problem, place, place.of(problem, problem.out));
+  const Sequence sequence = resolve_sequence(problem, index);
+  if (sequence.skipped) {
+    return;
   }
-}
-
-Grid grid_of(int64_t blocks) {
-  return {.blocks = static_cast<unsigned>(blocks), .threads = kThreads, .overlaps_prior = true};
-}
-
-Status launch_starts(const Problem& problem, void* convolved, const Queue& queue) {
-  const int64_t blocks = problem.sequences * ChannelWork<1>::blocks(problem);
-  return blocks == 0 ? Status{}
-                     : launch(convolve_starts, grid_of(blocks), queue, problem, convolved);
+  const Own channels(problem, sequence, index, pass.channels + first);
+  typename Own::Window history;
+  channels.load_history(history);
+  float* rows = pass.fused.histories + index * kHistoryRows * row_floats + first;
+#pragma unroll
+  for (int row = 0; row < kHistoryRows; ++row) {
+    // Its zero weight would not hide a NaN that lies outside the width.
+    const bool counts = row >= kTaps - convolution.weight.columns;
+    Own::for_each([&](int channel) {
+      rows[row * row_floats + channel] = counts ? history[channel].at[row + 1] : 0.0F;
+    });
+  }
+  channels.store_histories(history);
 }
 
 template <int kDtype>
-Status launch_rows(const Problem& problem, int64_t tiles, void* convolved, const Queue& queue) {
-  const int64_t blocks = tiles * ChannelWork < kDtype == 0 ? 1 : 4 > ::blocks(problem);
-  return blocks == 0 ? Status{}
-                     : launch(convolve_rows<kDtype>, grid_of(blocks), queue, problem, convolved);
+__global__ void __launch_bounds__(kThreads, 5)
+    convolution_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
+  using Own = Channels<kDtype>;
+  const auto first_channel = [](unsigned block) {
+    return static_cast<int>(block * kThreads + threadIdx.x) * Own::kWidth;
+  };
+  ptx::wait_for_prior_grid();
+  ptx::allow_next_grid();
+  // The first rows come last, so that the recurrence finds them in L2.
+  const unsigned block = gridDim.x - 1 - blockIdx.x;
+  if (const unsigned tile_blocks = pass.tiles * pass.tile_blocks; block >= tile_blocks) {
+    hand_over_values<kDtype>(problem, pass,
+                             static_cast<int>((block - tile_blocks) / pass.value_blocks),
+                             first_channel((block - tile_blocks) % pass.value_blocks));
+    return;
+  }
+  const int first = first_channel(block % pass.tile_blocks);
+  RawFilter raw_filters[Own::kWidth];
+  Own::for_each([&](int channel) {
+    raw_filters[channel] = {problem.serving.convolution, first + channel, first < pass.channels};
+  });
+  const Tile tile = find_tile(problem, pass, static_cast<int>(block / pass.tile_blocks));
+  Filter filters[Own::kWidth];
+  Own::for_each([&](int channel) { filters[channel] = raw_filters[channel].values(); });
+  const Sequence sequence = pass.in_tiles ? resolve_sequence(problem, tile.sequence)
+                                          : screen_in_block(problem, tile.sequence);
+  const int64_t begin = int64_t{tile.number} * kTileRows;
+  if (sequence.skipped || first >= pass.channels || begin < 0 ||
+      (begin > 0 && begin >= sequence.length) ||
+      (problem.screened == nullptr && log_faults(problem, sequence, tile.sequence) != 0)) {
+    return;
+  }
+  const Own channels(problem, sequence, tile.sequence, first);
+  typename Own::Window window;
+  if (begin > 0) {
+    channels.load_halo(window, begin);
+  } else {
+    channels.load_history(window);
+    channels.store_histories(window);
+  }
+  if (problem.serving.parents.present()) {
+    channels.convolve_tree(pass, filters, window);
+  } else {
+    channels.convolve_chain(
+        pass, filters, window, begin,
+        pass.in_tiles ? min(begin + kTileRows, sequence.length) : sequence.length);
+  }
+}
+
+template <int kDtype>
+Status launch_for(const Problem& problem, Pass pass, const Queue& queue) {
+  constexpr int32_t kBlockChannels = kThreads * Channels<kDtype>::kWidth;
+  int64_t tiles = problem.sequences;
+  if (pass.in_tiles) {
+    tiles = problem.cu_seqlens.present()
+                ? problem.tokens / kTileRows + problem.sequences
+                : ceil_div<int64_t>(problem.tokens, kTileRows) * problem.sequences;
+  }
+  pass.tile_blocks = ceil_div(pass.channels, kBlockChannels);
+  pass.value_blocks =
+      ceil_div(problem.serving.convolution.channels - pass.channels, kBlockChannels);
+  const int64_t blocks = tiles * pass.tile_blocks + problem.sequences * pass.value_blocks;
+  if (blocks > INT32_MAX) {
+    return {DELTARULE_UNSUPPORTED, "conv_weight: too many tokens and channels for one call"};
+  }
+  pass.tiles = static_cast<int32_t>(tiles);
+  return launch(
+      convolution_kernel<kDtype>,
+      {.blocks = static_cast<unsigned>(blocks), .threads = kThreads, .overlaps_prior = true}, queue,
+      problem, pass);
 }
 
 }  // namespace
 
-Status launch_convolution(const Problem& problem, void* convolved, const Queue& queue) {
-  const int64_t tiles = problem.batch * ceil_div<int64_t>(problem.tokens, kRowsPerThread);
-  if (std::max(tiles, problem.sequences) * ChannelWork<1>::blocks(problem) > INT32_MAX) {
-    return {DELTARULE_UNSUPPORTED, "conv_weight: too many tokens and channels for one call"};
+Status launch_convolution(const Problem& problem, const Convolved& convolved, bool in_tiles,
+                          const FusedLayer& fused, const Queue& queue) {
+  if (problem.sequences == 0) {
+    return {};
   }
+  const Problem after = with_convolved_inputs(problem, convolved);
+  const int64_t channels =
+      fused.filters != nullptr ? convolved.channels(problem) : problem.serving.convolution.channels;
+  const Pass pass{.targets = {after.q, after.k, after.v},
+                  .fused = fused,
+                  .channels = static_cast<int32_t>(channels),
+                  .tile_blocks = 0,
+                  .tiles = 0,
+                  .value_blocks = 0,
+                  .in_tiles = in_tiles};
   const auto narrow =
-      problem.q.dtype == DELTARULE_BF16 ? launch_rows<DELTARULE_BF16> : launch_rows<DELTARULE_F16>;
-  const auto vectorised = problem.q.dtype == DELTARULE_F32 ? launch_rows<DELTARULE_F32> : narrow;
-  DELTARULE_TRY(
-      (is_vectorised(problem) ? vectorised : launch_rows<0>)(problem, tiles, convolved, queue));
-  return launch_starts(problem, convolved, queue);
-}
-
-Status launch_history_update(const Problem& problem, const Queue& queue) {
-  return launch_starts(problem, nullptr, queue);
-}
-
-Status launch_gated_norm(const Problem& problem, const Queue& queue) {
-  const int64_t rows = problem.batch * problem.tokens;
-  const auto kernel = is_vectorised(problem) ? gate_rows<true> : gate_rows<false>;
-  return rows == 0 ? Status{} : launch(kernel, grid_of(rows), queue, problem);
+      problem.q.dtype == DELTARULE_BF16 ? launch_for<DELTARULE_BF16> : launch_for<DELTARULE_F16>;
+  const auto vectorised = problem.q.dtype == DELTARULE_F32 ? launch_for<DELTARULE_F32> : narrow;
+  return (is_vectorised(problem) ? vectorised : launch_for<0>)(problem, pass, queue);
 }
 
 }  // namespace deltarule::detail::gpu

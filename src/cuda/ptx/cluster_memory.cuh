@@ -5,6 +5,20 @@
 
 namespace deltarule::detail::gpu::ptx {
 
+// Whether the code being compiled may use any of this.
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+inline constexpr bool kHasClusters = true;
+#else
+inline constexpr bool kHasClusters = false;
+#endif
+
+// The cluster's number along x.
+__device__ __forceinline__ int cluster_in_row() {
+  int cluster;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(cluster));
+  return cluster;
+}
+
 __device__ __forceinline__ int cluster_rank() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -19,6 +33,14 @@ class RemoteBlock {
 
   __device__ __forceinline__ void arrive(const Mbarrier& barrier) const {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map(barrier.address()))
+                 : "memory");
+  }
+
+  __device__ __forceinline__ void store(uint32_t address, float value,
+                                        const Mbarrier& arrived) const {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                     map(address)),
+                 "r"(__float_as_uint(value)), "r"(map(arrived.address()))
                  : "memory");
   }
 

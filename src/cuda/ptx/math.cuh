@@ -1,4 +1,4 @@
-// The special-function unit. Each is within 2 ulp and flushes denormals.
+// The special-function unit. Unless it says otherwise, each is within 2 ulp and flushes denormals.
 #pragma once
 
 namespace deltarule::detail::gpu::ptx {
@@ -25,6 +25,13 @@ __device__ __forceinline__ float reciprocal(float x) {
 __device__ __forceinline__ float rsqrt(float x) {
   float result;
   asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Its relative error is at most 2^-11.
+__device__ __forceinline__ float tanh(float x) {
+  float result;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 

@@ -25,7 +25,8 @@ struct Device {
   std::string obstacle;  // to running any of our code
 };
 
-// The driver takes the newest machine code of the GPU's generation, or else compiles the newest PTX.
+// The driver takes the newest machine code of the GPU's generation, or else compiles the newest
+// PTX.
 Device match_code(int capability, Chip chip, int driver_version) {
   int native = 0;
   for (const int code : kNativeCode) {
@@ -130,13 +131,15 @@ Status find_chip(int32_t device, Chip& chip) {
   const Device& found = machine.devices[device];
   chip = found.chip;
   if (!found.obstacle.empty()) {
-    return {DELTARULE_UNSUPPORTED,
-            invalid("context.device_index", "a GPU that can run our kernels", found.obstacle).message};
+    return {
+        DELTARULE_UNSUPPORTED,
+        invalid("context.device_index", "a GPU that can run our kernels", found.obstacle).message};
   }
   return {};
 }
 
-// Two threads may launch one kernel with different sizes, so this asks for all that a block can have.
+// Two threads may launch one kernel with different sizes, so this asks for all that a block can
+// have.
 Status reserve_shared_memory(const void* kernel, size_t bytes, const Chip& chip) {
   if (bytes > static_cast<size_t>(chip.shared_bytes)) {
     return {DELTARULE_DEVICE_ERROR, "a kernel needs more shared memory than its plan allowed"};

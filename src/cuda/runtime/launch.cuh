@@ -15,7 +15,7 @@ struct Grid {
   dim3 blocks;
   unsigned threads = 0;
   size_t shared_bytes = 0;
-  unsigned cluster_blocks = 1;
+  unsigned cluster_blocks = 0;  // 0: no clusters
   // May start before the previous kernel ends, and so must call ptx::wait_for_prior_grid() before
   // it touches global memory.
   bool overlaps_prior = false;
@@ -48,7 +48,7 @@ Status launch(void (*kernel)(Parameters...), const Grid& grid, const Queue& queu
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (grid.cluster_blocks > 1) {
+  if (grid.cluster_blocks > 0) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {grid.cluster_blocks, 1, 1};
   }

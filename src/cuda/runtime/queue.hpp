@@ -5,7 +5,8 @@
 
 namespace deltarule::detail::gpu {
 
-// Whether the build holds the kernels for Hopper alone. Testing it first leaves no reference to them.
+// Whether the build holds the kernels for Hopper alone. Testing it first leaves no reference to
+// them.
 inline constexpr bool kHasSm90 = DELTARULE_WITH_SM90 != 0;
 
 struct Queue {

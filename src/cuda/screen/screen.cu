@@ -29,8 +29,8 @@ __device__ __forceinline__ void for_own_entries(const Problem& problem, int firs
   }
 }
 
-__device__ __forceinline__ void screen_sequence(const Problem& problem, int index, bool overlaps, int reach,
-                                                SequenceEntry* table) {
+__device__ __forceinline__ void screen_sequence(const Problem& problem, int index, bool overlaps,
+                                                int reach, SequenceEntry* table) {
   const Sharers lanes{static_cast<int>(threadIdx.x % 32), 32};
   uint32_t clashes = overlaps ? kOverlappingRows : 0U;
   if (__any_sync(kFullWarp, may_clash(problem, index, false, lanes))) {
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(32 * kWarps)
       [&](int first, uint32_t overlapping, int reach) {
         for_own_entries(problem, first, [&](int index) {
           screen_sequence(problem, index, (overlapping >> (index - first) & 1U) != 0,
- __shfl_sync(kFullWarp, reach, index - first), table);
+                          __shfl_sync(kFullWarp, reach, index - first), table);
         });
       });
 }

@@ -29,12 +29,6 @@ __device__ __forceinline__ void with_element(int dtype, const Body& body) {
   }
 }
 
-// The same for a tensor that cannot be fp16, such as a state.
-template <typename Body>
-__device__ __forceinline__ void with_f32_or_bf16(bool is_f32, const Body& body) {
-  is_f32 ? body(float{}) : body(Bf16{});
-}
-
 __device__ __forceinline__ float load_element(const void* data, int dtype, int64_t index) {
   if (dtype == DELTARULE_F32) {
     return static_cast<const float*>(data)[index];

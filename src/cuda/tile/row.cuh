@@ -27,6 +27,14 @@ __device__ __forceinline__ Four four_of(Make make) {
   return {{make(0), make(1), make(2), make(3)}};
 }
 
+__device__ __forceinline__ float add_squares(float sum, const Four& values) {
+#pragma unroll
+  for (const float value : values.at) {
+    sum = fmaf(value, value, sum);
+  }
+  return sum;
+}
+
 // `dtype` is 0 for an absent tensor, which reads as zeros.
 struct Row {
   const char* data;

@@ -13,6 +13,21 @@ __device__ __forceinline__ float2 unpack_state(uint32_t pair, int dtype) {
   return dtype == DELTARULE_F16 ? unpack<Half>(pair) : unpack<Bf16>(pair);
 }
 
+// Calls body(float{}), or body(uint16_t{}) for either 16-bit type, which then share their code.
+template <typename Body>
+__device__ __forceinline__ void with_state_width(int dtype, const Body& body) {
+  element_bytes(dtype) == 4 ? body(float{}) : body(uint16_t{});
+}
+
+template <typename Stored>
+__device__ __forceinline__ float2 widen_state(PairIn<Stored> pair, int dtype) {
+  if constexpr (kIsFloat<Stored>) {
+    return pair;
+  } else {
+    return unpack_state(pair, dtype);
+  }
+}
+
 // For stores. It reads the seed, so it comes after the wait for the prior grid.
 class StateFormat {
  public:
@@ -31,6 +46,14 @@ class StateFormat {
       high = round_stochastically(high, dtype_, key_);
     }
     return dtype_ == DELTARULE_F16 ? pack<Half>(low, high) : pack<Bf16>(low, high);
+  }
+  template <typename Stored>
+  [[nodiscard]] __device__ __forceinline__ PairIn<Stored> pair(float low, float high) const {
+    if constexpr (kIsFloat<Stored>) {
+      return make_float2(low, high);
+    } else {
+      return packed(low, high);
+    }
   }
 
  private:

@@ -16,7 +16,7 @@ struct StateStrip {
   std::byte* data;
   int64_t key_bytes, half_bytes;
   int keys, values;  // from the lane's first on
-  bool is_f32;
+  int dtype;
 
   // Calls body(element, its address, whether it exists).
   template <typename Body>
@@ -35,7 +35,9 @@ struct StateStrip {
     Block part;
     for_elements(block, [&](int element, const std::byte* address, bool exists) {
       const uint32_t bits = exists ? *reinterpret_cast<const Bits*>(address) : 0;
-      part[element] = __uint_as_float(bits << (32 - 8 * sizeof(Bits)));
+      part[element] = std::is_same_v<Element, Half>
+                          ? unpack<Half>(bits).x
+                          : __uint_as_float(bits << (32 - 8 * sizeof(Bits)));
     });
     return part;
   }
@@ -135,7 +137,7 @@ struct ScanPlace {
             .half_bytes = 8 * view.value_stride * bytes,
             .keys = work.problem.key_dim - own_column(0),
             .values = used ? work.problem.value_dim - value : 0,
-            .is_f32 = view.dtype == DELTARULE_F32};
+            .dtype = view.dtype};
   }
 };
 
@@ -145,12 +147,12 @@ template <typename ForBlocks, typename Sweep>
 __device__ __forceinline__ void carry_state(const ScanPlace& at, int warp,
                                             const ForBlocks& for_blocks, const Sweep& sweep) {
   const StateStrip start = at.start(warp);
-  with_f32_or_bf16(start.is_f32, [&]<typename Element>(Element) {
+  with_element(start.dtype, [&]<typename Element>(Element) {
     for_blocks([&](int block, Block& part) { part = start.load<Element>(block); });
   });
   sweep();
   if (const StateStrip end = at.end(warp); end.values > 0) {
-    with_f32_or_bf16(end.is_f32, [&]<typename Element>(Element) {
+    with_element(end.dtype, [&]<typename Element>(Element) {
       for_blocks([&](int block, const Block& part) { end.store<Element>(block, part); });
     });
   }

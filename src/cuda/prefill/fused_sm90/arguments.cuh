@@ -13,6 +13,7 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 struct TensorMaps {
   CUtensorMap q, k, v, out;
   CUtensorMap erase, write;  // GDN-2's beta and w
+  CUtensorMap norm_gate;
 };
 
 // The work in order, as the scheduling kernel writes it. Null: one segment for each sequence.
@@ -48,13 +49,22 @@ struct Arguments {
   Problem problem;
   Schedule schedule;
   Numbering numbering;
+  FusedLayer layer;
+  int32_t* splits = nullptr;  // as in deltarule_trace
   Pass pass = Pass::kOutputs;
   int32_t state_groups = 1;       // of each block, or kSchedulersChoice
   float lead_share = 0;           // as in Plan
   bool starts_from_copy = false;  // sequence s starts from boundary slot s
 };
 
-template <typename Element, Variant kVariant, int kKeyPanels = 2>
+__device__ __forceinline__ void trace_split(const Arguments& arguments, deltarule_split split,
+                                            bool happens) {
+  if (arguments.splits != nullptr && happens) {
+    atomicOr(arguments.splits, split);
+  }
+}
+
+template <typename Element, Variant kVariant, int kKeyPanels = 2, bool kLayer = false>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue);
 
 Status launch_schedule_batch(const Arguments& arguments, const CostModel& model,

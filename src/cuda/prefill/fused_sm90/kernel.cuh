@@ -18,14 +18,17 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     notes.loaded.init(32);
     notes.values_loaded.init(1);
     notes.exchanged.init(Shape::kChannelDecay ? 1 : kGroupThreads);
-    notes.prepared.init(32 * Shape::kPreparers);
+    notes.prepared.init(32 * (Shape::kPreparers + (Shape::kLayerInProducer ? 1 : 0)));
     notes.consumed.init(Shape::kConsumers);
+    if constexpr (Shape::kLayer) {
+      notes.squares.arrived.init(1);
+    }
     notes.scheduler.reset();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(maps.k);
     ptx::prefetch_map(maps.q);
     ptx::prefetch_map(maps.v);
-    ptx::prefetch_map(maps.out);
+    ptx::prefetch_map(Shape::kLayer ? maps.norm_gate : maps.out);
   }
   // Nothing writes the blocks above the diagonals again.
   auto* solutions = reinterpret_cast<uint4*>(pipeline.solutions);
@@ -68,38 +71,38 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
   }
 }
 
-template <Variant kVariant, int kKeyPanels>
-inline constexpr bool kHasWholeHeads = kVariant == Variant::kScalar&& kKeyPanels == 2;
+template <Variant kVariant, int kKeyPanels, bool kLayer>
+inline constexpr bool kHasWholeHeads = !kLayer && kKeyPanels == 2 && kVariant == Variant::kScalar;
 
 // Both shapes of block share a kernel, since a launch that finds nothing to do costs over 10 us.
-template <typename Element, Variant kVariant, int kKeyPanels>
+template <typename Element, Variant kVariant, int kKeyPanels, bool kLayer>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments arguments) {
-  if constexpr (kHasWholeHeads<kVariant, kKeyPanels>) {
+  if constexpr (kHasWholeHeads<kVariant, kKeyPanels, kLayer>) {
     int groups = arguments.state_groups;
     if (groups == kSchedulersChoice) {
       ptx::wait_for_prior_grid();
       groups = arguments.schedule.counts->state_groups;
     }
     if (uniform(groups) == 2) {
-      run_block<Shape<Element, kVariant, 2, kKeyPanels>>(arguments);
+      run_block<Shape<Element, kVariant, 2, kKeyPanels, kLayer>>(arguments);
       return;
     }
   }
-  run_block<Shape<Element, kVariant, 1, kKeyPanels>>(arguments);
+  run_block<Shape<Element, kVariant, 1, kKeyPanels, kLayer>>(arguments);
 }
 
-template <typename Element, Variant kVariant, int kKeyPanels>
+template <typename Element, Variant kVariant, int kKeyPanels, bool kLayer>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
-  constexpr int kMostGroups = kHasWholeHeads<kVariant, kKeyPanels> ? 2 : 1;
+  constexpr int kMostGroups = kHasWholeHeads<kVariant, kKeyPanels, kLayer> ? 2 : 1;
   constexpr size_t kSharedBytes =
-      std::max(sizeof(Pipeline<Shape<Element, kVariant, 1, kKeyPanels>>),
-               sizeof(Pipeline<Shape<Element, kVariant, kMostGroups, kKeyPanels>>));
+      std::max(sizeof(Pipeline<Shape<Element, kVariant, 1, kKeyPanels, kLayer>>),
+               sizeof(Pipeline<Shape<Element, kVariant, kMostGroups, kKeyPanels, kLayer>>));
   static_assert(kSharedBytes <= size_t{227} * 1024);
-  const unsigned cluster_blocks = arguments.state_groups == 2 ? 1 : 2;
+  const unsigned cluster_blocks = arguments.state_groups == 2 ? 0 : 2;
   // Started beside the kernel that copies the states, this one measures up to a quarter slower.
   const bool overlaps = arguments.schedule.counts != nullptr || !arguments.starts_from_copy;
-  return gpu::launch(prefill_kernel<Element, kVariant, kKeyPanels>,
+  return gpu::launch(prefill_kernel<Element, kVariant, kKeyPanels, kLayer>,
                      {.blocks = dim3(blocks),
                       .threads = kBlockThreads,
                       .shared_bytes = kSharedBytes,

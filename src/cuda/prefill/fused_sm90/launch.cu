@@ -20,6 +20,10 @@ Status describe_tensors(TensorMaps& maps, const Problem& problem) {
     DELTARULE_TRY(describe(maps.erase, problem.beta, problem.key_dim, "beta"));
     DELTARULE_TRY(describe(maps.write, problem.w, problem.value_dim, "w"));
   }
+  if (problem.serving.norm.present()) {
+    DELTARULE_TRY(
+        describe(maps.norm_gate, problem.serving.norm.gate, problem.value_dim, "norm_gate"));
+  }
   return describe(maps.out, problem.out, problem.value_dim, "out");
 }
 
@@ -71,12 +75,21 @@ auto scalar_launcher(const Problem& problem) {
                                : launch_pass<Element, Variant::kScalar>;
 }
 
+template <Variant kVariant>
+auto bf16_launcher(const Problem& problem) {
+  return problem.serving.has_layer() ? launch_pass<Bf16, kVariant, 2, true>
+                                     : launch_pass<Bf16, kVariant>;
+}
+
 auto launcher(const Problem& problem) {
   if (problem.variant == Variant::kChannelDecay) {
-    return launch_pass<Bf16, Variant::kChannelDecay>;
+    return bf16_launcher<Variant::kChannelDecay>(problem);
   }
   if (problem.variant == Variant::kChannelGates) {
-    return launch_pass<Bf16, Variant::kChannelGates>;
+    return bf16_launcher<Variant::kChannelGates>(problem);
+  }
+  if (problem.serving.has_layer()) {
+    return bf16_launcher<Variant::kScalar>(problem);
   }
   return problem.q.dtype == DELTARULE_BF16 ? scalar_launcher<Bf16>(problem)
                                            : scalar_launcher<Half>(problem);
@@ -88,12 +101,15 @@ int blocks_for(int64_t segments, const PassCost& pass, const CostModel& model) {
 
 }  // namespace
 
-Status launch_prefill(const Problem& problem, const Plan& plan, const Queue& queue) {
+Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer& layer,
+                      const Queue& queue) {
   const CostModel& model = plan.model;
   Arguments arguments{.maps = {},
                       .problem = problem,
                       .schedule = {},
                       .numbering = numbering_of(problem, model),
+                      .layer = layer,
+                      .splits = queue.trace.splits,
                       .lead_share = plan.lead_share};
   DELTARULE_TRY(describe_tensors(arguments.maps, problem));
   if (plan.scheduled) {

@@ -17,7 +17,7 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kBlockThreads = 4 * kGroupThreads;
 
-template <typename Input, Variant kGates, int kGroups, int kPanels>
+template <typename Input, Variant kGates, int kGroups, int kPanels, bool kHasLayer>
 struct Shape {
   using Element = Input;
   static constexpr bool kChannelDecay = kGates != Variant::kScalar;
@@ -45,10 +45,19 @@ struct Shape {
   // This block's state threads, and the other's state warps.
   static constexpr int kConsumers = kGroups * kGroupThreads + 4 * (kClusterBlocks - 1);
 
+  // The convolution of v and the gated norm go to whichever warps have time to spare.
+  static constexpr bool kLayer = kHasLayer;
+  static constexpr bool kLayerInProducer = kLayer && !kChannelDecay;
+  static constexpr bool kLayerInState = kLayer && kChannelDecay;
+  static_assert(!kLayer || kGroups == 1);
+
   static constexpr int kLaunchRegisters = 128;
   static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
-  static constexpr int kPrepareRegisters = kChannelDecay ? 104 : kGroups == 2 ? 64 : 112;
-  static constexpr int kProducerRegisters = 64;
+  static constexpr int kPrepareRegisters = kChannelDecay  ? 104
+                                           : kGroups == 2 ? 64
+                                           : kLayer       ? 96
+                                                          : 112;
+  static constexpr int kProducerRegisters = kLayer ? 96 : 64;
 
   // A waiter must have seen its stage's last phase.
   static_assert(kChannelDecay ? kStages == kPrepareGroups : kStages % kClusterBlocks == 0);
@@ -140,6 +149,14 @@ struct Solution {
   Triangle readout;
 };
 
+// The other block's sums of the squares of a chunk's outputs.
+struct alignas(16) OutputSquares {
+  float sums[kChunk];
+  ptx::Mbarrier arrived;
+};
+
+struct Nothing {};
+
 template <typename Shape>
 struct alignas(16) Notes {
   TokenScales scales;
@@ -152,6 +169,7 @@ struct alignas(16) Notes {
   ptx::Mbarrier exchanged;
   ptx::Mbarrier prepared;
   ptx::Mbarrier consumed;
+  std::conditional_t<Shape::kLayer, OutputSquares, Nothing> squares;
 };
 
 template <typename Shape>

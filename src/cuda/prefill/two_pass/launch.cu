@@ -41,7 +41,7 @@ template <typename Element>
 Status prepare_and_scan(const Problem& problem, const Workspace& workspace, const Queue& queue) {
   DELTARULE_TRY(launch_prepare<Element>(problem, workspace, queue));
   return kHasSm90 && workspace.scan.wgmma ? sm90::launch_scan<Element>(problem, workspace, queue)
-                              : sm80::launch_scan<Element>(problem, workspace, queue);
+                                          : sm80::launch_scan<Element>(problem, workspace, queue);
 }
 
 }  // namespace

@@ -212,7 +212,7 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
       return;
     }
     const Stage<Shape> stage = pipeline.stage(number);
-    if (Shape::kChannelGates && (lane.warp == 1 || lane.warp == 2)) {
+    if (Shape::kChannelGates && !Shape::kLayer && (lane.warp == 1 || lane.warp == 2)) {
       gate_values(arguments.problem.w, stage, lane.afresh());
     }
 

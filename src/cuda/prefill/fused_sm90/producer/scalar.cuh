@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ops/gates.cuh"
+#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
 #include "cuda/tile/reduce.cuh"
 
@@ -172,6 +173,7 @@ template <typename Shape>
 __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
                                                 Pipeline<Shape>& pipeline, const Lane& lane) {
   const bool own = lane.warp % 2 == ptx::cluster_rank();
+  [[maybe_unused]] uint32_t normalised = 0;
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
     const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
@@ -180,12 +182,25 @@ __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
     }
     const TokenGates gates =
         own ? read_gates(arguments.problem, chunk, lane.afresh()) : TokenGates{};
+    const Chunk last = stage.notes.chunk;
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
+    if constexpr (Shape::kLayer) {
+      if (stage.phase > 0 && has_outputs(last)) {
+        normalise_by_warp(arguments, stage, last, normalised++, lane.afresh());
+        ptx::fence_async_proxy();
+        __syncwarp();
+      }
+      load_values(arguments, stage, chunk);
+    }
     if (chunk.has(Chunk::kNoMore)) {
       return;
     }
     if (!own) {
       receive_solution(stage, lane.afresh());
+    }
+    if constexpr (Shape::kLayer) {
+      convolve_values<kChunk>(arguments, stage, 0, lane.afresh());
+      stage.notes.prepared.arrive();
     }
   }
 }

@@ -132,6 +132,23 @@ __device__ __forceinline__ void copy_chunk(Chunk& copy, const Chunk& chunk, cons
   __syncwarp();
 }
 
+// Into the place of the last output, once that has left.
+template <typename Shape>
+__device__ __forceinline__ void load_values(const Arguments& arguments, const Stage<Shape>& stage,
+                                            const Chunk& next) {
+  if (ptx::elect_one()) {
+    ptx::wait_box_stores();
+    if (next.count > 0 && !next.has(Chunk::kTransition)) {
+      load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
+                                       next.box(next.head, next.column), stage.notes.values_loaded);
+    }
+    stage.notes.values_loaded.arrive();
+    if (Shape::kLayer && next.count > 0 && !next.has(Chunk::kSilent)) {
+      ptx::prefetch_box(arguments.maps.norm_gate, next.box(next.head, next.column));
+    }
+  }
+}
+
 // Replaces the stage's consumed chunk by `next`. `publish` writes whatever
 // else the warp has for the preparing warpgroup.
 template <typename Shape, typename Publish>
@@ -143,18 +160,15 @@ __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<S
   if (next.count > 0 && ptx::elect_one()) {
     load_keys(arguments, stage, next);
   }
-  store_output(arguments, stage, lane);
+  if constexpr (!Shape::kLayer) {
+    store_output(arguments, stage, lane);
+  }
   __syncwarp();
   copy_chunk(notes.chunk, next, lane);
   publish();
   notes.loaded.arrive();
-  if (ptx::elect_one()) {
-    ptx::wait_box_stores();
-    if (next.count > 0 && !next.has(Chunk::kTransition)) {
-      load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
-                                       next.box(next.head, next.column), notes.values_loaded);
-    }
-    notes.values_loaded.arrive();
+  if constexpr (!Shape::kLayerInProducer) {
+    load_values(arguments, stage, next);
   }
   prefetch_state<Shape>(arguments.problem, next, lane);
 }
@@ -190,9 +204,12 @@ __device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& sta
   sync_preparers<Shape>();
 }
 
-// By one warp.
+// By one warp. With a layer, those that convolve the values wait for them.
 template <typename Shape>
 __device__ __forceinline__ void await_values(const Stage<Shape>& stage, const Lane& lane) {
+  if (Shape::kLayer) {
+    return;
+  }
   const int count = stage.notes.chunk.count;
   stage.notes.values_loaded.wait(stage.phase);
   if (__builtin_expect(count < kChunk, 0)) {

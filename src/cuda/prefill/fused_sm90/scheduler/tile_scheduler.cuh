@@ -37,6 +37,8 @@ struct alignas(8) Chunk {
   int32_t start_slot;  // slots are -1 where there is none
   int32_t checkpoint_slot;
   int32_t end_slot;
+  int32_t sequence;
+  int32_t first_row;  // of the sequence
 
   [[nodiscard]] __device__ __forceinline__ bool has(Flag flag) const { return (flags & flag) != 0; }
 
@@ -144,6 +146,10 @@ class TileScheduler {
       take_share(arguments, second);
     }
     narrow_to(part);
+    trace_split(arguments, DELTARULE_SPLIT_VALUES, kStateGroups == 1);
+    trace_split(arguments, DELTARULE_SPLIT_STREAM_K, chunk.has(Chunk::kLoadsPartial));
+    trace_split(arguments, DELTARULE_SPLIT_OUTPUTS, shared && first_output_ > 0);
+    trace_split(arguments, DELTARULE_SPLIT_SEGMENTS, summarises);
     stop_ = position_;
   }
 
@@ -171,7 +177,7 @@ class TileScheduler {
     const int32_t handover = __float2int_rn(chunks * arguments.lead_share) * kChunk;
     if (arguments.starts_from_copy && chunk.start_slot >= 0) {
       chunk.flags |= Chunk::kFromBoundary;
-      chunk.start_slot = sequence_;
+      chunk.start_slot = chunk.sequence;
     }
     if (handover >= end_) {
       if (follows) {
@@ -190,7 +196,8 @@ class TileScheduler {
                                         bool summarises) {
     const Sequence sequence = resolve_sequence(problem, segment.sequence);
     const auto length = static_cast<int32_t>(sequence.length);
-    sequence_ = segment.sequence;
+    chunk.sequence = segment.sequence;
+    chunk.first_row = static_cast<int32_t>(sequence.first_row);
     chunk.batch = static_cast<int32_t>(sequence.batch);
     chunk.row = static_cast<int32_t>(sequence.first_row) + segment.begin;
     chunk.start_slot = chunk.end_slot = -1;
@@ -231,8 +238,9 @@ class TileScheduler {
     const int32_t columns = position_ < end_ ? problem.checkpoint_slots.columns : 0;
 #pragma unroll 1
     for (; checkpoint_ < columns; ++checkpoint_) {
-      const auto slot = static_cast<int32_t>(checkpoint_slot(problem, sequence_, checkpoint_));
-      const auto at = static_cast<int32_t>(problem.checkpoint_positions.at(sequence_, checkpoint_));
+      const auto slot = static_cast<int32_t>(checkpoint_slot(problem, chunk.sequence, checkpoint_));
+      const auto at =
+          static_cast<int32_t>(problem.checkpoint_positions.at(chunk.sequence, checkpoint_));
       if (slot >= 0 && at > max(position_, first_output_)) {
         stop_ = min(at, end_);
         stop_slot_ = at <= end_ ? slot : -1;
@@ -242,7 +250,6 @@ class TileScheduler {
   }
 
   uint32_t round_;
-  int32_t sequence_;
   int32_t position_;  // where the next chunk starts, within the sequence
   int32_t first_output_;
   int32_t stop_;  // the next checkpoint, or the end

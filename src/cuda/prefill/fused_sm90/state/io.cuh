@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
+#include "cuda/tile/state_format.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -18,37 +19,41 @@ __device__ __forceinline__ int value_column(const Chunk& chunk, const Lane& lane
 }
 
 template <bool kStore, typename Stored>
-__device__ __forceinline__ void move_element(float& value, Stored* address) {
-  if constexpr (kStore) {
-    *address = static_cast<Stored>(value);
-  } else {
-    value = static_cast<float>(*address);
-  }
-}
-
-template <bool kStore, typename Stored>
-__device__ __forceinline__ void move_pair(float* values, Stored* address) {
-  auto& stored = *reinterpret_cast<PairIn<Stored>*>(address);
-  if constexpr (kStore) {
-    stored = narrow_pair<Stored>(values[0], values[1]);
-  } else {
-    const float2 pair = widen_pair<Stored>(stored);
-    values[0] = pair.x;
-    values[1] = pair.y;
-  }
-}
-
-template <bool kStore, typename Stored>
 __device__ __forceinline__ void move_state_as(State& state, const StateView& view, int64_t offset,
                                               int keys) {
+  const StateFormat format(view.dtype, kStore && !kIsFloat<Stored> ? view.rounding_seed : nullptr);
+  // Two entries, to or from `first` and `second`.
+  const auto move_apart = [&](float& low, float& high, Stored& first, Stored& second) {
+    if constexpr (kIsFloat<Stored>) {
+      kStore ? first = low : low = first;
+      kStore ? second = high : high = second;
+    } else if constexpr (kStore) {
+      const uint32_t pair = format.packed(low, high);
+      first = static_cast<Stored>(pair);
+      second = static_cast<Stored>(pair >> 16U);
+    } else {
+      low = unpack_state(first, view.dtype).x;
+      high = unpack_state(second, view.dtype).x;
+    }
+  };
+  const auto move_together = [&](float& low, float& high, Stored* address) {
+    auto& stored = *reinterpret_cast<PairIn<Stored>*>(address);
+    if constexpr (kStore) {
+      stored = format.pair<Stored>(low, high);
+    } else {
+      const float2 pair = widen_state<Stored>(stored, view.dtype);
+      low = pair.x;
+      high = pair.y;
+    }
+  };
   Stored* address = static_cast<Stored*>(view.data) + offset;
   if (view.value_stride == 1) {
     const int64_t key_stride = view.key_stride;
 #pragma unroll
     for (int key = 0; key < 4 * kKeySteps; ++key) {
       if (key / 4 * kBlock < keys) {
-        move_element<kStore>(state[key / 2 * 4 + key % 2], address);
-        move_element<kStore>(state[key / 2 * 4 + key % 2 + 2], address + 8);
+        const int entry = key / 2 * 4 + key % 2;
+        move_apart(state[entry], state[entry + 2], address[0], address[8]);
       }
       address += key % 2 == 0 ? key_stride : 7 * key_stride;
     }
@@ -57,7 +62,7 @@ __device__ __forceinline__ void move_state_as(State& state, const StateView& vie
 #pragma unroll
     for (int pair = 0; pair < 4 * kKeySteps; ++pair) {
       if (pair / 4 * kBlock < keys) {
-        move_pair<kStore>(&state[2 * pair], columns[pair % 2] + pair / 2 * 8);
+        move_together(state[2 * pair], state[2 * pair + 1], columns[pair % 2] + pair / 2 * 8);
       }
     }
   }
@@ -77,7 +82,7 @@ __device__ __forceinline__ void move_state(State& state, const StateView& view, 
                                            const Chunk& chunk, const Lane& lane) {
   const int64_t offset = view.offset(slot, chunk.head) + lane.column() * view.key_stride +
                          value_column(chunk, lane) * view.value_stride;
-  with_f32_or_bf16(view.dtype == DELTARULE_F32, [&]<typename Stored>(Stored) {
+  with_state_width(view.dtype, [&]<typename Stored>(Stored) {
     move_state_as<kStore, Stored>(state, view, offset, keys);
   });
 }

@@ -1,6 +1,7 @@
 // The state role: runs the block's chunks in order, and moves states in and out between items.
 #pragma once
 
+#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
 #include "cuda/prefill/fused_sm90/state/step.cuh"
 #include "cuda/prefill/fused_sm90/state/stream_k.cuh"
 #include "cuda/prefill/fused_sm90/state/token_loop.cuh"
@@ -26,12 +27,40 @@ __device__ __forceinline__ void rehouse(State& state) {
   }
 }
 
+// How far the block has come.
+struct Progress {
+  uint32_t number = 0;      // of the chunk
+  uint32_t normalised = 0;  // chunks, if the state warpgroup does that
+};
+
+template <bool kOutputs, typename Shape>
+__device__ __forceinline__ void finish_chunk(const Arguments& arguments, Pipeline<Shape>& pipeline,
+                                             Progress& progress, const Lane& lane) {
+  const Stage<Shape> stage = pipeline.stage(progress.number);
+  if constexpr (kOutputs && Shape::kLayerInState) {
+    if (has_outputs(stage.notes.chunk)) {
+      release_and_normalise(arguments, pipeline, stage, progress.normalised++, lane.afresh());
+      return;
+    }
+  }
+  stage.release();
+}
+
 // The hot loop. It does not release the chunk on which it stops.
 template <bool kOutputs, typename Shape>
-__device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeline,
-                                           uint32_t& number, const Lane& lane) {
-  for (;; ++number) {
-    const Stage<Shape> stage = pipeline.stage(number);
+__device__ __forceinline__ Stop run_chunks(State& state, const Arguments& arguments,
+                                           Pipeline<Shape>& pipeline, Progress& progress,
+                                           const Lane& lane) {
+  for (;; ++progress.number) {
+    const Stage<Shape> stage = pipeline.stage(progress.number);
+    if constexpr (Shape::kLayerInState) {  // the values come long before the chunk is prepared
+      stage.notes.loaded.wait(stage.phase);
+      if (!kOutputs && !stage.notes.chunk.has(Chunk::kSilent)) {
+        return Stop::kOtherKind;
+      }
+      convolve_values<kBlock>(arguments, stage, lane.warp * kBlock, lane.afresh());
+      sync_group();  // every warp's rows are convolved
+    }
     stage.notes.prepared.wait(stage.phase);
     const Chunk chunk = stage.notes.chunk;
     float whole_decay = 0;
@@ -48,7 +77,7 @@ __device__ __forceinline__ Stop run_chunks(State& state, Pipeline<Shape>& pipeli
     if (chunk.has(Chunk::kSaves)) {
       return Stop::kSaves;
     }
-    stage.release();
+    finish_chunk<kOutputs>(arguments, pipeline, progress, lane);
   }
 }
 
@@ -57,8 +86,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
                                            const Lane& lane) {
   const Problem& problem = arguments.problem;
   State state;
-  for (uint32_t number = 0;; ++number) {
-    const Stage<Shape> first = pipeline.stage(number);
+  for (Progress progress;; ++progress.number) {
+    const Stage<Shape> first = pipeline.stage(progress.number);
     const Chunk& chunk = first.notes.chunk;
     first.notes.loaded.wait(first.phase);
     if (chunk.has(Chunk::kNoMore)) {
@@ -73,17 +102,19 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     }
 
     rehouse<Shape>(state);
-    Stop stop = run_chunks<false>(state, pipeline, number, lane.afresh());
+    Stop stop = run_chunks<false>(state, arguments, pipeline, progress, lane.afresh());
     if (stop == Stop::kOtherKind) {
-      stop = run_chunks<true>(state, pipeline, number, lane.afresh());
+      stop = run_chunks<true>(state, arguments, pipeline, progress, lane.afresh());
     }
     rehouse<Shape>(state);
-    const Stage<Shape> last = pipeline.stage(number);
+    const Stage<Shape> last = pipeline.stage(progress.number);
     if (stop == Stop::kTokenLoop) {
+      trace_split(arguments, DELTARULE_SPLIT_TOKEN_LOOP,
+                  lane.thread() == 0 && last.notes.chunk.count > 0);
       run_token_loop(state, problem, last, lane.afresh());
     }
     const Chunk finished = last.notes.chunk;
-    last.release();
+    finish_chunk<true>(arguments, pipeline, progress, lane);
     save_state(state, arguments, finished, lane.afresh());
     if (finished.has(Chunk::kLast) && finished.has(Chunk::kStoresPartial)) {
       store_partial_state<Shape::kStateGroups>(state, arguments, lane.afresh());

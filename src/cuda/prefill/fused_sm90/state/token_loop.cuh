@@ -82,10 +82,20 @@ __device__ __forceinline__ void decay_state(State& state, const Problem& problem
   decay.sweep(state, lane, [](float& held, int, float factor) { held *= factor; });
 }
 
+// The place of a token's value and then of its output, in this thread's column 0 or 1.
+template <typename Shape>
+__device__ __forceinline__ auto& staged(const Stage<Shape>& stage, int token, int column,
+                                        const Lane& lane) {
+  return stage.tiles.values[lane.group].template at<typename Shape::Element>(
+      token, lane.warp * kBlock + lane.row() + 8 * column);
+}
+
 // S += k (w v - S^T (b k))^T
 template <typename Shape>
 __device__ __forceinline__ void write_token(State& state, const Problem& problem,
-                                            const Chunk& chunk, int token, const Lane& lane) {
+                                            const Stage<Shape>& stage, int token,
+                                            const Lane& lane) {
+  const Chunk& chunk = stage.notes.chunk;
   SpreadRow key = SpreadRow::load(problem.k, problem.key_dim, chunk, token, 0.0F, lane);
   if (problem.l2_norm) {
     key.normalise();
@@ -106,10 +116,12 @@ __device__ __forceinline__ void write_token(State& state, const Problem& problem
                           view.offset(chunk.batch, chunk.row + token, chunk.head) +
                               value_column(chunk, lane) + 8 * column);
     };
-    const float written =
-        chunk.has(Chunk::kTransition) || value_column(chunk, lane) >= problem.value_dim
-            ? 0.0F
-            : load(problem.v) * (Shape::kChannelGates ? load(problem.w) : beta);
+    float written = 0.0F;
+    if (!chunk.has(Chunk::kTransition) && value_column(chunk, lane) < problem.value_dim) {
+      written = Shape::kLayer ? static_cast<float>(staged(stage, token, column, lane)) *
+                                    (Shape::kChannelGates ? 1.0F : beta)
+                              : load(problem.v) * (Shape::kChannelGates ? load(problem.w) : beta);
+    }
     update[column] = written - update[column];
   }
   key.sweep(state, lane,
@@ -126,7 +138,7 @@ __device__ __forceinline__ void run_token_loop(State& state, const Problem& prob
     if (problem.g.present()) {
       decay_state(state, problem, chunk, token, lane);
     }
-    write_token<Shape>(state, problem, chunk, token, lane);
+    write_token(state, problem, stage, token, lane);
     if (!chunk.has(Chunk::kSilent)) {
       SpreadRow query = SpreadRow::load(problem.q, problem.key_dim, chunk, token, 0.0F, lane);
       if (problem.l2_norm) {
@@ -136,8 +148,7 @@ __device__ __forceinline__ void run_token_loop(State& state, const Problem& prob
       query.read(outputs, state, lane);  // o = S^T q
 #pragma unroll
       for (int column = 0; column < 2 && lane.column() == 0; ++column) {
-        stage.tiles.values[lane.group].template at<Element>(
-            token, lane.warp * kBlock + lane.row() + 8 * column) =
+        staged(stage, token, column, lane) =
             static_cast<Element>(outputs[column] * static_cast<float>(problem.scale));
       }
     }

@@ -4,6 +4,7 @@
 
 #include "cuda/prefill/two_pass/rows.cuh"
 #include "cuda/prefill/two_pass/scan/slice.cuh"
+#include "cuda/tile/state_format.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
@@ -50,7 +51,8 @@ class RestingState {
         const int column = index % width_;
         const bool present = row < stored.count && column < stored.elements;
         data()[row * pitch() + column] =
-            present ? load_element(stored.rows.row(row), DELTARULE_BF16, column) : 0.0F;
+            present ? load_element(stored.rows.row(row), problem.initial_state.dtype, column)
+                    : 0.0F;
       }
     }
     __syncthreads();  // all of it has arrived
@@ -67,11 +69,13 @@ class RestingState {
       }
       return;
     }
+    const StateFormat format(view);
 #pragma unroll 1
     for (int row = warp_index(); row < stored.count; row += warp_count()) {
 #pragma unroll 2
       for (int column = lane_index(); column < stored.elements; column += 32) {
-        store_element(stored.rows.row(row), DELTARULE_BF16, column, data()[row * pitch() + column]);
+        store_element(stored.rows.row(row), view.dtype, column,
+                      format.rounded(data()[row * pitch() + column]));
       }
     }
   }

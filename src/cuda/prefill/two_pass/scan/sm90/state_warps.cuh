@@ -32,8 +32,9 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
   HeldState<kPanels> state;
   const StoredTiles initial(problem, problem.initial_state, stage.head().slice, own_column(),
                             read_slot);
-  with_f32_or_bf16(problem.initial_state.dtype != DELTARULE_BF16,
-                   [&]<typename Stored>(Stored) { initial.load<Stored>(state); });
+  with_state_width(problem.initial_state.dtype, [&]<typename Stored>(Stored) {
+    initial.load<Stored>(state, problem.initial_state.dtype);
+  });
 
   // A full chunk that needs nothing but its products.
   const auto arrives_plain = [](const RingStage& next) {
@@ -77,8 +78,9 @@ __device__ __forceinline__ void carry_state(const Problem& problem, const ScanSh
     if (uniform(slot >= 0)) {
       const StateView& view = tokens > 0 ? problem.checkpoints : problem.final_state;
       const StoredTiles tiles(problem, view, stage.head().slice, own_column(), slot);
-      with_f32_or_bf16(view.dtype != DELTARULE_BF16,
-                       [&]<typename Stored>(Stored) { tiles.store<Stored>(state); });
+      with_state_width(view.dtype, [&]<typename Stored>(Stored) {
+        tiles.store<Stored>(state, StateFormat(view));
+      });
     }
     if (tokens == 0) {
       return;

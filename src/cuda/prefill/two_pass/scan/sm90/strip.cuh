@@ -4,6 +4,7 @@
 
 #include "cuda/prefill/two_pass/scan/sm90/pipeline.cuh"
 #include "cuda/prefill/two_pass/scan/token_channels.cuh"
+#include "cuda/tile/state_format.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
 
@@ -30,7 +31,7 @@ class StoredTiles {
   }
 
   template <typename Stored, int kPanels>
-  __device__ __forceinline__ void load(HeldState<kPanels>& state) const {
+  __device__ __forceinline__ void load(HeldState<kPanels>& state, int dtype) const {
     PairIn<Stored> pairs[HeldState<kPanels>::kTiles][2] = {};
     const std::byte* from = first_;
 #pragma unroll
@@ -42,8 +43,8 @@ class StoredTiles {
     }
 #pragma unroll
     for (int index = 0; index < state.kTiles; ++index) {
-      const float2 first = widen_pair<Stored>(pairs[index][0]);
-      const float2 second = widen_pair<Stored>(pairs[index][1]);
+      const float2 first = widen_state<Stored>(pairs[index][0], dtype);
+      const float2 second = widen_state<Stored>(pairs[index][1], dtype);
       float* tile = state.half_block(index);
       tile[0] = apart(first.x);
       tile[1] = key_major_ ? second.x : first.y;
@@ -53,13 +54,14 @@ class StoredTiles {
   }
 
   template <typename Stored, int kPanels>
-  __device__ __forceinline__ void store(HeldState<kPanels>& state) const {
+  __device__ __forceinline__ void store(HeldState<kPanels>& state,
+                                        const StateFormat& format) const {
     std::byte* to = first_;
 #pragma unroll
     for (int index = 0; index < state.kTiles; ++index, to += tile_step_) {
       const float* tile = state.half_block(index);
-      const auto first = narrow_pair<Stored>(apart(tile[0]), key_major_ ? tile[2] : tile[1]);
-      const auto second = narrow_pair<Stored>(key_major_ ? tile[1] : tile[2], apart(tile[3]));
+      const auto first = format.pair<Stored>(apart(tile[0]), key_major_ ? tile[2] : tile[1]);
+      const auto second = format.pair<Stored>(key_major_ ? tile[1] : tile[2], apart(tile[3]));
       if (index < count_) {
         *reinterpret_cast<PairIn<Stored>*>(to) = first;
         *reinterpret_cast<PairIn<Stored>*>(to + pair_step_) = second;

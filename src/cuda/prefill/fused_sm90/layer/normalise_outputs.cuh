@@ -1,0 +1,188 @@
+// The gated norm, on a chunk's way from its stage to the caller's tensor. The two blocks of a head
+// exchange one sum of squares for each row. Eight lanes take a row, so a warp takes four in a
+// round.
+#pragma once
+
+#include "cuda/ops/gated_norm.cuh"
+#include "cuda/prefill/fused_sm90/layer/convolve_values.cuh"
+#include "cuda/tile/reduce.cuh"
+
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
+
+inline constexpr int kRoundRows = 4;
+inline constexpr int kLaneColumns = 8;
+
+__device__ __forceinline__ bool has_outputs(const Chunk& chunk) {
+  return chunk.count > 0 && !chunk.has(Chunk::kSilent);
+}
+
+__device__ __forceinline__ float add_squares(float sum, const uint4& outputs) {
+  for (const uint32_t bits : {outputs.x, outputs.y, outputs.z, outputs.w}) {
+    const float2 pair = unpack<Bf16>(bits);
+    sum = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, sum));
+  }
+  return sum;
+}
+
+// A lane's columns of the gate and of the output, round after round.
+class OutputRows {
+ public:
+  __device__ __forceinline__ OutputRows(const Arguments& arguments, const Chunk& chunk,
+                                        int first_row, const Lane& lane)
+      : problem_(arguments.problem), rows_(chunk.count - first_row - lane.index / 8) {
+    const int row = first_row + lane.index / 8;
+    const int column = lane.index % 8 * kLaneColumns;
+    const auto first_in = [&](const TokenView& view) {
+      return static_cast<Bf16*>(view.data) + chunk.offset(view, chunk.head) +
+             row * view.token_stride + chunk.column + column;
+    };
+    gates_ = first_in(problem_.serving.norm.gate);
+    outputs_ = first_in(problem_.out);
+    const auto* weights = reinterpret_cast<const float4*>(
+        arguments.layer.filters + table_row(problem_, FusedLayer::kNormRow) + chunk.column +
+        column);
+    reinterpret_cast<float4*>(weights_)[0] = weights[0];
+    reinterpret_cast<float4*>(weights_)[1] = weights[1];
+  }
+
+  // Rounds go in order, here and in store().
+  __device__ __forceinline__ uint4 load_gates(int round) {
+    uint4 gates = {};
+    if (round * kRoundRows < rows_) {
+      gates = __ldcs(reinterpret_cast<const uint4*>(gates_));
+    }
+    gates_ += kRoundRows * problem_.serving.norm.gate.token_stride;
+    return gates;
+  }
+
+  __device__ __forceinline__ void store(int round, const uint4& outputs, const uint4& gates,
+                                        float factor) {
+    const uint4 result{gated(outputs.x, gates.x, factor, 0), gated(outputs.y, gates.y, factor, 2),
+                       gated(outputs.z, gates.z, factor, 4), gated(outputs.w, gates.w, factor, 6)};
+    if (round * kRoundRows < rows_) {
+      *reinterpret_cast<uint4*>(outputs_) = result;
+    }
+    outputs_ += kRoundRows * problem_.out.token_stride;
+  }
+
+ private:
+  // With h = z / 2, sigmoid(z) = (1 + tanh(h)) / 2.
+  [[nodiscard]] __device__ __forceinline__ float gated(float output, float gate, float factor,
+                                                       float weight) const {
+    const float half = 0.5F * gate;
+    const bool is_silu = problem_.serving.norm.activation == DELTARULE_NORM_SILU;
+    const float scaled = output * factor * weight * (is_silu ? half : 0.5F);
+    return fmaf(scaled, ptx::tanh(half), scaled);
+  }
+  [[nodiscard]] __device__ __forceinline__ uint32_t gated(uint32_t outputs, uint32_t gates,
+                                                          float factor, int column) const {
+    const float2 output = unpack<Bf16>(outputs);
+    const float2 gate = unpack<Bf16>(gates);
+    return pack<Bf16>(gated(output.x, gate.x, factor, weights_[column]),
+                      gated(output.y, gate.y, factor, weights_[column + 1]));
+  }
+
+  const Problem& problem_;
+  int rows_;  // of the chunk, from the lane's first on
+  const Bf16* gates_;
+  Bf16* outputs_;
+  alignas(16) float weights_[kLaneColumns];
+};
+
+__device__ __forceinline__ void expect_squares(OutputSquares& squares) {
+  squares.arrived.expect_bytes(sizeof(squares.sums));
+  squares.arrived.arrive();
+}
+
+// By the stage's producer warp. `turn` counts the chunks that it has normalised.
+template <typename Shape>
+__device__ __forceinline__ void normalise_by_warp(const Arguments& arguments,
+                                                  const Stage<Shape>& stage, const Chunk& chunk,
+                                                  uint32_t turn, const Lane& lane) {
+  constexpr int kRounds = kChunk / kRoundRows;
+  constexpr int kRoundsInFlight = 2;
+  ChunkPanel& panel = stage.tiles.values[0];
+  OutputSquares& other = stage.notes.squares;
+  OutputRows rows(arguments, chunk, 0, lane);
+  uint4 gates[kRoundsInFlight];
+#pragma unroll
+  for (int round = 0; round < kRoundsInFlight; ++round) {
+    gates[round] = rows.load_gates(round);
+  }
+
+  float2 squares = {};  // of rows `lane` and `lane` + 32
+#pragma unroll 2
+  for (int column = 0; column < kPanelColumns; column += kLaneColumns) {
+    squares.x = add_squares(squares.x, panel.at<uint4>(lane.index, column));
+    squares.y = add_squares(squares.y, panel.at<uint4>(lane.index + 32, column));
+  }
+  auto* sums = reinterpret_cast<float2*>(other.sums) + lane.index;
+  other_block().store(ptx::shared_address(sums), squares, other.arrived);
+  if (lane.index == 0) {
+    expect_squares(other);
+  }
+  other.arrived.wait(turn);
+  const float early = inverse_rms(arguments.problem, squares.x + sums->x);
+  const float late = inverse_rms(arguments.problem, squares.y + sums->y);
+
+#pragma unroll 1
+  for (int base = 0; base < kRounds; base += kRoundsInFlight) {
+#pragma unroll
+    for (int step = 0; step < kRoundsInFlight; ++step) {
+      const int round = base + step;
+      const int row = round * kRoundRows + lane.index / 8;
+      const uint4 own_gates = gates[step];
+      gates[step] = rows.load_gates(round + kRoundsInFlight);
+      rows.store(round, panel.at<uint4>(row, lane.index % 8 * kLaneColumns), own_gates,
+                 __shfl_sync(kFullWarp, base < kRounds / 2 ? early : late, row));
+    }
+  }
+}
+
+// By the state warpgroup, which releases the stage as soon as each warp holds 16 rows. `turn`
+// counts the chunks that it has normalised.
+template <typename Shape>
+__device__ __forceinline__ void release_and_normalise(const Arguments& arguments,
+                                                      Pipeline<Shape>& pipeline,
+                                                      const Stage<Shape>& stage, uint32_t turn,
+                                                      const Lane& lane) {
+  constexpr int kRounds = kBlock / kRoundRows;
+  OutputRows rows(arguments, stage.notes.chunk, lane.warp * kBlock, lane);
+  uint4 gates[kRounds];
+  uint4 outputs[kRounds];
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    gates[round] = rows.load_gates(round);
+  }
+  sync_group();  // every warp's columns are staged
+  float squares[kRounds];
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    outputs[round] = stage.tiles.values[0].template at<uint4>(
+        lane.warp * kBlock + round * kRoundRows + lane.index / 8, lane.index % 8 * kLaneColumns);
+    squares[round] = add_squares(0.0F, outputs[round]);
+  }
+  stage.release();
+
+#pragma unroll
+  for (float& sum : squares) {
+    sum = sum_lanes<1, 4>(sum);
+  }
+  OutputSquares& other = pipeline.notes[turn % Shape::kStages].squares;
+  const float* sums = other.sums + lane.thread() / 8 * kRounds;
+  if (lane.index % 8 == 0) {
+    other_block().store(ptx::shared_address(sums),
+                        make_float4(squares[0], squares[1], squares[2], squares[3]), other.arrived);
+  }
+  if (lane.thread() == 0) {
+    expect_squares(other);
+  }
+  other.arrived.wait(turn / Shape::kStages);
+#pragma unroll
+  for (int round = 0; round < kRounds; ++round) {
+    rows.store(round, outputs[round], gates[round],
+               inverse_rms(arguments.problem, squares[round] + sums[round]));
+  }
+}
+
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90
