@@ -4,7 +4,7 @@
 #pragma once
 
 #include "core/slot_uses.hpp"
-#include "cuda/tile/element.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
 

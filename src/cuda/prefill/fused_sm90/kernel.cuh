@@ -20,9 +20,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     notes.exchanged.init(Shape::kChannelDecay ? 1 : kGroupThreads);
     notes.prepared.init(32 * (Shape::kPreparers + (Shape::kLayerInProducer ? 1 : 0)));
     notes.consumed.init(Shape::kConsumers);
-    if constexpr (Shape::kLayer) {
-      notes.squares.arrived.init(1);
-    }
+    notes.squared.init(1);
     notes.scheduler.reset();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(maps.k);

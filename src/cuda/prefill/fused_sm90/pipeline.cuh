@@ -94,11 +94,16 @@ struct TokenScales {
   TokenVector query_scale;  // exp(G) r_q scale
 };
 
+struct EndDecay {
+  TokenVector weight;  // exp(G_end - G) r_k
+  float whole;         // exp(G_end), or negative to ask for the token loop
+};
+
 struct ScalarDecay {
+  // Only the block that prepares the chunk needs these two.
   TokenVector sums;             // G
   TokenVector column_exponent;  // log2(r_k) - G, with G in base 2
-  TokenVector end_weight;       // exp(G_end - G) r_k
-  float whole;                  // exp(G_end), or negative to ask for the token loop
+  EndDecay end;
 };
 
 // Per-channel decay is split into whole powers of two, which rescale bf16 exactly, and a rest.
@@ -149,14 +154,6 @@ struct Solution {
   Triangle readout;
 };
 
-// The other block's sums of the squares of a chunk's outputs.
-struct alignas(16) OutputSquares {
-  float sums[kChunk];
-  ptx::Mbarrier arrived;
-};
-
-struct Nothing {};
-
 template <typename Shape>
 struct alignas(16) Notes {
   TokenScales scales;
@@ -169,7 +166,7 @@ struct alignas(16) Notes {
   ptx::Mbarrier exchanged;
   ptx::Mbarrier prepared;
   ptx::Mbarrier consumed;
-  std::conditional_t<Shape::kLayer, OutputSquares, Nothing> squares;
+  ptx::Mbarrier squared;  // the other block's sums of the squares of outputs are here
 };
 
 template <typename Shape>
@@ -183,7 +180,7 @@ struct Stage {
     if constexpr (Shape::kChannelDecay) {
       atomicOr(&notes.chunk.flags, uint32_t{Chunk::kTokenLoop});
     } else {
-      atomicExch(&notes.decay.whole, -1.0F);
+      atomicExch(&notes.decay.end.whole, -1.0F);
     }
   }
   __device__ __forceinline__ void hand_over() const {
@@ -209,6 +206,8 @@ struct Pipeline {
   // Per-channel stages leave no room, and borrow the solution's.
   std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
   std::conditional_t<Shape::kStateGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
+  // In bf16, for want of room.
+  std::conditional_t<Shape::kLayerInState, uint2[kChunk / 4], char> output_squares[Shape::kStages];
 
   __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {
     const uint32_t index = number % Shape::kStages;

@@ -89,20 +89,22 @@ class OutputRows {
   alignas(16) float weights_[kLaneColumns];
 };
 
-__device__ __forceinline__ void expect_squares(OutputSquares& squares) {
-  squares.arrived.expect_bytes(sizeof(squares.sums));
-  squares.arrived.arrive();
+// Where block `rank` receives the squares for stage `index`: in a vector that it has no use for, of
+// a stage whose chunks the other block prepares.
+template <typename Shape>
+__device__ __forceinline__ float2* squares_place(Pipeline<Shape>& pipeline, int index, int rank) {
+  ScalarDecay& decay = pipeline.notes[(index & ~1) | (rank ^ 1)].decay;
+  return reinterpret_cast<float2*>((index % 2 == 0 ? decay.sums : decay.column_exponent).entries);
 }
 
 // By the stage's producer warp. `turn` counts the chunks that it has normalised.
 template <typename Shape>
-__device__ __forceinline__ void normalise_by_warp(const Arguments& arguments,
+__device__ __forceinline__ void normalise_by_warp(const Arguments& arguments, Pipeline<Shape>& pipeline,
                                                   const Stage<Shape>& stage, const Chunk& chunk,
                                                   uint32_t turn, const Lane& lane) {
   constexpr int kRounds = kChunk / kRoundRows;
   constexpr int kRoundsInFlight = 2;
   ChunkPanel& panel = stage.tiles.values[0];
-  OutputSquares& other = stage.notes.squares;
   OutputRows rows(arguments, chunk, 0, lane);
   uint4 gates[kRoundsInFlight];
 #pragma unroll
@@ -116,14 +118,18 @@ __device__ __forceinline__ void normalise_by_warp(const Arguments& arguments,
     squares.x = add_squares(squares.x, panel.at<uint4>(lane.index, column));
     squares.y = add_squares(squares.y, panel.at<uint4>(lane.index + 32, column));
   }
-  auto* sums = reinterpret_cast<float2*>(other.sums) + lane.index;
-  other_block().store(ptx::shared_address(sums), squares, other.arrived);
+  ptx::Mbarrier& squared = stage.notes.squared;
+  const int rank = ptx::cluster_rank();
+  other_block().store(ptx::shared_address(squares_place(pipeline, lane.warp, rank ^ 1) + lane.index),
+                      squares, squared);
   if (lane.index == 0) {
-    expect_squares(other);
+    squared.expect_bytes(sizeof(TokenVector));
+    squared.arrive();
   }
-  other.arrived.wait(turn);
-  const float early = inverse_rms(arguments.problem, squares.x + sums->x);
-  const float late = inverse_rms(arguments.problem, squares.y + sums->y);
+  squared.wait(turn);
+  const float2 other = squares_place(pipeline, lane.warp, rank)[lane.index];
+  const float early = inverse_rms(arguments.problem, squares.x + other.x);
+  const float late = inverse_rms(arguments.problem, squares.y + other.y);
 
 #pragma unroll 1
   for (int base = 0; base < kRounds; base += kRoundsInFlight) {
@@ -168,20 +174,26 @@ __device__ __forceinline__ void release_and_normalise(const Arguments& arguments
   for (float& sum : squares) {
     sum = sum_lanes<1, 4>(sum);
   }
-  OutputSquares& other = pipeline.notes[turn % Shape::kStages].squares;
-  const float* sums = other.sums + lane.thread() / 8 * kRounds;
+  ptx::Mbarrier& squared = pipeline.notes[turn % Shape::kStages].squared;
+  const uint2& received = pipeline.output_squares[turn % Shape::kStages][lane.thread() / 8];
   if (lane.index % 8 == 0) {
-    other_block().store(ptx::shared_address(sums),
-                        make_float4(squares[0], squares[1], squares[2], squares[3]), other.arrived);
+    other_block().store(ptx::shared_address(&received),
+                        make_float2(__uint_as_float(pack<Bf16>(squares[0], squares[1])),
+                                    __uint_as_float(pack<Bf16>(squares[2], squares[3]))),
+                        squared);
   }
   if (lane.thread() == 0) {
-    expect_squares(other);
+    squared.expect_bytes(sizeof(pipeline.output_squares[0]));
+    squared.arrive();
   }
-  other.arrived.wait(turn / Shape::kStages);
+  squared.wait(turn / Shape::kStages);
+  const float2 early = unpack<Bf16>(received.x);
+  const float2 late = unpack<Bf16>(received.y);
+  const float other[kRounds] = {early.x, early.y, late.x, late.y};
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     rows.store(round, outputs[round], gates[round],
-               inverse_rms(arguments.problem, squares[round] + sums[round]));
+               inverse_rms(arguments.problem, squares[round] + other[round]));
   }
 }
 

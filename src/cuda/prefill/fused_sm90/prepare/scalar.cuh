@@ -42,7 +42,7 @@ __device__ __forceinline__ void normalise(RowPair& exponents, Result result, con
   if (lane.index % 4 < 2) {
     (result == Result::kUpdate ? notes.scales.key_scale : notes.scales.query_scale)[token] *= norm;
     if (result == Result::kUpdate) {
-      notes.decay.end_weight[token] *= norm;
+      notes.decay.end.weight[token] *= norm;
       notes.decay.column_exponent[token] += exponent;
     }
   }
@@ -117,7 +117,7 @@ __device__ __forceinline__ void send_result(Result result, const Stage<Shape>& s
   send(solves ? notes.scales.key_scale : notes.scales.query_scale);
   if (solves) {
     send(notes.scales.beta);
-    send(notes.decay);
+    send(notes.decay.end);
   }
 }
 

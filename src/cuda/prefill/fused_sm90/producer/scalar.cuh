@@ -100,11 +100,11 @@ __device__ __forceinline__ void publish_gates(const TokenGates& gates, float sca
   put(scales.query_scale, [&](float sum) { return ptx::exp2(sum) * scale; });
   put(decay.sums, [](float sum) { return sum; });
   put(decay.column_exponent, [](float sum) { return -sum; });
-  put(decay.end_weight, [&](float sum) { return ptx::exp2(gates.decay.end - sum); });
+  put(decay.end.weight, [&](float sum) { return ptx::exp2(gates.decay.end - sum); });
   const bool in_range =
       __all_sync(kFullWarp, gates.decay.falls && gates.beta.x >= 0.0F && gates.beta.y >= 0.0F) != 0;
   if (lane.index == 0) {
-    decay.whole = in_range && stage.notes.chunk.count > 0 ? ptx::exp2(gates.decay.end) : -1.0F;
+    decay.end.whole = in_range && stage.notes.chunk.count > 0 ? ptx::exp2(gates.decay.end) : -1.0F;
   }
 }
 
@@ -121,7 +121,7 @@ __device__ __forceinline__ void receive_solution(const Stage<Shape>& stage, cons
   }
   if (lane.index == 0) {
     constexpr uint32_t kReadoutBytes = sizeof(Triangle) + sizeof(notes.scales.query_scale);
-    notes.prepared.expect_bytes(sizeof(Solution) + sizeof(notes.scales) + sizeof(notes.decay) -
+    notes.prepared.expect_bytes(sizeof(Solution) + sizeof(notes.scales) + sizeof(notes.decay.end) -
                                 (notes.chunk.has(Chunk::kSilent) ? kReadoutBytes : 0));
   }
   notes.prepared.arrive(Shape::kPreparers);
@@ -186,7 +186,7 @@ __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
     if constexpr (Shape::kLayer) {
       if (stage.phase > 0 && has_outputs(last)) {
-        normalise_by_warp(arguments, stage, last, normalised++, lane.afresh());
+        normalise_by_warp(arguments, pipeline, stage, last, normalised++, lane.afresh());
         ptx::fence_async_proxy();
         __syncwarp();
       }

@@ -107,7 +107,7 @@ struct Equations {
     if constexpr (Shape::kChannelDecay) {
       weights.load(stage.notes.scales.key_scale, lane);
     } else {
-      weights.load(stage.notes.decay.end_weight, lane);
+      weights.load(stage.notes.decay.end.weight, lane);
     }
     return weights;
   }

@@ -65,7 +65,7 @@ __device__ __forceinline__ Stop run_chunks(State& state, const Arguments& argume
     const Chunk chunk = stage.notes.chunk;
     float whole_decay = 0;
     if constexpr (!Shape::kChannelDecay) {
-      whole_decay = stage.notes.decay.whole;
+      whole_decay = stage.notes.decay.end.whole;
     }
     if (!kOutputs && !chunk.has(Chunk::kSilent)) {
       return Stop::kOtherKind;
