@@ -48,7 +48,8 @@ def _contenders(result: Result) -> Result:
 def _bars(results: Sequence[Result], machine: dict[str, str]) -> Figure:
     """Each contender's speed as a share of the row's fastest, labelled with its time."""
     compared = [result for result in results if result.best_peer() and _time(result, OURS)]
-    shown = [result for result in compared if result.group == "prefill"] or compared or results
+    groups = ([r for r in compared if r.group == group] for group in ("layer", "prefill"))
+    shown = next(filter(None, groups), compared or results)
     shown = [_contenders(result) for result in shown]
     colours = _colours(shown)
     bars = sum(bool(_time(result, name)) for result in shown for name in colours)

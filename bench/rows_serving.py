@@ -109,7 +109,8 @@ class LogRow(ServingRow):
 
     def sample(self, results: Any) -> list[torch.Tensor]:
         out, keywords = results
-        options = {name: keywords.get(name) for name in ("accepted", "state_layout")}
+        names = ("accepted", "state_layout", "conv_weight", "conv_state")
+        options = {name: keywords.get(name) for name in names}
         deltarule.flush_log(keywords["final_state"], keywords["log"], **options)
         return super().sample((out, keywords["final_state"]))
 
@@ -129,9 +130,10 @@ class DeferredRow(LogRow):
     def keywords(self, inputs: Inputs) -> Inputs:
         keywords: Inputs = self._logged(inputs, self.capacity) | {"log_mode": "decode"}
         idle: Inputs = {x: torch.zeros_like(inputs[x]) for x in TOKEN_INPUTS if x in inputs}
+        idle |= {name: inputs[name] for name in ("initial_state", "state_layout")}
         for step in range(1, self.capacity):
             slots = [n if n % self.capacity >= step else -1 for n in range(len(self.lengths))]
-            deltarule.gated_delta_rule(**inputs | keywords | idle, read_slots=slots)
+            deltarule.gated_delta_rule(**keywords | idle, read_slots=slots)
         return keywords
 
     def states_written(self) -> float:

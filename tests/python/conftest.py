@@ -9,7 +9,9 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("harness")
 
-from harness import CPU, CPU_BACKENDS, CUDA, CUDA_BACKENDS, DTYPES, VARIANTS  # noqa: E402
+import gpu_trace  # noqa: E402
+from deltarule import _native  # noqa: E402
+from harness import CPU, CPU_BACKENDS, CUDA, CUDA_BACKENDS, DTYPES, SHARED_KB, VARIANTS  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
@@ -18,6 +20,36 @@ settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-kernel", action="store_true", help="fail unless every GPU kernel is launched"
+    )
+
+
+def pytest_configure(config):
+    _native.limit_shared_bytes(1024 * SHARED_KB)
+    if config.getoption("every_kernel"):
+        _native.start_trace(0)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    gpu_trace.launched_so_far.update(getattr(node, "workeroutput", {}).get("kernels", ()))
+
+
+def pytest_sessionfinish(session):
+    gpu_trace.take_launches()
+    if hasattr(session.config, "workeroutput"):
+        session.config.workeroutput["kernels"] = sorted(gpu_trace.launched_so_far)
+    elif session.config.getoption("every_kernel"):
+        compiled = gpu_trace.compiled_kernels()
+        missed = sorted(compiled - gpu_trace.launched_so_far)
+        print(f"\n{len(compiled) - len(missed)} of {len(compiled)} GPU kernels were launched")
+        print(*(f"never launched: {name}" for name in missed), sep="\n")
+        if missed or not compiled:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_make_parametrize_id(val):

@@ -4,6 +4,7 @@ A call is a dict of `gated_delta_rule`'s arguments, with its tensors on the CPU.
 """
 
 import itertools
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -17,6 +18,8 @@ GATED_VARIANTS = VARIANTS[1:]
 DTYPES = [F32, BF16, F16]
 BOUND = {F32: 1e-5, BF16: 5e-3, F16: 1.5e-3}
 HARD_F32_BOUND = 1e-4
+# Set to 99 or 163, this makes the GPU plan as one with that much shared memory does.
+SHARED_KB = int(os.environ.get("TEST_SHARED_KB", 0))
 TOKEN_INPUTS = ("q", "k", "v", "g", "beta", "w")
 RESULTS = ("out", "final_state", "token_states", "checkpoints")
 
@@ -38,6 +41,8 @@ class Backend:
     def available(self):
         if self.device == "cpu":
             return self.isa == "best" or deltarule.supports(self.isa)
+        if self.isa == "sm90" and SHARED_KB:
+            return False
         oldest = "sm80" if self.isa == "best" else self.isa
         return torch.cuda.is_available() and deltarule.supports(oldest)
 
@@ -203,8 +208,8 @@ def assert_close(actual, expected, bound, state_bound=None):
             assert tensor.item() == expected[name].item()
             continue
         limit = bound if name == "out" else state_bound or bound
-        if name != "out" and tensor.dtype == BF16:
-            limit = max(limit, BOUND[BF16])
+        if name != "out" and tensor.dtype in (BF16, F16):
+            limit = max(limit, BOUND[tensor.dtype])
         error = relative_error(tensor, expected[name])
         assert error <= limit, f"{name}: error {error:.2e} is over {limit:.1e}"
 

@@ -41,7 +41,7 @@ REFUSALS = [
     ("out", ValueError, {"out": zeros(1, 5, 4, 6).expand(2, -1, -1, -1)}),
     ("initial_state", ValueError, {"initial_state": zeros(2, 4, 6, 8)}),
     ("initial_state", ValueError, {"state_layout": "vk"}),
-    ("initial_state", TypeError, {"initial_state": zeros(2, 4, 8, 6, dtype=F16)}),
+    ("initial_state", TypeError, {"initial_state": zeros(2, 4, 8, 6, dtype=torch.int32)}),
     ("final_state", ValueError, {"final_state": zeros(3, 4, 8, 6)}),
     ("output_final_state", ValueError, {"final_state": None, "read_slots": [1, 0]}),
     ("read_slots", ValueError, {"read_slots": [0]}),

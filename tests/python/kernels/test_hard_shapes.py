@@ -179,7 +179,7 @@ def test_bad_offsets_are_skipped_and_reported(cu_seqlens, backend):
     assert actual["faults"] == Fault.CU_SEQLENS
     assert relative_error(actual["out"][:, :60], expected["out"][:, :60]) <= BOUND[BF16]
     assert relative_error(actual["final_state"][0], expected["final_state"][0]) <= BOUND[BF16]
-    assert actual["final_state"][1].isnan().all()
+    assert not actual["final_state"][1].any()
 
 
 @short_and_long

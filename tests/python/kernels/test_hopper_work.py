@@ -1,9 +1,10 @@
-"""How the Hopper prefill spreads its work: relays between blocks, and heads padded with zeros."""
+"""How the Hopper prefill spreads its work: states passed between blocks, and heads padded with zeros."""
 
 import pytest
 import torch
 
 import deltarule
+from gpu_trace import Split, traced
 from harness import (
     BF16,
     BOUND,
@@ -45,7 +46,7 @@ def with_checkpoints(call, positions):
 
 
 def ragged_call(**options):
-    """Each team of blocks gets several items, and shares some with its neighbours."""
+    """Each worker gets several items, and shares some with its neighbours."""
     heads = multiprocessors() // 4
     lengths = [700, 1, 130, 0, 450, 64, 333, 9, 600, 257]
     return make_call(lengths=lengths, heads=(1, heads), **options)
@@ -56,31 +57,47 @@ def ragged_call(**options):
 def test_one_head_more_than_a_wave_holds(variant, backend):
     call = make_call(variant, tokens=900, heads=(1, multiprocessors() // 2 + 1))
     call["final_state"] = call["initial_state"]
-    assert planned(backend, call).workspace_bytes > 0  # whole waves need none
-    check(backend, with_checkpoints(call, [1, 448, 700]))
+    with traced() as trace:
+        check(backend, with_checkpoints(call, [1, 448, 700]))
+    assert Split.STREAM_K in trace.splits
+
+
+@pytest.mark.parametrize("variant", GATED_VARIANTS)
+@pytest.mark.parametrize(
+    "share, tokens, split", [(4, 2100, Split.OUTPUTS), (64, 5000, Split.SEGMENTS)]
+)
+def test_few_heads_split_a_sequence(share, tokens, split, variant, backend):
+    with traced() as trace:
+        check(backend, make_call(variant, tokens=tokens, heads=(1, multiprocessors() // share)))
+    assert trace.splits == Split.VALUES | split
 
 
 @pytest.mark.parametrize("dtype, layout", [(BF16, "kv"), (F16, "vk")])
-def test_a_ragged_batch_in_relay(dtype, layout, backend):
-    check(backend, ragged_call(dtype=dtype, state_layout=layout))
+def test_a_ragged_batch_under_stream_k(dtype, layout, backend):
+    with traced() as trace:
+        check(backend, ragged_call(dtype=dtype, state_layout=layout))
+    assert Split.STREAM_K in trace.splits
 
 
 @pytest.mark.parametrize("variant", ["gdn", "kda"])
 @pytest.mark.parametrize("positions", [None, [100]])
-def test_a_relay_changes_no_bit(variant, positions, backend):
+def test_stream_k_changes_no_bit(variant, positions, backend):
     def saving(call):
         return with_checkpoints(call, positions) if positions else call
 
     batch = multiprocessors() // 4 + 1
     call = make_call(variant, batch=batch, tokens=900, invariant=True)
-    together = run(backend, saving(call))
+    with traced() as trace:
+        together = run(backend, saving(call))
+    # A cut would shift the chunks after a checkpoint.
+    assert (Split.STREAM_K in trace.splits) == (positions is None)
     for index in (slice(1, 2), slice(batch // 2, batch // 2 + 1), slice(batch - 1, batch)):
         one = select_tokens(call, index) | {"initial_state": call["initial_state"][index]}
         for name, alone in run(backend, saving(one)).items():
             assert same_bits(alone, together[name][index])
 
 
-def test_relays_on_two_streams_repeat_the_same_bits(backend):
+def test_stream_k_on_two_streams_repeats_the_same_bits(backend):
     call = to_device(ragged_call(), "cuda") | backend.options
     expected = deltarule.gated_delta_rule(**call)
     streams = torch.cuda.Stream(), torch.cuda.Stream()

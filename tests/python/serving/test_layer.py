@@ -4,113 +4,27 @@ import itertools
 
 import pytest
 import torch
-from torch.nn import functional
 
 import deltarule
 from harness import (
     BF16,
-    BOUND,
-    CUDA,
     F32,
-    make_call,
-    on,
     poison,
     relative_error,
     same_bits,
     select_tokens,
     to_device,
-    with_poisoned_results,
 )
-from serving_harness import advance, on_each_isa
-
-# The convolved q, k and v, and the output before its norm, may each be rounded to the input type.
-LAYER_BOUND = {dtype: 1.5 * bound for dtype, bound in BOUND.items()}
-
-
-def packed_inputs(call):
-    return torch.cat([call[name].flatten(2) for name in "qkv"], dim=-1)
-
-
-def split_like(packed, call):
-    parts = packed.split([call[name].shape[2:].numel() for name in "qkv"], dim=-1)
-    return {
-        name: x.unflatten(-1, call[name].shape[2:]) for name, x in zip("qkv", parts, strict=True)
-    }
-
-
-def make_layer(variant="gdn", dtype=BF16, *, width=4, history=4, **shape):
-    """A call whose q, k and v are slices of one projection, with every fused option on."""
-    call = make_call(variant, dtype, l2_norm=True, beta_activation="sigmoid", **shape)
-    projection = torch.randn(packed_inputs(call).shape).to(dtype)
-    channels, heads = projection.shape[-1], call["v"].shape[2]
-    if "g" in call:
-        call |= {"gate_activation": "softplus", "a_log": torch.rand(heads) - 3}
-    return (call | split_like(projection, call)) | {
-        "conv_weight": (0.5 * torch.randn(channels, width)).to(dtype),
-        "conv_bias": 0.1 * torch.randn(channels),
-        "conv_state": torch.randn(len(call["initial_state"]), channels, history).to(dtype),
-        "norm_gate": torch.randn(call["v"].shape).to(dtype),
-        "norm_weight": (1 + torch.rand(call["v"].shape[-1])).to(dtype),
-    }
-
-
-def without(call, *names):
-    return {name: value for name, value in call.items() if name not in names}
-
-
-def convolve(call, inputs, history):
-    """[T, C] inputs after a [C, L] history: the convolved inputs, and the next history."""
-    weight, bias = call["conv_weight"].double(), call.get("conv_bias", torch.zeros(()))
-    line = torch.cat([functional.pad(history.double(), (4, 0)), inputs.double().T], dim=1)
-    windows = line.unfold(1, weight.shape[1], 1)
-    total = (windows[:, windows.shape[1] - len(inputs) :] * weight[:, None]).sum(-1).T + bias
-    return functional.silu(total), line[:, line.shape[1] - history.shape[1] :]
-
-
-def gated_norm(call, out, gate):
-    activation = torch.sigmoid if call.get("norm_activation") == "sigmoid" else functional.silu
-    normalised = functional.rms_norm(out, out.shape[-1:], eps=call.get("norm_epsilon", 1e-6))
-    return normalised * call.get("norm_weight", 1) * activation(gate.double())
-
-
-def expected_layer(call):
-    """The output, final states and histories of a call without slots."""
-    batch_size, tokens = call["v"].shape[:2]
-    spans = [(batch, 0, tokens) for batch in range(batch_size)]
-    if "cu_seqlens" in call:
-        spans = [(0, *span) for span in itertools.pairwise(call["cu_seqlens"].tolist())]
-    inputs, out = packed_inputs(call).double(), torch.zeros(call["v"].shape, dtype=torch.float64)
-    no_histories = torch.zeros(len(spans), inputs.shape[-1], 0)
-    states, histories = [], list(call.get("conv_state", no_histories))
-    for index, (batch, begin, end) in enumerate(spans):
-        if "conv_weight" in call:
-            rows = inputs[batch, begin:end]
-            rows[:], histories[index] = convolve(call, rows, histories[index])
-        convolved = call | split_like(inputs, call)
-        outputs, state = advance(convolved, batch, range(begin, end), call["initial_state"][index])
-        if "norm_gate" in call:
-            outputs = gated_norm(call, outputs, call["norm_gate"][batch, begin:end])
-        out[batch, begin:end] = outputs
-        states.append(state)
-    return {"out": out, "final_state": torch.stack(states), "conv_state": torch.stack(histories)}
-
-
-def run_layer(backend, call):
-    call = backend.options | to_device(with_poisoned_results(call), backend.device)
-    deltarule.gated_delta_rule(**call)
-    return {name: call[name].cpu() for name in ("out", "final_state", "conv_state") if name in call}
-
-
-def assert_matches(actual, expected, dtype):
-    assert relative_error(actual["out"], expected["out"]) < LAYER_BOUND[dtype]
-    assert relative_error(actual["final_state"], expected["final_state"]) < LAYER_BOUND[dtype]
-    if "conv_state" in actual:
-        assert torch.equal(actual["conv_state"].double(), expected["conv_state"])
-
-
-def check_layer(backend, call):
-    assert_matches(run_layer(backend, call), expected_layer(call), call["q"].dtype)
-
+from layer_harness import (
+    LAYER_BOUND,
+    assert_matches,
+    check_layer,
+    expected_layer,
+    make_layer,
+    run_layer,
+    without,
+)
+from serving_harness import on_each_isa
 
 DECODE_AND_PREFILL = pytest.mark.parametrize("tokens", [1, 3, 70])
 
@@ -237,10 +151,15 @@ def test_invariant_mode_covers_the_layer(backend):
     assert same_bits(alone["final_state"], together["final_state"][:1])
 
 
-@on([CUDA])
-def test_a_decode_layer_is_one_kernel_without_workspace(backend):
-    call = to_device(make_layer(batch=2, tokens=1), backend.device)
-    assert deltarule.plan(**call) == ("cuda_layer", "recurrent", 0)
+@on_each_isa
+@DECODE_AND_PREFILL
+@pytest.mark.parametrize("projections", ["three", "interleaved"])
+def test_any_arrangement_of_the_projections(projections, tokens, backend):
+    call = make_layer(batch=2, tokens=tokens, heads=(2, 2))
+    parts = [call[name].contiguous() for name in ("q", "k", "v", "norm_gate")]
+    if projections == "interleaved":
+        parts = torch.cat(parts, -1).split(128, -1)
+    check_layer(backend, call | dict(zip(("q", "k", "v", "norm_gate"), parts, strict=True)))
 
 
 @pytest.mark.parametrize(
@@ -252,8 +171,8 @@ def test_a_decode_layer_is_one_kernel_without_workspace(backend):
         ({"conv_state": torch.zeros(1, 32, 2)}, "conv_state: expected L from 3 to 4"),
         ({"conv_state": torch.zeros(2, 32, 3)}, "conv_state: expected shape"),
         ({"conv_state": torch.zeros(1, 1, 3).expand(1, 32, 3)}, "conv_state: "),
-        ({"token_states": torch.zeros(1, 2, 2, 8, 8)}, "token_states: not supported"),
-        ({"parents": [[-1, 0]]}, "parents: not supported"),
+        ({"token_states": torch.zeros(1, 2, 2, 8, 8)}, "conv_token_states: expected a tensor"),
+        ({"conv_checkpoints": torch.zeros(1, 32, 4)}, "conv_checkpoints: .*checkpoints"),
         ({"norm_gate": None}, "norm_weight: .*norm_gate"),
         ({"norm_gate": torch.zeros(1, 2, 1, 8)}, "norm_gate: expected shape"),
         ({"norm_weight": torch.zeros(7)}, "norm_weight: expected shape"),

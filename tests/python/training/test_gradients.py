@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_hard_numerics import DECAYS, TABLE, bounds, gated
+from test_random_calls import DIMS, LENGTHS, draw_activations, one_of, restrided
 
 import deltarule
 from deltarule._options import DIFFERENTIABLE
@@ -33,8 +35,6 @@ from harness import (
     same_bits,
     select_tokens,
 )
-from test_hard_numerics import DECAYS, TABLE, bounds, gated
-from test_random_calls import DIMS, LENGTHS, draw_activations, one_of, restrided
 
 each_device = on([CPU, CUDA])
 SMALL = {"heads": (1, 2), "dims": (40, 24)}
