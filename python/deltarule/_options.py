@@ -1,4 +1,4 @@
-"""The one table of a call's keywords: their types, and what each part of the package does with them.
+"""The one table of a call's keywords: their types, and what the package does with each.
 
 docs/python-api.md explains them.
 """

@@ -1,4 +1,4 @@
-"""How the Hopper prefill spreads its work: states passed between blocks, and heads padded with zeros."""
+"""How the Hopper prefill spreads its work, and pads heads with zeros."""
 
 import pytest
 import torch
@@ -109,6 +109,17 @@ def test_stream_k_on_two_streams_repeats_the_same_bits(backend):
                 differences[repeat % 2] += (actual != first).sum()
     torch.cuda.synchronize()
     assert differences.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("variant", GATED_VARIANTS)
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_gate_rounded_above_zero_stays_on_the_fast_path(others, variant, backend):
+    call = make_call(variant, tokens=500)
+    call["g"] *= others
+    call["g"][:, ::64] = 1.2e-7
+    with traced() as trace:
+        check(backend, call)
+    assert Split.TOKEN_LOOP not in trace.splits
 
 
 def test_decodes_beside_a_prompt_see_the_call_before(backend):

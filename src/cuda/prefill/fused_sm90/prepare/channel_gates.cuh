@@ -2,6 +2,7 @@
 // channels of the block's panel over half of those tokens.
 #pragma once
 
+#include "cuda/ops/gate_range.cuh"
 #include "cuda/ops/gates.cuh"
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
 
@@ -85,7 +86,7 @@ __device__ __forceinline__ void activate(Gates& gates, const Problem& problem, c
 // Makes a half block's log decays running sums in base 2, floored so that it falls by at most
 // 2^-108. A token keeps at least 2^-25 of the state, which fp32 cannot tell from nothing. Only in a
 // channel that would still fall too far, and so forgets on most tokens, does it keep 2^-13.5.
-// Returns false if a gate is positive or NaN.
+// Returns false if a gate is too large or NaN.
 __device__ __forceinline__ bool accumulate(Gates& gates) {
   constexpr float kFloor = -25.0F / kLog2E;
   constexpr float kHalfBlockFloor = -108.0F / kLog2E;
@@ -93,7 +94,7 @@ __device__ __forceinline__ bool accumulate(Gates& gates) {
   bool decays = true;
   gates.change([&](float g, int, int) {
     lowest = fminf(lowest, g);
-    decays = decays & (g <= 0.0F);
+    decays = decays & (g <= kLargestChunkedGate);
     return g;
   });
   if (__builtin_expect(__any_sync(kFullWarp, lowest < kHalfBlockFloor / kHalfBlock), 0)) {
@@ -108,6 +109,10 @@ __device__ __forceinline__ bool accumulate(Gates& gates) {
   }
   Channels running = {};
   gates.change([&](float g, int, int channel) { return running[channel] += g * kLog2E; });
+#pragma unroll
+  for (int channel = 0; channel < kLaneChannels; ++channel) {  // depths must never fall
+    gates.tokens[kHalfBlock - 1][channel] = fminf(running[channel], 0.0F);
+  }
   return decays;
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cuda/ops/gate_range.cuh"
 #include "cuda/prefill/two_pass/prepare/channel_gram.cuh"
 #include "cuda/prefill/two_pass/prepare/record.cuh"
 #include "cuda/prefill/two_pass/workspace.hpp"
@@ -127,7 +128,7 @@ __global__ __launch_bounds__(
       }
     }
     const float log2_decay = gates.log2_decay(problem, chunk.head);
-    const int grows = __any_sync(kFullWarp, largest_gate > 0 || log2_decay > 0);
+    const int grows = __any_sync(kFullWarp, largest_gate > kLargestChunkedGate || log2_decay > kLog2E * kLargestChunkedGate);
     if (lane_index() == 0) {
       reinterpret_cast<int4&>(record.grows) = {grows, 0, 0, 0};  // the padding is copied too
     }
