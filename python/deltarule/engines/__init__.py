@@ -1,0 +1,1 @@
+"""The plugins for vLLM and SGLang, which `deltarule_switch` loads. See docs/engines.md."""
