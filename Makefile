@@ -3,6 +3,7 @@
 #   make demo            Qwen3.5, plain and patched; MODEL=<hub name or folder> for a checkpoint
 #   make test            the C++ and Python tests
 #   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama adds llama.cpp
+#   make test-engines    the plugins in vLLM and SGLang, against the plain engines
 #   make bench           the benchmark
 #   make bench-cpu       the CPU kernels alone, without Python; ARGS lists the rows
 #   make lint            clang-format, clang-tidy, ruff and mypy
@@ -35,7 +36,7 @@ has_gtest := $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/nul
 # More workers than this only wait for each other on one GPU.
 test_workers = $(shell $(python) -c "import xdist; print('-n', min($(JOBS), 16), '--dist worksteal')" 2>/dev/null)
 
-.PHONY: demo test test-ggml bench bench-cpu lint release-check extension configure clean
+.PHONY: demo test test-ggml test-engines bench bench-cpu lint release-check extension configure clean
 .NOTPARALLEL:
 
 demo: extension
@@ -56,6 +57,9 @@ endif
 
 test-ggml: configure
 	@PYTHON=$(python) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) bash adapters/ggml/test/check.sh $(BUILD) $(ARGS)
+
+test-engines: extension
+	@set -f; PYTHON=$(python) bash tests/engines/check.sh $(ARGS)
 
 bench: extension
 	@$(python) -m bench $(ARGS)

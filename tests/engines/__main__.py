@@ -38,10 +38,11 @@ def main():
         job = chosen[name]
         # A timing may have to wait for every other engine.
         timeout = arguments.timeout * (2 if "time" in job["module"] else 1)
-        jobs.run(job, folder / name, variables | {"DELTARULE": str(job["switch"])}, timeout)
+        own = {} if gpu and name.startswith("vllm") else jobs.WITHOUT_GPU
+        jobs.run(job, folder / name, variables | own | {"DELTARULE": str(job["switch"])}, timeout)
 
     if not arguments.report:
-        variables = jobs.environment(folder, gpu)
+        variables = jobs.environment(folder)
         with ThreadPoolExecutor(arguments.jobs) as pool:
             list(pool.map(run, chosen))
     print(f"\nOn {torch.cuda.get_device_name() if gpu else 'the CPU'}")

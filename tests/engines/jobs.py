@@ -28,12 +28,13 @@ _OFFLINE = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_USE_DEEP_GEMM": "0",
     "VLLM_DEEP_GEMM_WARMUP": "skip",
+    "VLLM_KIMI_K3_GEMM_AR": "0",
     # The scripts reach into the engine.
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
     "PYTHONUNBUFFERED": "1",
 }
-_WITHOUT_GPU = {
+WITHOUT_GPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
     "VLLM_TARGET_DEVICE": "cpu",
@@ -52,16 +53,18 @@ def _advertise(folder, name, groups):
     (metadata / "entry_points.txt").write_text("".join(sections))
 
 
-def environment(folder, gpu):
-    """The engines find the entry points of pyproject.toml, unless an installed wheel has its own."""
+def environment(folder):
+    """With the checkout's entry points, as if it were installed."""
     plugins = folder / "plugins"
     support = {"vllm.general_plugins": {"proof": "tests.engines.vllm_support:register"}}
     _advertise(plugins, "proof", support)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     _advertise(plugins, "deltarule", project["entry-points"])
     path = os.pathsep.join([os.environ.get("PYTHONPATH", "."), str(ROOT), str(plugins)])
+    # pip's --target folders do not run the file that puts the CuTe DSL on the path.
+    path += os.pathsep + str(ROOT / "build/engines/site/nvidia_cutlass_dsl/dsl_packages")
     own = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder / "cache")}
-    return os.environ | _OFFLINE | ({} if gpu else _WITHOUT_GPU) | own
+    return os.environ | _OFFLINE | own
 
 
 def run(job, stem, variables, timeout):

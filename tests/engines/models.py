@@ -59,18 +59,14 @@ def olmo_hybrid(qk_heads, value_heads):
 
 
 def kimi_linear(_, heads):
+    """Without its latent attention, beside which vLLM caches no prefixes on a CPU."""
     return _SMALL | {
         "architectures": ["KimiLinearForCausalLM"],
         "model_type": "kimi_linear",
         "num_hidden_layers": 2,
         "first_k_dense_replace": 2,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 16,
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "mla_use_nope": True,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
         "linear_attn_config": {
             "kda_layers": [1, 2],
             "full_attn_layers": [],

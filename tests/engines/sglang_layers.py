@@ -1,7 +1,8 @@
 """A job that holds the plugin to SGLang's own layers, back ends and pools, without its scheduler.
 
 SGLang's test kit stands in for the model runner. Each model's layer runs the same steps twice, on
-pools of its own: as it is, and once the plugin's hook has taken it.
+pools of its own: as it is, and once the plugin's hook has taken it. It runs on the CPU, since
+SGLang's compiled GPU kernels need another PyTorch.
 """
 
 import contextlib
@@ -17,17 +18,17 @@ from sglang.srt.model_executor.forward_context import ForwardContext, forward_co
 from sglang.srt.model_executor.forward_mode import ForwardMode
 from sglang.srt.models import kimi_linear, qwen3_5, qwen3_next
 from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_model
+from sglang.srt.runtime_context import get_model, get_parallel
 from sglang.test.kits.attention_unittest.attention_methods import gdn_attention as gdn_kit
 from sglang.test.kits.attention_unittest.attention_methods import kda_attention as kda_kit
 
 from tests.engines import interpreter, jobs, models
 
-ON_GPU = torch.cuda.is_available()
-DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float16)
+DEVICE, DTYPE = "cpu", torch.float16  # Triton's interpreter has no bfloat16
 HIDDEN, HEAD, SLOTS, CONTEXT = 64, 64, 8, 256
 # Of relative errors between the two, and of the control.
-BOUND, CONTROL = (2e-2 if ON_GPU else 5e-3), 0.1
+BOUND, CONTROL = 5e-3, 0.1
+ALONE = SimpleNamespace(world_size=1, rank_in_group=0)
 
 # Each sequence's (tokens so far, new tokens, slot that the prefix cache wants filled).
 STEPS = [
@@ -76,8 +77,7 @@ class Engine:
         self.kit = kda_kit if self.is_kda else gdn_kit
         self.runner = self.new_runner()
         torch.set_default_dtype(DTYPE)
-        with torch.device(DEVICE):
-            self.layer = build()
+        self.layer = build()
         torch.set_default_dtype(torch.float32)
         models.seed(self.layer)
         # The hook takes the layers that it finds in the runner's model.
@@ -139,8 +139,14 @@ class Engine:
         else:
             self.linear.init_forward_metadata(batch)
         with forward_context(ForwardContext(attn_backend=self.hybrid)):
-            out = self.layer(hidden, None, batch, None) if self.is_kda else self.layer(hidden, batch)
-        return {"output": out, "states": self.cache.temporal[1:], "histories": self.cache.conv[0][1:]}
+            out = (
+                self.layer(hidden, None, batch, None) if self.is_kda else self.layer(hidden, batch)
+            )
+        return {
+            "output": out,
+            "states": self.cache.temporal[1:],
+            "histories": self.cache.conv[0][1:],
+        }
 
     @contextlib.contextmanager
     def tracking_in_graphs(self):
@@ -167,7 +173,9 @@ def compare(build):
             pools = switched.cache.temporal, switched.cache.conv[0]
             saved = [pool.clone() for pool in pools]
             pools[0].zero_()
-            control = error(switched.step(name, mode, sequences, hidden)["output"], theirs["output"])
+            control = error(
+                switched.step(name, mode, sequences, hidden)["output"], theirs["output"]
+            )
             for pool, values in zip(pools, saved, strict=True):
                 pool.copy_(values)
         ours = switched.step(name, mode, sequences, hidden)
@@ -179,13 +187,14 @@ def compare(build):
 def main(_):
     logging.basicConfig(level=logging.INFO)
     load_plugins()
-    if not ON_GPU:
-        interpreter.prepare("sglang.kernels.ops.attention.fla")
-        importlib.import_module("deltarule.engines._support").device_obstacle = lambda _: None
-        torch.Tensor.pin_memory = lambda tensor: tensor
+    interpreter.prepare("sglang.kernels.ops.attention.fla")
+    importlib.import_module("deltarule.engines._support").device_obstacle = lambda _: None
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.cpu.device = contextlib.nullcontext
     lines, unmet = [], []
     for name, build in LAYERS.items():
-        errors, control = compare(build)
+        with get_parallel().override(tp_group=ALONE, attn_tp_group=ALONE):
+            errors, control = compare(build)
         print(name, errors, control)
         lines.append(f"{name}: largest error {max(errors.values()):.1e}; control {control:.1e}")
         unmet += [f"{name}'s {key} agree" for key, value in errors.items() if not value < BOUND]

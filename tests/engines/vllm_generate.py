@@ -88,6 +88,8 @@ def main(job):
         "kv_cache_memory_bytes": 1 << 30 if ON_GPU else 128 << 20,
         "disable_log_stats": False,
     }
+    if job["model"] == "kimi_linear":
+        options["block_size"] = 256  # it has no attention layer to choose one
     config = getattr(models, job["model"])(*job["heads"])
     llm = vllm_engine.start(config, **options | job["options"])
     switched = os.environ["DELTARULE"] == "1"

@@ -22,6 +22,7 @@ def install():
     _OPERATORS.define("init_cpu_memory_env(int[] nodes) -> ()")
     _OPERATORS.impl("init_cpu_memory_env", lambda _: None, "CompositeExplicitAutograd")
     torch.cpu._is_avx512_bf16_supported = lambda: False  # or vLLM packs the weights
+    torch.cuda.Stream = torch.cpu.Stream  # Kimi's model makes one for layers that these lack
     _stand_in_for_attention()
     _take_cuda_paths()
     if os.environ.get("DELTARULE") == "1":

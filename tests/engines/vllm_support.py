@@ -1,4 +1,4 @@
-"""A second vLLM plugin, which every process of a proof loads: seeded weights, and the CPU's needs."""
+"""A second vLLM plugin, for the proof itself: seeded weights, and what a CPU needs."""
 
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader

@@ -13,13 +13,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import CPU, CUDA, poison, relative_error
 from torch.nn.functional import conv1d, rms_norm, silu
 
 import deltarule
 import deltarule_switch
 from deltarule.engines import _sglang_step, _support, _tokens, _vllm_step
 from deltarule.engines._tokens import Heads
+from harness import CPU, CUDA, poison, relative_error
 
 HEADS = Heads(2, 4, 128, 128)
 KEYS, VALUES = 256, 512

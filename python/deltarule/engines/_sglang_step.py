@@ -34,7 +34,9 @@ def run_step(
         sequences = _graph_sequences(backend.prefill_graph_metadata, conv_state.shape[2])
     else:
         sequences = _sequences(backend.forward_metadata, batch)
-    tokens.run(0, checkpoints=pool if "checkpoint_slots" in sequences else None, **sequences, **layer)
+    tokens.run(
+        0, checkpoints=pool if "checkpoint_slots" in sequences else None, **sequences, **layer
+    )
 
 
 def _checkpoints(tracked: Tensor, positions: Tensor, slots: Tensor) -> dict[str, Tensor]:
