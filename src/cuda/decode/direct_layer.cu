@@ -36,6 +36,30 @@ __device__ __forceinline__ Mailbox& mailbox() {
   return own;
 }
 
+// Makes the compiler work these out here, before the wait for the prior grid, and not where they
+// are used.
+template <typename... Pointers>
+__device__ __forceinline__ void settle(Pointers*&... pointers) {
+  const auto one = [](auto*& pointer) {
+    asm volatile("" : "+l"(pointer));
+    __builtin_assume(__isGlobal(pointer));
+  };
+  (one(pointers), ...);
+}
+
+// One token's addresses. `gates` leaves out q, k and v.
+struct LayerRows {
+  TokenRows gates;
+  Row input, norm_gate, norm_weight;
+};
+
+template <bool kChannelGates>
+struct RawLayerToken {
+  RawScalar input;
+  RawToken<kChannelGates> gates;
+  RawScalar norm_gate, norm_weight;
+};
+
 template <typename Tile>
 class LayerBlock {
  public:
@@ -54,12 +78,23 @@ class LayerBlock {
     }
   }
 
-  [[nodiscard]] __device__ __forceinline__ RawFilter load_filter() const {
-    return {convolution(), channel_.number(problem_), convolves_};
+  [[nodiscard]] __device__ __forceinline__ FilterRows filter_rows() const {
+    FilterRows rows(convolution(), channel_.number(problem_));
+    settle(rows.weights.data, rows.bias.data);
+    return rows;
   }
-  [[nodiscard]] __device__ __forceinline__ RawTaps load_history(int64_t slot) const {
-    return {convolution().state, convolution().state.offset(slot), channel_.number(problem_),
-            convolves_ && slot >= 0};
+  [[nodiscard]] __device__ __forceinline__ RawFilter load_filter(const FilterRows& rows) const {
+    return {convolution(), rows, convolves_};
+  }
+  [[nodiscard]] __device__ __forceinline__ Row history_row(int64_t slot) const {
+    const ChannelView& view = convolution().state;
+    Row row = taps_of(view, view.offset(slot), channel_.number(problem_));
+    settle(row.data);
+    return row;
+  }
+  [[nodiscard]] __device__ __forceinline__ RawTaps load_history(const Row& row,
+                                                                int64_t slot) const {
+    return {convolution().state, row, convolves_ && slot >= 0};
   }
   __device__ __forceinline__ void keep_history(const ChannelView& view, int64_t offset,
                                                const Taps& history) const {
@@ -68,55 +103,62 @@ class LayerBlock {
     }
   }
 
-  // One token's addresses.
-  struct Rows {
-    TokenRows gates;
-    Row input, norm_gate, norm_weight;
-  };
-
-  [[nodiscard]] __device__ __forceinline__ Row input_row(const TokenPlace& place) const {
-    const TokenView& view = channel_.view(problem_);
-    return row_at(view.data, convolves_ ? problem_.q.dtype : 0,
-                  channel_.offset(view, place.batch, place.row));
-  }
-
-  [[nodiscard]] __device__ __forceinline__ Rows rows_at(const TokenPlace& place) const {
+  [[nodiscard]] __device__ __forceinline__ LayerRows rows_at(const TokenPlace& place) const {
     const GatedNorm& norm = problem_.serving.norm;
+    const TokenView& view = channel_.view(problem_);
     const int column = share.column + Tile::key_lane();
-    Rows rows{{problem_, place, Tile::first_key(0), share.column},
-              input_row(place),
-              place.of(problem_, norm.gate, column),
-              row_at(norm.weight.data, norm.weight.dtype, column)};
+    LayerRows rows{
+        {problem_, place, Tile::first_key(0), share.column},
+        row_at(view.data, problem_.q.dtype, channel_.offset(view, place.batch, place.row)),
+        place.of(problem_, norm.gate, column),
+        row_at(norm.weight.data, norm.weight.dtype, column)};
     rows.gates.query = rows.gates.key = rows.gates.value = {};
+    settle(rows.input.data, rows.norm_gate.data, rows.norm_weight.data, rows.gates.g.data,
+           rows.gates.beta.data, rows.gates.a_log.data, rows.gates.dt_bias.data);
     return rows;
   }
 
-  // Runs token number `token` and returns the thread's output. Calls load_state() once its own
-  // loads are on their way, convolve(input), finish_state() before the step and store_state()
-  // after.
-  template <bool kChannelGates, typename LoadState, typename Convolve, typename FinishState,
-            typename StoreState>
-  __device__ __forceinline__ float run_token(Tile& tile, const Rows& rows, int token,
-                                             const LoadState& load_state, const Convolve& convolve,
-                                             const FinishState& finish_state,
-                                             const StoreState& store_state) const {
+  template <bool kChannelGates>
+  [[nodiscard]] __device__ __forceinline__ RawLayerToken<kChannelGates> load_token(
+      const LayerRows& rows) const {
+    return {RawScalar(rows.input, convolves_),
+            {problem_, rows.gates, share.keys, share.columns},
+            RawScalar(rows.norm_gate, has_output()),
+            RawScalar(rows.norm_weight, has_output())};
+  }
+
+  // Once for each token, before run_token().
+  __device__ __forceinline__ void expect_messages() const {
+    if (thread_index() == thread_count() - 1) {
+      const int columns = plan_.direct.columns;
+      const int own_columns = min(columns, problem_.value_dim - share.strip * columns);
+      mailbox().convolved.expect_bytes(sizeof(float) * (2 * problem_.key_dim + own_columns));
+      mailbox().convolved.arrive();
+      mailbox().squared.expect_bytes(sizeof(float) * plan_.cluster_blocks * warp_count());
+      mailbox().squared.arrive();
+    }
+  }
+
+  // Runs token number `token`, which joins `inputs`, and returns the thread's output. While
+  // messages travel, it calls before_step() and after_step().
+  template <bool kChannelGates, typename Before, typename After>
+  __device__ __forceinline__ float run_token(Tile& tile, const RawLayerToken<kChannelGates>& raw,
+                                             int token, const Filter& filter, Taps& inputs,
+                                             const Before& before_step,
+                                             const After& after_step) const {
     const GatedNorm& norm = problem_.serving.norm;
-    const bool has_output = Tile::key_lane() < 4 && Tile::key_lane() < share.columns;
-    const RawScalar input(rows.input);
-    const RawToken<kChannelGates> raw(problem_, rows.gates, share.keys, share.columns);
-    const RawScalar gate(rows.norm_gate, has_output);
-    const RawScalar weight(rows.norm_weight, has_output);
-    load_state();
-    expect_messages();
-    send_input(convolve(input.value()));
-    const float gated = weighted_gate(norm, gate.value(), weight.value());
-    const LaneToken<kChannelGates> lane(problem_, raw, [&] { return receive_inputs(token); });
-    finish_state();
+    inputs.push(raw.input.value());
+    send_input(filter.apply(inputs, convolution().weight.columns));
+    const LaneToken<kChannelGates> lane(problem_, raw.gates, [&] {
+      before_step();
+      return receive_inputs(token);
+    });
     const float output = plan_.direct.scale * take_step(tile, problem_, lane, [] {});
-    send_squares(warp_sum(has_output ? output * output : 0.0F), token);
-    store_state();
+    send_squares(sum_of_outputs(has_output() ? output * output : 0.0F), token);
+    after_step();
+    const float gate = weighted_gate(norm, raw.norm_gate.value(), raw.norm_weight.value());
     const float factor = inverse_rms(problem_, receive_squares(token));
-    return norm.present() ? output * factor * gated : output;
+    return norm.present() ? output * factor * gate : output;
   }
 
  private:
@@ -133,26 +175,24 @@ class LayerBlock {
             plan_.direct.columns};
   }
 
-  __device__ __forceinline__ void expect_messages() const {
-    if (thread_index() == thread_count() - 1) {
-      const int columns = plan_.direct.columns;
-      const int own_columns = min(columns, problem_.value_dim - share.strip * columns);
-      mailbox().convolved.expect_bytes(sizeof(float) * (2 * problem_.key_dim + own_columns));
-      mailbox().convolved.arrive();
-      mailbox().squared.expect_bytes(sizeof(float) * plan_.cluster_blocks * warp_count());
-      mailbox().squared.arrive();
-    }
+  [[nodiscard]] __device__ __forceinline__ bool has_output() const {
+    return Tile::key_lane() < min(4, share.columns);
+  }
+  // The first lanes get the sum over the warp. Only four of the key lanes have anything to add.
+  __device__ __forceinline__ static float sum_of_outputs(float value) {
+    return Tile::kKeyRows ? warp_sum(value)
+                          : __shfl_sync(kFullWarp, sum_lanes<16, 16>(quad_sum(value)), 0);
   }
 
   __device__ __forceinline__ void send_input(float value) const {
     const bool is_own = channel_.part == InputChannel::kValue;
     const uint32_t place = ptx::shared_address(
         &mailbox().inputs[channel_.part][is_own ? thread_index() : channel_.within]);
-#pragma unroll
-    for (int rank = 0; rank < kLargestCluster; ++rank) {
-      if (convolves_ && (is_own ? rank == rank_ : rank < plan_.cluster_blocks)) {
-        ptx::RemoteBlock(rank).store(place, value, mailbox().convolved);
-      }
+    const int first = is_own ? rank_ : 0;
+    const int last = is_own ? rank_ : plan_.cluster_blocks - 1;
+#pragma unroll 1
+    for (int rank = first; convolves_ && rank <= last; ++rank) {
+      ptx::RemoteBlock(rank).store(place, value, mailbox().convolved);
     }
   }
 
@@ -218,8 +258,9 @@ __device__ __noinline__ void run_any_sequence(const Problem& problem, const Dire
   const TileAddress<Tile> source = share.in(problem, problem.initial_state, sequence.read_slot);
   Tile tile;
   begin_load(tile, source);
-  const Filter filter = block.load_filter().values();
-  Taps inputs = block.load_history(sequence.read_slot).values();
+  const Filter filter = block.load_filter(block.filter_rows()).values();
+  Taps inputs =
+      block.load_history(block.history_row(sequence.read_slot), sequence.read_slot).values();
   finish_load(tile, source.dtype);
   OutputCursor<Tile> output(problem, place_of(sequence, 0, share.head), share.column);
   const auto keep_history = [&](int64_t after) {
@@ -230,17 +271,15 @@ __device__ __noinline__ void run_any_sequence(const Problem& problem, const Dire
                            }
                          });
   };
-  const auto convolve = [&](float input) {
-    inputs.push(input);
-    return filter.apply(inputs, problem.serving.convolution.weight.columns);
-  };
   int checkpoint_entry = 0;
 #pragma unroll 1
   for (int token = -1; token < static_cast<int>(sequence.length); ++token) {
     if (token >= 0) {
-      const auto rows = block.rows_at(place_of(sequence, token, share.head));
-      output.write(problem, block.template run_token<true>(
-                                tile, rows, token, [] {}, convolve, [] {}, [] {}));
+      const auto raw =
+          block.template load_token<true>(block.rows_at(place_of(sequence, token, share.head)));
+      block.expect_messages();
+      output.write(problem, block.run_token(
+                                tile, raw, token, filter, inputs, [] {}, [] {}));
       store_due_checkpoint(tile, problem, share.sequence, token + 1, share.head.value, share.column,
                            checkpoint_entry);
     }
@@ -261,51 +300,62 @@ __device__ __forceinline__ void run_block(const Problem& problem, const DirectLa
   if (longest < INT64_MAX && problem.screened[index].length > longest) {
     return;
   }
-  const LayerBlock<Tile> block(problem, plan);
-  const CellShare<Tile>& share = block.share;
-  share.prefetch(problem, plan.direct);
-  if (thread_index() == 0) {
+  // Every address is ready before the wait, for a plain decode in the slot that it seems to have.
+  const int64_t likely = likely_slot(problem, index);
+  if (thread_index() == thread_count() - 1) {
     mailbox().convolved.init(1);
     mailbox().squared.init(1);
   }
-  ptx::open_cluster();
-
+  ptx::arrive_at_opening();
+  const LayerBlock<Tile> block(problem, plan);
+  const CellShare<Tile>& share = block.share;
+  share.prefetch(problem, plan.direct);
   const bool packed = problem.cu_seqlens.present();
   const auto row = static_cast<uint32_t>(index);
   const TokenPlace place{packed ? 0 : row, packed ? row : 0, share.head};
-  const auto rows = block.rows_at(place);
-  OutputCursor<Tile> output(problem, place, share.column);
+  const LayerRows rows = block.rows_at(place);
+  const FilterRows filter_rows = block.filter_rows();
+  const Row history_row = block.history_row(likely);
+  TileAddress<Tile> source = share.in(problem, problem.initial_state, likely);
+  settle(source.first);
+  ptx::wait_for_opening();
+  Sequence sequence = own_slots(problem, index);
+  const bool may_be_plain = !problem.checkpoints.present() && (!packed || index < problem.tokens);
   wait_unless_beside_prefill(longest);
   ptx::allow_next_grid();
-  const RawFilter filter = block.load_filter();
-  Sequence sequence = own_slots(problem, index);
-  if (plan.direct.has_indices &&
-      (problem.checkpoints.present() || !is_plain_decode(problem, index, packed, sequence))) {
+  if (!may_be_plain) {
     run_any_sequence<Tile>(problem, plan, longest);
     return;
   }
 
-  const Convolution& convolution = problem.serving.convolution;
-  const RawTaps history = block.load_history(sequence.read_slot);
+  RawTaps history = block.load_history(history_row, likely);
+  const RawFilter filter = block.load_filter(filter_rows);
+  const auto raw = block.template load_token<kChannelGates>(rows);
   Tile tile;
-  Taps inputs;
-  const auto load_state = [&] {
-    begin_load(tile, share.in(problem, problem.initial_state, sequence.read_slot));
-  };
-  const auto convolve = [&](float input) {
-    inputs = history.values();
-    inputs.push(input);
-    return filter.values().apply(inputs, convolution.weight.columns);
-  };
+  begin_load(tile, source);
+  if (plan.direct.has_indices) {
+    if (__builtin_expect(!is_plain_decode(problem, index, packed, sequence), 0)) {
+      run_any_sequence<Tile>(problem, plan, longest);
+      return;
+    }
+    if (__builtin_expect(sequence.read_slot != likely, 0)) {
+      history = block.load_history(block.history_row(sequence.read_slot), sequence.read_slot);
+      begin_load(tile, share.in(problem, problem.initial_state, sequence.read_slot));
+    }
+  }
+  block.expect_messages();
+  Taps inputs = history.values();
   const auto finish_state = [&] { finish_load(tile, problem.initial_state.dtype); };
   const auto store_state = [&] {
+    const ChannelView& histories = problem.serving.convolution.state;
     store_tile(tile, share.in(problem, problem.final_state, sequence.write_slot));
     if (sequence.write_slot >= 0) {
-      block.keep_history(convolution.state, convolution.state.offset(sequence.write_slot), inputs);
+      block.keep_history(histories, histories.offset(sequence.write_slot), inputs);
     }
   };
-  output.write(problem, block.template run_token<kChannelGates>(tile, rows, 0, load_state, convolve,
-                                                                finish_state, store_state));
+  OutputCursor<Tile> output(problem, place, share.column);
+  output.write(problem,
+               block.run_token(tile, raw, 0, filter.values(), inputs, finish_state, store_state));
 }
 
 template <typename Tile, bool kChannelGates>

@@ -188,6 +188,13 @@ __device__ __forceinline__ void finish_load(Tile& tile, int dtype) {
   }
 }
 
+// Out of line, or it would be most of each kernel's code.
+__device__ __noinline__ inline float4 round_run(float4 cells, int dtype, const uint32_t* seed) {
+  const StateFormat format(dtype, seed);
+  return {format.rounded(cells.x), format.rounded(cells.y), format.rounded(cells.z),
+          format.rounded(cells.w)};
+}
+
 // kStreaming marks the lines as the first to leave L2.
 template <bool kStreaming = false, typename Tile>
 __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& address) {
@@ -205,9 +212,12 @@ __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& 
     address.template for_each_run<float4>(
         [&](int run, float4* destination) { store(destination, tile.run(run)); });
   } else {
-    const StateFormat format(address.pool);
+    const uint32_t* seed = address.pool.rounding_seed;
+    const StateFormat format(address.dtype, nullptr);
     address.template for_each_run<uint2>([&](int run, uint2* destination) {
-      const float4 cells = tile.run(run);
+      const float4 cells = __builtin_expect(seed == nullptr, 1)
+                               ? tile.run(run)
+                               : round_run(tile.run(run), address.dtype, seed);
       store(destination,
             make_uint2(format.packed(cells.x, cells.y), format.packed(cells.z, cells.w)));
     });

@@ -1,5 +1,5 @@
-// The general decode kernel. A block holds a strip of one state's columns in registers, so each element
-// is read and written once however many tokens there are.
+// The general decode kernel. A block holds a strip of one state's columns in registers, so each
+// element is read and written once however many tokens there are.
 #include <cstdint>
 
 #include "cuda/decode/backend.hpp"

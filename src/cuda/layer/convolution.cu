@@ -65,7 +65,8 @@ class Channels {
     const ChannelView& view = start.view != nullptr ? *start.view : convolution().state;
     for_each([&](int channel) {
       history[channel] =
-          RawTaps(view, start.offset, first_ + channel, start.view != nullptr).values();
+          RawTaps(view, taps_of(view, start.offset, first_ + channel), start.view != nullptr)
+              .values();
     });
   }
 

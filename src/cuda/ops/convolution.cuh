@@ -28,13 +28,16 @@ __device__ __forceinline__ int64_t first_tap(const ChannelView& view, int64_t of
   return offset + channel * view.channel_stride + (view.columns - kTaps) * view.column_stride;
 }
 
+__device__ __forceinline__ Row taps_of(const ChannelView& view, int64_t offset, int channel) {
+  return row_at(view.data, view.dtype, first_tap(view, offset, channel));
+}
+
 struct RawTaps {
   RawScalar at[kTaps];
 
   RawTaps() = default;
-  __device__ __forceinline__ RawTaps(const ChannelView& view, int64_t offset, int channel,
-                                     bool wanted) {
-    Row row = row_at(view.data, view.dtype, first_tap(view, offset, channel));
+  // `row` is taps_of() the view.
+  __device__ __forceinline__ RawTaps(const ChannelView& view, Row row, bool wanted) {
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap, row = row.from(view.column_stride)) {
       at[tap] = RawScalar(row, wanted && tap >= kTaps - view.columns);
@@ -73,17 +76,26 @@ struct Filter {
   }
 };
 
+struct FilterRows {
+  Row weights, bias;
+
+  __device__ __forceinline__ FilterRows(const Convolution& convolution, int channel)
+      : weights(taps_of(convolution.weight, 0, channel)),
+        bias(row_at(convolution.bias.data, convolution.bias.dtype,
+                    channel * convolution.bias.channel_stride)) {}
+};
+
 struct RawFilter {
   RawTaps weights;
   RawScalar bias;
 
   RawFilter() = default;
+  __device__ __forceinline__ RawFilter(const Convolution& convolution, const FilterRows& rows,
+                                       bool wanted)
+      : weights(convolution.weight, rows.weights, wanted), bias(rows.bias, wanted) {}
   __device__ __forceinline__ RawFilter(const Convolution& convolution, int channel,
                                        bool wanted = true)
-      : weights(convolution.weight, 0, channel, wanted),
-        bias(row_at(convolution.bias.data, convolution.bias.dtype,
-                    channel * convolution.bias.channel_stride),
-             wanted) {}
+      : RawFilter(convolution, FilterRows(convolution, channel), wanted) {}
 
   [[nodiscard]] __device__ __forceinline__ Filter values() const {
     return {weights.values(), bias.value()};

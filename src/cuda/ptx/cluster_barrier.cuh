@@ -3,12 +3,14 @@
 
 namespace deltarule::detail::gpu::ptx {
 
-// For every thread of the cluster. Publishes the blocks' new mbarriers, and orders nothing else.
-__device__ __forceinline__ void open_cluster() {
-  asm volatile(
-      "fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; "
-      "barrier.cluster.wait;" ::
-          : "memory");
+// Both are for every thread of the cluster. They publish the blocks' new mbarriers, and order
+// nothing else.
+__device__ __forceinline__ void arrive_at_opening() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void wait_for_opening() {
+  asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
 // For every thread of the cluster. Orders memory, and publishes the blocks' new mbarriers.
