@@ -4,6 +4,7 @@
 #include "core/drafts.hpp"
 #include "core/indices.hpp"
 #include "cuda/screen/fill.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
 

@@ -5,6 +5,7 @@
 
 #include "core/slot_uses.hpp"
 #include "cuda/tile/element.cuh"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
 

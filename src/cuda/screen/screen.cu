@@ -6,6 +6,7 @@
 #include "cuda/screen/claims.cuh"
 #include "cuda/screen/clashes.cuh"
 #include "cuda/screen/screen.hpp"
+#include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
 namespace {
