@@ -16,7 +16,7 @@ set(portable_sources
     decode/flush_log.cu
     decode/heads.cu
     decode/strips.cu
-    forward.cpp
+    forward/launch.cpp
     layer/convolution.cu
     layer/gated_norm.cu
     prefill/two_pass/launch.cu

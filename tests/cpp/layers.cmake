@@ -4,13 +4,15 @@ cmake_minimum_required(VERSION 3.25)
 # Lowest first. Folders joined by `|` stand side by side, and may not include each other.
 set(layers
     core
-    "plan|reference|cpu"
+    "plan|cpu"
+    reference
     "cuda/ptx|cuda/runtime"
     cuda/tile
     cuda/ops
-    cuda/screen
     cuda
+    cuda/screen
     "cuda/decode|cuda/layer|cuda/prefill/fused_sm90|cuda/prefill/two_pass|cuda/backward"
+    cuda/forward
     api)
 
 # Sets `folder` to the deepest listed folder that holds `path`, and `height` to its layer.

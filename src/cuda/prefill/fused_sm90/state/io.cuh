@@ -119,6 +119,7 @@ __device__ __forceinline__ void save_state(State& state, const Arguments& argume
 #pragma unroll 1
   for (int target = chunk.checkpoint_slot >= 0 ? 0 : 1; target < (end_slot >= 0 ? 2 : 1);
        ++target) {
+    pin(state);  // or the roundings leave the loop, and take every register
     move_state<true>(state, target == 0 ? problem.checkpoints : ends,
                      target == 0 ? chunk.checkpoint_slot : end_slot, keys, chunk, lane);
   }
