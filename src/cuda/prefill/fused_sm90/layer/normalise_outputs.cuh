@@ -99,7 +99,8 @@ __device__ __forceinline__ float2* squares_place(Pipeline<Shape>& pipeline, int 
 
 // By the stage's producer warp. `turn` counts the chunks that it has normalised.
 template <typename Shape>
-__device__ __forceinline__ void normalise_by_warp(const Arguments& arguments, Pipeline<Shape>& pipeline,
+__device__ __forceinline__ void normalise_by_warp(const Arguments& arguments,
+                                                  Pipeline<Shape>& pipeline,
                                                   const Stage<Shape>& stage, const Chunk& chunk,
                                                   uint32_t turn, const Lane& lane) {
   constexpr int kRounds = kChunk / kRoundRows;
@@ -120,8 +121,9 @@ __device__ __forceinline__ void normalise_by_warp(const Arguments& arguments, Pi
   }
   ptx::Mbarrier& squared = stage.notes.squared;
   const int rank = ptx::cluster_rank();
-  other_block().store(ptx::shared_address(squares_place(pipeline, lane.warp, rank ^ 1) + lane.index),
-                      squares, squared);
+  other_block().store(
+      ptx::shared_address(squares_place(pipeline, lane.warp, rank ^ 1) + lane.index), squares,
+      squared);
   if (lane.index == 0) {
     squared.expect_bytes(sizeof(TokenVector));
     squared.arrive();

@@ -77,7 +77,9 @@ __device__ __forceinline__ DecaySums sum_decays(float2 g, const Problem& problem
   const float second_step = real[1] ? fmaxf(g.y * kLog2E, kLog2Floor) : 0.0F;
   const float first_step = real[0] ? fmaxf(g.x * kLog2E, kLog2Floor) : 0.0F;
   const float sum = prefix_sum(first_step + second_step, lane.index);
-  return {{sum - second_step, sum}, __shfl_sync(kFullWarp, sum, 31), g.x <= kLargestChunkedGate && g.y <= kLargestChunkedGate};
+  return {{sum - second_step, sum},
+          __shfl_sync(kFullWarp, sum, 31),
+          g.x <= kLargestChunkedGate && g.y <= kLargestChunkedGate};
 }
 
 __device__ __forceinline__ TokenGates read_gates(const Problem& problem, const Chunk& chunk,

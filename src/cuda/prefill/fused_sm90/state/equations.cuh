@@ -182,7 +182,9 @@ struct Equations {
 
   // Of 16 tokens of this warp's value columns.
   __device__ __forceinline__ uint32_t values_address(int block) const {
-    return stage.tiles.values[lane.group].block_address(block, lane.warp, lane);
+    constexpr bool kLacksRegisters = kMayOverflow && Shape::kStateGroups == 2;
+    return stage.tiles.values[lane.group].block_address(block, lane.warp,
+                                                        kLacksRegisters ? lane.afresh() : lane);
   }
 
   // S = exp(G_end) S, but for the rest of a per-channel decay, which await_state() applies.
