@@ -180,4 +180,12 @@ inline void flush_log(const deltarule_flush_args& args,
   check(deltarule_flush_log(&args, &context));
 }
 
+inline void check_indices(const deltarule_args& args) { check(deltarule_check_indices(&args)); }
+
+inline void check_indices(const deltarule_flush_args& args) {
+  check(deltarule_check_flush_indices(&args));
+}
+
+inline void watch_faults(int32_t device_index) { check(deltarule_watch_faults(device_index)); }
+
 }  // namespace deltarule

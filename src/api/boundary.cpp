@@ -57,6 +57,11 @@ Status read_context(const deltarule_context* given, deltarule_context& context) 
   if (context.threads < 0) {
     return invalid("context.threads", "0 or more", context.threads);
   }
+  // Whoever forgets `device` would have the CPU read a GPU's memory.
+  DELTARULE_TRY(check_needs("context.stream", context.stream != nullptr, "device DELTARULE_CUDA",
+                            context.device == DELTARULE_CUDA));
+  DELTARULE_TRY(check_needs("context.pool", context.pool != nullptr, "parallel_for",
+                            context.parallel_for != nullptr));
   if (context.reserved != 0) {
     return invalid("context.reserved", "0", context.reserved);
   }

@@ -89,7 +89,7 @@ struct FlushCall {
     DELTARULE_TRY(check_flushed_slots(args, problem, regions));
     DELTARULE_TRY(regions.check_overlap());
     relate_pools(problem);
-    return regions.check_not_null();
+    return {};
   }
 
   Status run(const deltarule_context& context) const {
@@ -131,6 +131,7 @@ deltarule_status deltarule_flush_log(const deltarule_flush_args* args,
     detail::FlushCall call;
     deltarule_context copy;
     DELTARULE_TRY(call.check(args));
+    DELTARULE_TRY(call.regions.check_not_null());
     DELTARULE_TRY(detail::read_context(context, copy));
     return call.run(copy);
   });
@@ -140,6 +141,7 @@ deltarule_status deltarule_check_flush_indices(const deltarule_flush_args* args)
   return detail::at_boundary([&] {
     detail::FlushCall call;
     DELTARULE_TRY(call.check(args));
+    DELTARULE_TRY(call.regions.check_not_null(/*only_indices=*/true));
     return detail::HostScreen(call.problem, /*reads_log=*/false).check();
   });
 }

@@ -98,12 +98,13 @@ TEST(Abi, ContextAndPlanLayouts) {
 }
 
 TEST(Abi, ServingLayouts) {
-  EXPECT_EQ(sizeof(deltarule_drafts), 296);
+  EXPECT_EQ(sizeof(deltarule_drafts), 392);
   EXPECT_FIELD(deltarule_drafts, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_drafts, log_mode, 4, 4);
   EXPECT_FIELD(deltarule_drafts, parents, 8, 96);
   EXPECT_FIELD(deltarule_drafts, accepted, 104, 96);
   EXPECT_FIELD(deltarule_drafts, log, 200, 96);
+  EXPECT_FIELD(deltarule_drafts, log_pool, 296, 96);
   EXPECT_EQ(sizeof(deltarule_layer), 496);
   EXPECT_FIELD(deltarule_layer, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_layer, norm_activation, 4, 4);
@@ -141,8 +142,9 @@ void expect_bits(std::initializer_list<int> enumerators) {
 }
 
 TEST(Abi, Enumerators) {
-  expect_numbered(0, {DELTARULE_OK, DELTARULE_INVALID_VALUE, DELTARULE_INVALID_TYPE,
-                      DELTARULE_UNSUPPORTED, DELTARULE_OUT_OF_MEMORY, DELTARULE_DEVICE_ERROR});
+  expect_numbered(
+      0, {DELTARULE_OK, DELTARULE_INVALID_VALUE, DELTARULE_INVALID_TYPE, DELTARULE_UNSUPPORTED,
+          DELTARULE_OUT_OF_MEMORY, DELTARULE_DEVICE_ERROR, DELTARULE_EARLIER_FAULT});
   expect_numbered(1, {DELTARULE_F32, DELTARULE_BF16, DELTARULE_F16, DELTARULE_F64, DELTARULE_I32,
                       DELTARULE_I64, DELTARULE_U8});
   expect_numbered(0, {DELTARULE_HEADS_GROUPED, DELTARULE_HEADS_TILED});
@@ -155,7 +157,7 @@ TEST(Abi, Enumerators) {
   expect_numbered(0, {DELTARULE_CPU, DELTARULE_CUDA});
   expect_numbered(
       0, {DELTARULE_ISA_BEST, DELTARULE_ISA_BASELINE, DELTARULE_ISA_AVX2, DELTARULE_ISA_AVX512});
-  expect_numbered(0, {DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE});
+  expect_numbered(0, {DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE, DELTARULE_LOG_FLUSH});
   expect_numbered(0, {DELTARULE_NORM_SILU, DELTARULE_NORM_SIGMOID});
   expect_numbered(80, {DELTARULE_ISA_SM80});
   expect_numbered(90, {DELTARULE_ISA_SM90});

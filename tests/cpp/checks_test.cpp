@@ -162,6 +162,16 @@ TEST(Checks, NothingIsIgnored) {
           a.beta = {};
           a.beta_activation = DELTARULE_BETA_SIGMOID;
         }},
+       {"scale: expected it only with DELTARULE_HAS_SCALE, got it without",
+        [](Args& a) { a.scale = 2; }},
+       {"gate_cap: expected it only with DELTARULE_HAS_GATE_CAP, got it without",
+        [](Args& a) { a.gate_cap = 2; }},
+       {"state_limit: expected it only with DELTARULE_HAS_STATE_LIMIT, got it without",
+        [](Args& a) { a.state_limit = 2; }},
+       {"padding_slot: expected it only with DELTARULE_HAS_PADDING_SLOT, got it without",
+        [](Args& a) { a.padding_slot = 2; }},
+       {"gate_lower_bound: expected it only with the bounded gate_activation, got it without",
+        [](Args& a) { a.gate_lower_bound = -2; }},
        {"token_slots: expected it only with token_states, got it without",
         [](Args& a) { a.token_slots = indices({2}); }},
        {"checkpoint_positions: expected a tensor, got none",
@@ -182,6 +192,10 @@ TEST(Checks, Context) {
             "context.isa: expected a deltarule_isa of that device, got 90");
   EXPECT_EQ(refusal([](auto& c) { c.threads = -1; }),
             "context.threads: expected 0 or more, got -1");
+  EXPECT_EQ(refusal([](auto& c) { c.stream = &spare; }),
+            "context.stream: expected it only with device DELTARULE_CUDA, got it without");
+  EXPECT_EQ(refusal([](auto& c) { c.pool = &spare; }),
+            "context.pool: expected it only with parallel_for, got it without");
 }
 
 TEST(Checks, AMissingGpuIsRefused) {

@@ -2,6 +2,8 @@
 set(released
     deltarule_backward
     deltarule_burn_fused_recurrent
+    deltarule_check_flush_indices
+    deltarule_check_indices
     deltarule_flush_log
     deltarule_forward
     deltarule_ik_delta_net_f32
@@ -11,7 +13,8 @@ set(released
     deltarule_plan_backward
     deltarule_plan_forward
     deltarule_supports
-    deltarule_version)
+    deltarule_version
+    deltarule_watch_faults)
 
 execute_process(COMMAND ${NM} -D --defined-only ${LIBRARY} OUTPUT_VARIABLE table
                 COMMAND_ERROR_IS_FATAL ANY)

@@ -90,7 +90,7 @@ TEST(Reference, FusedGates) {
     token.args.a_log = View(&a_log, {1});
     token.args.dt_bias = View(&dt_bias, {1});
     token.args.gate_activation = activation;
-    token.args.gate_lower_bound = static_cast<float>(-std::log(2) * 4 / 3);
+    token.args.gate_lower_bound = bounded ? static_cast<float>(-std::log(2) * 4 / 3) : 0;
     token.args.beta_activation = DELTARULE_BETA_DOUBLE_SIGMOID;
     forward(token.args);
     EXPECT_NEAR(token.state[0], 8.5, 1e-6);

@@ -72,6 +72,14 @@ deltarule_context context_for(deltarule_device device) {
   return device == DELTARULE_CPU ? cpu_context() : cuda_context(0, nullptr);
 }
 
+deltarule_status run_on(deltarule_device device, const deltarule_args& args) {
+  deltarule_context context = context_for(device);
+  context.workspace_bytes = plan_forward(args, context).workspace_bytes;
+  const auto workspace = allocate(device, context.workspace_bytes);  // freeing waits for the GPU
+  context.workspace = workspace.get();
+  return deltarule_forward(&args, &context);
+}
+
 std::string device_name(const testing::TestParamInfo<deltarule_device>& info) {
   return info.param == DELTARULE_CPU ? "Cpu" : "Gpu";
 }

@@ -63,6 +63,8 @@ double relative_error(std::span<const float> actual, std::span<const float> expe
 bool same_bits(const Floats& one, const Floats& other);
 
 deltarule_context context_for(deltarule_device device);
+// A forward call with the workspace that it asks for.
+deltarule_status run_on(deltarule_device device, const deltarule_args& args);
 std::string device_name(const testing::TestParamInfo<deltarule_device>& info);
 
 struct Sizes {

@@ -36,6 +36,16 @@ void run_on_cpu(RandomCall& call, const Choices& choices) {
       choices.between(DELTARULE_ALGORITHM_AUTO, DELTARULE_ALGORITHM_REFERENCE));
   const deltarule_status status = call.run(context);
   require(status == DELTARULE_OK || status == DELTARULE_UNSUPPORTED, "a valid call is accepted");
+  if (status != DELTARULE_OK || call.args.out.dtype == 0) {
+    return;
+  }
+  deltarule_args strict = call.args;
+  strict.faults = {};
+  const deltarule_status checked = deltarule_check_indices(&strict);
+  const deltarule_status run = deltarule_forward(&strict, &context);
+  // Only the call itself reads the log.
+  require(run == checked || (checked == DELTARULE_OK && call.drafts.log.dtype != 0),
+          "deltarule_check_indices() refuses what the call does");
 }
 
 // Leaves it dense and without a pointer, as when planning, so that larger views do not overlap.

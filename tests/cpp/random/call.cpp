@@ -228,7 +228,8 @@ void RandomCall::add_drafts() {
 }
 
 void RandomCall::add_log() {
-  drafts.log_mode = choices_.pick({DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE});
+  drafts.log_mode = choices_.pick({DELTARULE_LOG_VERIFY, DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE,
+                                   DELTARULE_LOG_DECODE, DELTARULE_LOG_FLUSH});
   add_drafts();
   // Without a tree, some sequences may be too long for the log.
   const int64_t room = choices_.pick({0, 3, 16, present(drafts.parents) ? 0 : -2});

@@ -12,7 +12,7 @@ enum class Use : uint8_t { kPlain, kDrafts, kLog, kLayer, kBackward };
 
 struct Freedom {
   bool large = false;  // sizes that reach the tuned kernels
-  // Any value in any index tensor or log. Sequences may then collide, so results are unspecified.
+  // Any value in any index tensor or log.
   bool wild_indices = false;
 };
 
