@@ -30,11 +30,12 @@ include(cmake/Cuda.cmake)
 
 # Each source is compiled once, into object libraries that both the shared and the static library use.
 file(GLOB host_sources CONFIGURE_DEPENDS src/api/*.cpp src/core/*.cpp src/plan/*.cpp
-     src/reference/*.cpp adapters/common/*.cpp adapters/burn/*.cpp adapters/ik/*.cpp)
+     src/reference/*.cpp)
 add_library(deltarule_host OBJECT ${host_sources})
 target_link_libraries(deltarule_host PRIVATE deltarule_settings)
 add_subdirectory(src/cpu)
-set(object_libraries deltarule_host deltarule_cpu)
+add_subdirectory(adapters)
+set(object_libraries deltarule_host deltarule_cpu deltarule_drop_ins)
 if(DELTARULE_WITH_CUDA)
   deltarule_add_cuda_objects(object_libraries)
 endif()
@@ -60,10 +61,10 @@ target_link_options(deltarule PRIVATE LINKER:--version-script=${PROJECT_SOURCE_D
 
 # Apart from the library, because its symbol is makepad's.
 if(DELTARULE_WITH_CUDA)
-  add_library(deltarule_makepad STATIC adapters/makepad/gated_delta_net.cpp)
+  add_library(deltarule_makepad STATIC adapters/makepad/symbol.cpp)
   add_library(deltarule::makepad ALIAS deltarule_makepad)
   target_link_libraries(deltarule_makepad PUBLIC deltarule_static
-                                          PRIVATE $<BUILD_INTERFACE:deltarule_settings>)
+                                          PRIVATE $<BUILD_INTERFACE:deltarule_adapter_settings>)
   target_include_directories(deltarule_makepad SYSTEM INTERFACE
                              "$<BUILD_INTERFACE:${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}>")
   set_target_properties(deltarule_makepad PROPERTIES EXPORT_NAME makepad)

@@ -28,8 +28,7 @@ set(portable_sources
     runtime/alarm.cpp
     runtime/device.cpp
     runtime/tensor_map.cpp
-    screen/screen.cu
-    stream_memory.cpp)
+    screen/screen.cu)
 
 # For Hopper alone: these use wgmma and TMA.
 set(sm90_sources

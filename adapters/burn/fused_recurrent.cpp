@@ -1,10 +1,9 @@
 // burn-gdn2's interface, mapped onto deltarule_forward.
 #include "../common/drop_in.hpp"
-#include "api/boundary.hpp"
 #include "deltarule/drop_ins.h"
 
 using deltarule::View;
-namespace detail = deltarule::detail;
+namespace adapters = deltarule::adapters;
 
 deltarule_status deltarule_burn_fused_recurrent(const deltarule_context* context, const float* q,
                                                 const float* k, const float* v, const float* g,
@@ -12,13 +11,10 @@ deltarule_status deltarule_burn_fused_recurrent(const deltarule_context* context
                                                 float* state, float scale, uint32_t n_batch,
                                                 uint32_t n_heads_q, uint32_t n_tokens,
                                                 uint32_t dim_k, uint32_t dim_v, uint32_t hv) {
-  return detail::at_boundary([&] {
-    deltarule_context checked;
-    DELTARULE_TRY(detail::read_context(context, checked));
-    DELTARULE_TRY(detail::check_sizes("n_batch, n_heads_q, n_tokens, dim_k",
-                                      {n_batch, n_heads_q, n_tokens, dim_k}));
-    DELTARULE_TRY(
-        detail::check_sizes("n_batch, hv, n_tokens, dim_v", {n_batch, hv, n_tokens, dim_v}));
+  return adapters::status_of([&] {
+    adapters::check_sizes("n_batch, n_heads_q, n_tokens, dim_k",
+                          {n_batch, n_heads_q, n_tokens, dim_k});
+    adapters::check_sizes("n_batch, hv, n_tokens, dim_v", {n_batch, hv, n_tokens, dim_v});
 
     const auto head_major = [&](auto* data, int64_t heads, int64_t dim) {
       return View(data, {n_batch, n_tokens, heads, dim},
@@ -32,6 +28,6 @@ deltarule_status deltarule_burn_fused_recurrent(const deltarule_context* context
     args.initial_state = args.final_state = View(state, {n_batch, hv, dim_k, dim_v});
     args.set_scale(scale);
     deltarule_args call = args;
-    return detail::run_drop_in({&call, 1}, checked);
+    adapters::run_drop_in({&call, 1}, context);
   });
 }

@@ -14,8 +14,9 @@ file(STRINGS ${DELTARULE_GGML_SOURCE}/CMakeLists.txt version_lines
      REGEX "^set\\(GGML_VERSION_(MAJOR|MINOR|PATCH) ")
 string(REGEX MATCHALL "[0-9]+" version_parts "${version_lines}")
 list(JOIN version_parts "." ggml_version)
-if(NOT ggml_version VERSION_GREATER_EQUAL 0.15.1 OR ggml_version VERSION_GREATER_EQUAL 1.1)
-  message(FATAL_ERROR "DELTARULE_GGML_SOURCE: expected ggml 0.15.1 to 1.0.x, got '${ggml_version}'")
+# With an older one, llama.cpp stops using the op altogether once it leaves the CPU device.
+if(NOT ggml_version VERSION_GREATER_EQUAL 0.25.3 OR ggml_version VERSION_GREATER_EQUAL 1.1)
+  message(FATAL_ERROR "DELTARULE_GGML_SOURCE: expected ggml 0.25.3 to 1.0.x, got '${ggml_version}'")
 endif()
 
 # Finds one of the user's libraries, as the target ggml::NAME.
@@ -33,10 +34,9 @@ deltarule_import_ggml(ggml)
 
 add_library(ggml-deltarule MODULE backend.cpp operation.cpp)
 target_include_directories(ggml-deltarule SYSTEM PRIVATE ${DELTARULE_GGML_SOURCE}/src)
-target_link_libraries(ggml-deltarule PRIVATE deltarule::static deltarule_settings ggml::ggml
-                                             ggml::ggml-base)
-target_compile_definitions(ggml-deltarule PRIVATE DELTARULE_GGML_VERSION="${ggml_version}"
-                           DELTARULE_GGML_PROBES=$<VERSION_LESS:${ggml_version},0.25.3>)
+target_link_libraries(ggml-deltarule PRIVATE deltarule::static deltarule_adapter_settings
+                                             ggml::ggml ggml::ggml-base)
+target_compile_definitions(ggml-deltarule PRIVATE DELTARULE_GGML_VERSION="${ggml_version}")
 target_link_options(ggml-deltarule PRIVATE LINKER:--exclude-libs,ALL)
 
 if(DELTARULE_BUILD_TESTS)

@@ -92,11 +92,6 @@ bool supports(const ggml_tensor& node) {
     return false;
   }
   const Sizes sizes(node);
-  // At start-up, older releases of llama.cpp schedule graphs of 1 and 16 tokens. If the op leaves
-  // the CPU device in either, they stop using it altogether, and the model runs at half speed.
-  if (DELTARULE_GGML_PROBES && (sizes.tokens == 1 || sizes.tokens == 16)) {
-    return false;
-  }
   if (!ggml_is_contiguous(node.src[kState]) ||
       ggml_nelements(node.src[kState]) != sizes.snapshot_floats() ||
       ggml_nelements(&node) != sizes.output_floats() + sizes.snapshots * sizes.snapshot_floats()) {

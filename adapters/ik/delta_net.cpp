@@ -1,104 +1,170 @@
-// ik_llama.cpp's delta net, mapped onto deltarule_forward.
-#include "../common/drop_in.hpp"
-#include "api/boundary.hpp"
-#include "api/tensor_checks.hpp"
-#include "deltarule/drop_ins.h"
+#include "delta_net.hpp"
 
-namespace deltarule::detail {
+#include <algorithm>
+#include <string>
+
+#include "../common/drop_in.hpp"
+
+namespace deltarule::adapters::ik {
 namespace {
 
 constexpr float kGateCap = 50;
 constexpr float kStateLimit = 1e6F;
 
-struct DeltaNet {
-  const float *q, *k, *v, *g, *beta, *state_in;
-  float* dst;
-  int64_t dim, tokens, heads, gqa_ratio;
-  int repeat_type;
-  int64_t sequences;
-  int save_all_states;
-  size_t v_token_stride, v_head_stride, v_sequence_stride;
+int64_t stride(size_t elements) { return static_cast<int64_t>(elements); }
+
+void narrow_rows(deltarule_args& args, int axis, int64_t first, int64_t count) {
+  for (deltarule_tensor* rows : {&args.q, &args.k, &args.v, &args.g, &args.beta, &args.out}) {
+    narrow(*rows, axis, first, count);
+  }
+}
+
+// One call, or two with snapshots: `token_states` takes every token of a call, so the last token
+// gets a call of its own, in place on the state that the first leaves.
+class Calls {
+ public:
+  Calls(const Sizes& sizes, const deltarule_args& whole, Snapshots snapshots)
+      : count_(snapshots.first != nullptr && sizes.tokens > 1 ? 2 : 1) {
+    auto& [saving, last] = calls_;
+    saving = whole;
+    if (count_ == 1) {
+      return;
+    }
+    static_cast<void>(plan_forward(whole));  // its strides are safe to multiply once it has passed
+    narrow_rows(saving, 1, 0, sizes.tokens - 1);
+    saving.token_states = token_states(sizes, snapshots.first, sizes.tokens - 1, snapshots.stride);
+    last = whole;
+    narrow_rows(last, 1, sizes.tokens - 1, 1);
+    last.initial_state = last.final_state;
+  }
+
+  std::span<deltarule_args> all() { return {calls_.data(), count_}; }
+
+ private:
+  size_t count_;
+  std::array<deltarule_args, 2> calls_;
 };
 
-deltarule_args describe(const DeltaNet& net) {
-  const int64_t sequences = net.sequences;
-  const int64_t tokens = net.tokens;
-  const int64_t heads = net.heads;
-  const int64_t dim = net.dim;
-  const int64_t qk_heads = heads / net.gqa_ratio;
+// The longest run of value heads from `head` on, of at most `most`, whose q/k heads form a range.
+struct HeadRun {
+  int64_t first_key, keys, values;
+
+  HeadRun(const Sizes& sizes, int64_t head, int64_t most) {
+    const int64_t ratio = sizes.gqa_ratio;
+    const int64_t qk_heads = sizes.heads / ratio;
+    first_key = sizes.tiled ? head % qk_heads : head / ratio;
+    if (sizes.tiled) {
+      const bool whole_tiles = first_key == 0 && most >= qk_heads;
+      keys = std::min(most, qk_heads - first_key);
+      values = whole_tiles ? most / qk_heads * qk_heads : keys;
+    } else {
+      const bool whole_groups = head % ratio == 0 && most >= ratio;
+      keys = whole_groups ? most / ratio : 1;
+      values = whole_groups ? keys * ratio : std::min(most, ratio - head % ratio);
+    }
+  }
+};
+
+void run_heads(deltarule_args args, int64_t sequence, int64_t head, const HeadRun& run) {
+  narrow_rows(args, 0, sequence, 1);
+  for (deltarule_tensor* keys : {&args.q, &args.k}) {
+    narrow(*keys, 2, run.first_key, run.keys);
+  }
+  for (deltarule_tensor* rows : {&args.v, &args.g, &args.beta, &args.out}) {
+    narrow(*rows, 2, head, run.values);
+  }
+  for (deltarule_tensor* states : {&args.initial_state, &args.final_state, &args.token_states}) {
+    if (states->dtype != 0) {
+      narrow(*states, 0, sequence, 1);
+      narrow(*states, states->rank - 3, head, run.values);
+    }
+  }
+  forward(args, cpu_context(/*threads=*/1));
+}
+
+}  // namespace
+
+Sizes::Sizes(int64_t head_dim, int64_t n_tokens, int64_t n_heads, int64_t ratio, int repeat_type,
+             int64_t n_seqs)
+    : dim(head_dim),
+      tokens(n_tokens),
+      heads(n_heads),
+      gqa_ratio(ratio),
+      sequences(n_seqs),
+      tiled(repeat_type != 0) {
+  check_sizes("n_seqs, n_tokens, n_heads, head_dim", {sequences, tokens, heads, dim, dim});
+  if (ratio < 1 || heads % ratio != 0) {
+    refuse("gqa_ratio", "a divisor of n_heads=" + std::to_string(heads), std::to_string(ratio));
+  }
+}
+
+deltarule_args gdn(const Sizes& sizes, const Operands& operands, RowStrides v) {
+  const int64_t sequences = sizes.sequences;
+  const int64_t tokens = sizes.tokens;
+  const int64_t heads = sizes.heads;
+  const int64_t dim = sizes.dim;
+  const int64_t qk_heads = heads / sizes.gqa_ratio;
   const auto head_major = [&](const float* data) {
     return View(data, {sequences, tokens, qk_heads, dim},
                 {qk_heads * tokens * dim, dim, tokens * dim, 1});
   };
-  const View v(
-      net.v, {sequences, tokens, heads, dim},
-      {static_cast<int64_t>(net.v_sequence_stride), static_cast<int64_t>(net.v_token_stride),
-       static_cast<int64_t>(net.v_head_stride), 1});
-  Args args(head_major(net.q), head_major(net.k), v,
-            View(net.dst, {sequences, tokens, heads, dim}));
-  args.g = View(net.g, {sequences, tokens, heads});
-  args.beta = View(net.beta, {sequences, tokens, heads});
+  Args args(head_major(operands.q), head_major(operands.k),
+            View(operands.v, {sequences, tokens, heads, dim},
+                 {stride(v[2]), stride(v[0]), stride(v[1]), 1}),
+            View(operands.out, {sequences, tokens, heads, dim}));
+  args.g = View(operands.g, {sequences, tokens, heads});
+  args.beta = View(operands.beta, {sequences, tokens, heads});
   args.beta_activation = DELTARULE_BETA_SIGMOID;
-  args.head_mapping = net.repeat_type == 0 ? DELTARULE_HEADS_GROUPED : DELTARULE_HEADS_TILED;
+  args.head_mapping = sizes.tiled ? DELTARULE_HEADS_TILED : DELTARULE_HEADS_GROUPED;
   args.set_gate_cap(kGateCap);
   args.set_state_limit(kStateLimit);
-
-  args.initial_state = View(net.state_in, {sequences, heads, dim, dim});
-  float* states = advanced(net.dst, sequences * tokens * heads * dim);
-  if (net.save_all_states != 0) {
-    const int64_t per_sequence = heads * dim * dim;
-    args.token_states = View(states, {sequences, tokens, heads, dim, dim},
-                             {per_sequence, sequences * per_sequence, dim * dim, dim, 1});
-  } else {
-    args.final_state = View(states, {sequences, heads, dim, dim});
-  }
+  args.initial_state = View(operands.state_in, {sequences, heads, dim, dim});
+  args.final_state = View(operands.state_out, {sequences, heads, dim, dim});
   return args;
 }
 
-Status run(const DeltaNet& net, const deltarule_context& context) {
-  DELTARULE_TRY(check_sizes("n_seqs, n_tokens, n_heads, head_dim",
-                            {net.sequences, net.tokens, net.heads, net.dim, net.dim}));
-  if (net.gqa_ratio < 1 || net.heads % net.gqa_ratio != 0) {
-    return invalid("gqa_ratio", "a divisor of n_heads=" + std::to_string(net.heads), net.gqa_ratio);
+deltarule_args kda(const Sizes& sizes, const Operands& operands, RowStrides v, DecayStrides g,
+                   RowStrides beta) {
+  deltarule_args args = gdn(sizes, operands, v);
+  args.g = View(operands.g, {sizes.sequences, sizes.tokens, sizes.heads, sizes.dim},
+                {stride(g[3]), stride(g[0]), stride(g[2]), stride(g[1])});
+  args.beta = View(operands.beta, {sizes.sequences, sizes.tokens, sizes.heads},
+                   {stride(beta[2]), stride(beta[0]), stride(beta[1])});
+  return args;
+}
+
+deltarule_tensor token_states(const Sizes& sizes, float* first, int64_t count, int64_t stride) {
+  const int64_t matrix = sizes.dim * sizes.dim;
+  return View(first, {sizes.sequences, count, sizes.heads, sizes.dim, sizes.dim},
+              {sizes.heads * matrix, stride, matrix, sizes.dim, 1});
+}
+
+void run(const Sizes& sizes, const deltarule_args& args, Snapshots snapshots,
+         const deltarule_context* context) {
+  run_drop_in(Calls(sizes, args, snapshots).all(), context);
+}
+
+void run_share(const Sizes& sizes, const deltarule_args& args, Snapshots snapshots, int ith,
+               int nth) {
+  if (ith < 0 || ith >= nth) {
+    refuse("ith", "an index below nth=" + std::to_string(nth), std::to_string(ith));
   }
-  deltarule_args args = describe(net);
-  return run_drop_in({&args, 1}, context);
-}
-
-}  // namespace
-}  // namespace deltarule::detail
-
-namespace detail = deltarule::detail;
-
-deltarule_status deltarule_ik_delta_net_f32(const float* q, const float* k, const float* v,
-                                            const float* g, const float* beta,
-                                            const float* state_in, float* dst, int64_t head_dim,
-                                            int64_t n_tokens, int64_t n_heads, int64_t gqa_ratio,
-                                            int repeat_type, int64_t n_seqs, int save_all_states,
-                                            size_t vnb1, size_t vnb2, size_t vnb3, int device_id,
-                                            int /*cc*/, void* stream) {
-  return detail::at_boundary([&] {
-    return detail::run({q, k, v, g, beta, state_in, dst, head_dim, n_tokens, n_heads, gqa_ratio,
-                        repeat_type, n_seqs, save_all_states, vnb1, vnb2, vnb3},
-                       deltarule::cuda_context(device_id, stream));
-  });
-}
-
-deltarule_status deltarule_ik_delta_net_f32_cpu(const float* q, const float* k, const float* v,
-                                                const float* g, const float* beta,
-                                                const float* state_in, float* dst, int64_t head_dim,
-                                                int64_t n_tokens, int64_t n_heads,
-                                                int64_t gqa_ratio, int repeat_type, int64_t n_seqs,
-                                                int save_all_states, size_t vnb1, size_t vnb2,
-                                                size_t vnb3, const deltarule_context* context) {
-  return detail::at_boundary([&] {
-    deltarule_context checked;
-    DELTARULE_TRY(detail::read_context(context, checked));
-    if (checked.device != DELTARULE_CPU) {
-      return detail::invalid("context.device", "the CPU", "CUDA");
+  // Only the whole shows an overlap between two threads' heads.
+  Calls calls(sizes, args, snapshots);
+  for (const deltarule_args& call : calls.all()) {
+    static_cast<void>(plan_forward(call));
+  }
+  const int64_t total = sizes.sequences * sizes.heads;
+  const int64_t share = (total + nth - 1) / nth;
+  const int64_t end = std::min(total, (ith + 1) * share);
+  for (int64_t next = ith * share; next < end;) {
+    const int64_t head = next % sizes.heads;
+    const HeadRun run(sizes, head, std::min(end - next, sizes.heads - head));
+    for (const deltarule_args& call : calls.all()) {
+      run_heads(call, next / sizes.heads, head, run);
     }
-    return detail::run({q, k, v, g, beta, state_in, dst, head_dim, n_tokens, n_heads, gqa_ratio,
-                        repeat_type, n_seqs, save_all_states, vnb1, vnb2, vnb3},
-                       checked);
-  });
+    next += run.values;
+  }
 }
+
+}  // namespace deltarule::adapters::ik

@@ -3,19 +3,12 @@
 #include <vector>
 
 #include "../common/drop_in.hpp"
-#include "api/boundary.hpp"
-#include "api/tensor_checks.hpp"
-#include "deltarule/makepad.h"
+#include "deltarule/drop_ins.h"
 
-namespace deltarule::detail {
+namespace deltarule::adapters {
 namespace {
 
-// Narrows the first axis to `count` entries: `first`, then every `step`th.
-void select(deltarule_tensor& tensor, int64_t first, int64_t step, int64_t count) {
-  tensor.data = advanced(static_cast<float*>(tensor.data), first * tensor.stride[0]);
-  tensor.stride[0] *= step;
-  tensor.shape[0] = count;
-}
+int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // Sequence n reads q and k at n / sharers, which no stride expresses. It holds within a group of
 // sharers (stride 0) and across groups at one place in each, so split whichever way is fewer calls.
@@ -30,56 +23,42 @@ std::vector<deltarule_args> split_shared_keys(const deltarule_args& whole, int64
     const int64_t count =
         by_group ? std::min(sharers, sequences - first) : ceil_div(sequences - first, sharers);
     for (deltarule_tensor* shared : {&call.q, &call.k}) {
-      select(*shared, first / sharers, by_group ? 0 : 1, count);
+      narrow(*shared, 0, first / sharers, count, by_group ? 0 : 1);
     }
     for (deltarule_tensor* own :
          {&call.v, &call.g, &call.beta, &call.out, &call.initial_state, &call.final_state}) {
-      select(*own, first, by_group ? 1 : sharers, count);
+      narrow(*own, 0, first, count, by_group ? 1 : sharers);
     }
   }
   return calls;
 }
 
-cudaError_t as_cuda_error(deltarule_status status) {
-  switch (status) {
-    case DELTARULE_OK:
-      return cudaSuccess;
-    case DELTARULE_UNSUPPORTED:
-      return cudaErrorNotSupported;
-    case DELTARULE_OUT_OF_MEMORY:
-      return cudaErrorMemoryAllocation;
-    case DELTARULE_DEVICE_ERROR:
-      return cudaErrorUnknown;
-    default:
-      return cudaErrorInvalidValue;
-  }
-}
-
 }  // namespace
-}  // namespace deltarule::detail
+}  // namespace deltarule::adapters
 
 using deltarule::View;
-namespace detail = deltarule::detail;
+namespace adapters = deltarule::adapters;
 
-cudaError_t makepad_cuda_gated_delta_net_f32(const float* q, const float* k, const float* v,
-                                             const float* g, const float* beta, const float* state,
-                                             float* dst, uint32_t sv, uint32_t h, uint32_t n_tokens,
-                                             uint32_t n_seqs, uint32_t sq1, uint32_t sq2,
-                                             uint32_t sq3, uint32_t sv1, uint32_t sv2, uint32_t sv3,
-                                             uint32_t sb1, uint32_t sb2, uint32_t sb3,
-                                             uint32_t neqk1, uint32_t rq3, uint32_t kda,
-                                             cudaStream_t stream) {
+deltarule_status deltarule_makepad_gated_delta_net_f32(
+    const deltarule_context* context, const float* q, const float* k, const float* v,
+    const float* g, const float* beta, const float* state, float* dst, uint32_t sv, uint32_t h,
+    uint32_t n_tokens, uint32_t n_seqs, uint32_t sq1, uint32_t sq2, uint32_t sq3, uint32_t sv1,
+    uint32_t sv2, uint32_t sv3, uint32_t sb1, uint32_t sb2, uint32_t sb3, uint32_t neqk1,
+    uint32_t rq3, uint32_t kda) {
   if (sv == 0 || h == 0 || n_seqs == 0) {
-    return cudaSuccess;
+    return DELTARULE_OK;
   }
-  return detail::as_cuda_error(detail::at_boundary([&] {
+  return adapters::status_of([&] {
     const int64_t dim = sv;
-    DELTARULE_TRY(detail::check_sizes("n_seqs, n_tokens, h, sv", {n_seqs, n_tokens, h, dim, dim}));
-    DELTARULE_TRY(detail::check_sizes("n_seqs, sq3", {n_seqs, sq3}));
-    DELTARULE_TRY(detail::check_sizes("n_seqs, sv3", {n_seqs, sv3}));
-    DELTARULE_TRY(detail::check_sizes("n_seqs, sb3, sv", {n_seqs, sb3, dim}));
+    adapters::check_sizes("n_seqs, n_tokens, h, sv", {n_seqs, n_tokens, h, dim, dim});
+    adapters::check_sizes("n_seqs, sq3", {n_seqs, sq3});
+    adapters::check_sizes("n_seqs, sv3", {n_seqs, sv3});
+    adapters::check_sizes("n_seqs, sb3, sv", {n_seqs, sb3, dim});
     if (rq3 == 0) {
-      return detail::invalid("rq3", "1 or more", rq3);
+      adapters::refuse("rq3", "1 or more", "0");
+    }
+    if (neqk1 == 0 || h % neqk1 != 0) {
+      adapters::refuse("neqk1", "a divisor of h=" + std::to_string(h), std::to_string(neqk1));
     }
     deltarule::Args args(View(q, {n_seqs, n_tokens, neqk1, dim}, {sq3, sq2, sq1, 1}),
                          View(k, {n_seqs, n_tokens, neqk1, dim}, {sq3, sq2, sq1, 1}),
@@ -94,11 +73,9 @@ cudaError_t makepad_cuda_gated_delta_net_f32(const float* q, const float* k, con
     args.state_layout = DELTARULE_STATE_VK;
     args.initial_state = View(state, {n_seqs, h, dim, dim});
     args.final_state =
-        View(detail::advanced(dst, dim * n_seqs * n_tokens * h), {n_seqs, h, dim, dim});
+        View(adapters::advanced(dst, dim * n_seqs * n_tokens * h), {n_seqs, h, dim, dim});
 
-    int device = 0;  // if this fails there is no driver, which the call reports
-    static_cast<void>(cudaGetDevice(&device));
-    std::vector<deltarule_args> calls = detail::split_shared_keys(args, std::min(rq3, n_seqs));
-    return detail::run_drop_in(calls, deltarule::cuda_context(device, stream));
-  }));
+    std::vector<deltarule_args> calls = adapters::split_shared_keys(args, std::min(rq3, n_seqs));
+    adapters::run_drop_in(calls, context);
+  });
 }

@@ -238,6 +238,9 @@ DELTARULE_API deltarule_status deltarule_watch_faults(int32_t device_index);
 /* Why this thread's last failed call failed. Valid until its next call. */
 DELTARULE_API const char* deltarule_last_error(void);
 
+/* Makes a copy of `message` this thread's last error: for an adapter that has checks of its own. */
+DELTARULE_API void deltarule_set_last_error(const char* message);
+
 /* "major.minor.patch" of the library that is loaded. */
 DELTARULE_API const char* deltarule_version(void);
 

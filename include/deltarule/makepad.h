@@ -10,17 +10,8 @@
 extern "C" {
 #endif
 
-/* Runs on the current device. K = V = sv, and strides count elements: 1 is the head's, 2 the
- * token's and 3 the sequence's.
- *
- *     q, k   neqk1 grouped heads, strides sq*; sequence n reads theirs at n / rq3
- *     v      h heads, strides sv*
- *     beta   a scalar for each head, strides sb*
- *     g      as beta; with `kda`, sv channels at sv times beta's offset
- *     state  [n_seqs, h, V, K]
- *     dst    the output [n_seqs, n_tokens, h, sv], then the final state
- *
- * After an error, deltarule_last_error() has the reason. */
+/* deltarule_makepad_gated_delta_net_f32() of drop_ins.h, on the current device. After an error,
+ * deltarule_last_error() has the reason. */
 DELTARULE_API cudaError_t makepad_cuda_gated_delta_net_f32(
     const float* q, const float* k, const float* v, const float* g, const float* beta,
     const float* state, float* dst, uint32_t sv, uint32_t h, uint32_t n_tokens, uint32_t n_seqs,

@@ -78,3 +78,10 @@ Status write_plan(deltarule_plan plan, deltarule_plan* given) {
 }  // namespace deltarule::detail
 
 const char* deltarule_last_error(void) { return deltarule::detail::last_error.data(); }
+
+void deltarule_set_last_error(const char* message) {
+  // A copy first, since `message` may lie in the last error itself.
+  std::array<char, sizeof(deltarule::detail::last_error)> copy{};
+  std::string_view(message == nullptr ? "" : message).copy(copy.data(), copy.size() - 1);
+  deltarule::detail::last_error = copy;
+}

@@ -212,6 +212,16 @@ TEST(Abi, NullStructsAreRefused) {
   EXPECT_STREQ(deltarule_last_error(), "plan: expected a pointer to a struct, got null");
 }
 
+TEST(Abi, AnAdapterSetsTheLastError) {
+  deltarule_set_last_error("heads: too many");
+  deltarule_set_last_error(deltarule_last_error() + 7);
+  EXPECT_STREQ(deltarule_last_error(), "too many");
+  deltarule_set_last_error(std::string(10000, 'x').c_str());
+  EXPECT_EQ(deltarule_last_error(), std::string(511, 'x'));
+  deltarule_set_last_error(nullptr);
+  EXPECT_STREQ(deltarule_last_error(), "");
+}
+
 TEST(Abi, VersionMatchesTheHeader) {
   EXPECT_EQ(deltarule_version(), std::to_string(DELTARULE_VERSION_MAJOR) + "." +
                                      std::to_string(DELTARULE_VERSION_MINOR) + "." +

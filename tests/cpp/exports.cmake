@@ -8,10 +8,16 @@ set(released
     deltarule_forward
     deltarule_ik_delta_net_f32
     deltarule_ik_delta_net_f32_cpu
+    deltarule_ik_gdn_f32
+    deltarule_ik_gdn_f32_cpu
+    deltarule_ik_kda_f32
+    deltarule_ik_kda_f32_cpu
     deltarule_last_error
     deltarule_log_floats
+    deltarule_makepad_gated_delta_net_f32
     deltarule_plan_backward
     deltarule_plan_forward
+    deltarule_set_last_error
     deltarule_supports
     deltarule_version
     deltarule_watch_faults)

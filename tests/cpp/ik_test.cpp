@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <thread>
 
 #include "deltarule/drop_ins.h"
 #include "drop_in_oracle.hpp"
@@ -14,17 +15,21 @@ struct IkCase {
   int repeat_type = 0;
   int64_t seqs = 2;
   int save_all_states = 0;
+  bool kda = false;
   // v is a slice of a fused projection.
   int64_t vnb2 = dim;
   int64_t vnb1 = (heads + 3) * dim;
   int64_t vnb3 = tokens * vnb1;
+  // Only KDA's gates have strides of their own: here g's rows are padded, and beta is head-major.
+  int64_t gnb2 = kda ? dim : 1, gnb0 = kda ? (heads + 1) * dim : heads, gnb3 = tokens * gnb0;
+  int64_t bnb1 = kda ? 1 : heads, bnb2 = kda ? tokens : 1, bnb3 = tokens * heads;
 
   int64_t out_size = seqs * tokens * heads * dim;
   int64_t state_size = seqs * heads * dim * dim;
   Floats q = unit_rows(1, out_size / gqa_ratio, dim);
   Floats k = unit_rows(2, out_size / gqa_ratio, dim);
   Floats v = uniform(3, (seqs * vnb3), -1, 1);
-  Floats g = uniform(4, (seqs * tokens * heads), -0.1F, 0);
+  Floats g = uniform(4, (seqs * gnb3), -0.1F, 0);
   Floats beta = uniform(5, (seqs * tokens * heads), -3, 3);
   Floats state = uniform(6, state_size, -1, 1);
 };
@@ -41,10 +46,13 @@ Head gather(const IkCase& c, int64_t seq, int64_t head) {
   append(dense.k, c.k, (seq * qk_heads + qk_head) * c.tokens * c.dim, c.tokens * c.dim);
   append(dense.state, c.state, (seq * c.heads + head) * c.dim * c.dim, c.dim * c.dim);
   for (int64_t token = 0; token < c.tokens; ++token) {
-    const int64_t gate = (seq * c.tokens + token) * c.heads + head;
+    const float* g = &c.g[seq * c.gnb3 + head * c.gnb2 + token * c.gnb0];
+    const float beta = c.beta[seq * c.bnb3 + head * c.bnb2 + token * c.bnb1];
     append(dense.v, c.v, seq * c.vnb3 + head * c.vnb2 + token * c.vnb1, c.dim);
-    repeat(dense.g, std::min(c.g[gate], 50.0F), c.dim);
-    repeat(dense.erase, 1 / (1 + std::exp(-c.beta[gate])), c.dim);
+    for (int64_t channel = 0; channel < c.dim; ++channel) {
+      dense.g.push_back(std::min(g[c.kda ? channel : 0], 50.0F));
+    }
+    repeat(dense.erase, 1 / (1 + std::exp(-beta)), c.dim);
   }
   dense.write = dense.erase;
   return dense;
@@ -151,6 +159,139 @@ TEST_P(Ik, RefusesBadSizes) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Ik, testing::Values(DELTARULE_CPU, DELTARULE_CUDA), device_name);
+
+// The launchers that take `state_out` and `saved_states`. Here `save_all_states` asks for the
+// latter.
+struct SplitCall {
+  deltarule_device device;
+  const IkCase& c;
+  Buffer<float> q{device, c.q}, k{device, c.k}, v{device, c.v}, g{device, c.g};
+  Buffer<float> beta{device, c.beta}, state_in{device, c.state};
+  Buffer<float> out{device, poison(c.out_size)}, separate{device, poison(c.state_size)};
+  // One more than the call may write.
+  Buffer<float> saved{device, poison(c.tokens* c.state_size)};
+  float* state_out = separate.data();
+  float* saved_states = c.save_all_states != 0 ? saved.data() : nullptr;
+  size_t gnb1 = 1;
+
+  // The CPU's share `ith` of `nth`, or all of it on a GPU.
+  [[nodiscard]] deltarule_status run(int ith = 0, int nth = 1) const {
+    if (device == DELTARULE_CUDA) {
+      const auto call = [&](auto function, auto... rest) {
+        return function(q.data(), k.data(), v.data(), g.data(), beta.data(), state_in.data(),
+                        out.data(), state_out, saved_states, c.dim, c.tokens, c.heads, c.gqa_ratio,
+                        c.repeat_type, c.seqs, c.vnb1, c.vnb2, c.vnb3, rest...);
+      };
+      return c.kda ? call(deltarule_ik_kda_f32, c.gnb0, gnb1, c.gnb2, c.gnb3, c.bnb1, c.bnb2,
+                          c.bnb3, nullptr)
+                   : call(deltarule_ik_gdn_f32, 0, 900, nullptr);
+    }
+    const auto call = [&](auto function, auto... strides) {
+      return function(c.dim, c.heads, c.gqa_ratio, c.repeat_type, c.tokens, c.seqs, strides...,
+                      q.data(), k.data(), v.data(), g.data(), beta.data(), state_in.data(),
+                      out.data(), state_out, saved_states, c.state_size, ith, nth);
+    };
+    constexpr size_t kBytes = sizeof(float);
+    const size_t gnb[] = {kBytes * c.gnb0, kBytes * gnb1, kBytes * c.gnb2, kBytes * c.gnb3};
+    const size_t bnb[] = {kBytes, kBytes * c.bnb1, kBytes * c.bnb2, kBytes * c.bnb3};
+    return c.kda ? call(deltarule_ik_kda_f32_cpu, kBytes * c.vnb1, kBytes * c.vnb2, kBytes * c.vnb3,
+                        gnb, bnb)
+                 : call(deltarule_ik_gdn_f32_cpu, c.vnb1, c.vnb2, c.vnb3);
+  }
+};
+
+class IkSplit : public Ik {
+ protected:
+  static void expect_right(const IkCase& c, bool in_place, int threads = 1,
+                           double bound = kOrdinaryBound) {
+    SCOPED_TRACE(testing::Message() << c.tokens << " tokens, kda " << c.kda << ", repeat_type "
+                                    << c.repeat_type << ", " << threads << " threads");
+    SplitCall call{GetParam(), c};
+    const Buffer<float>& state_out = in_place ? call.state_in : call.separate;
+    call.state_out = state_out.data();
+    std::vector<std::jthread> team;
+    for (int ith = 0; ith < (GetParam() == DELTARULE_CPU ? threads : 1); ++ith) {
+      team.emplace_back(
+          [&, ith] { EXPECT_EQ(call.run(ith, threads), DELTARULE_OK) << deltarule_last_error(); });
+    }
+    team.clear();
+
+    const Floats saved = call.saved.read();
+    const int64_t written = c.save_all_states != 0 ? (c.tokens - 1) * c.state_size : 0;
+    Floats dst = call.out.read();
+    append(dst, saved, 0, written);
+    append(dst, state_out.read(), 0, c.state_size);
+    expect_dst_near(dst, expected_dst(c), c.out_size, bound);
+    EXPECT_TRUE(std::all_of(saved.begin() + written, saved.end(),
+                            [](float value) { return std::isnan(value); }));
+    EXPECT_TRUE(in_place || same_bits(call.state_in.read(), c.state));
+  }
+};
+
+TEST_P(IkSplit, DecodeAndPrefill) {
+  for (const bool kda : {false, true}) {
+    for (const int64_t tokens : {0, 1, 5, 130}) {
+      expect_right({.dim = 128, .tokens = tokens, .seqs = 1, .kda = kda}, true);
+      expect_right({.dim = 64, .tokens = tokens, .heads = 6, .repeat_type = 1, .kda = kda}, false);
+    }
+  }
+}
+
+TEST_P(IkSplit, SavesEveryStateButTheLast) {
+  for (const bool kda : {false, true}) {
+    for (const int64_t tokens : {1, 2, 5, 20}) {
+      expect_right({.dim = 128, .tokens = tokens, .save_all_states = 1, .kda = kda}, true);
+      expect_right({.dim = 64, .tokens = tokens, .save_all_states = 1, .kda = kda}, false);
+    }
+  }
+}
+
+TEST_P(IkSplit, ThreadsShareTheHeads) {
+  for (const int repeat_type : {0, 1}) {
+    for (const int threads : {2, 3, 5, 7, 30}) {
+      for (const int64_t ratio : {1, 3, 4}) {
+        expect_right({8, 3, 12, ratio, repeat_type, 2, 1, ratio == 3}, true, threads);
+      }
+    }
+  }
+}
+
+TEST_P(IkSplit, KdaCapsTheGateAndClampsTheState) {
+  for (const int64_t tokens : {3, 130}) {
+    IkCase capped{.dim = 64, .tokens = tokens, .kda = true};
+    capped.state = uniform(7, capped.state_size, -1e-21F, 1e-21F);
+    capped.g[5] = 1000;
+    expect_right(capped, true, 1, kHardCaseBound);
+
+    IkCase clamped{.dim = 64, .tokens = tokens, .kda = true};
+    std::fill_n(&clamped.v[tokens / 2 * clamped.vnb1], clamped.dim, 1e9F);
+    expect_right(clamped, true, 1, kHardCaseBound);
+  }
+}
+
+TEST_P(IkSplit, ARefusedCallWritesNothing) {
+  const IkCase c{.dim = 64, .tokens = 2, .save_all_states = 1, .kda = true};
+  const auto refusal = [&](void (*spoil)(SplitCall&), int ith = 0) {
+    SplitCall call{GetParam(), c};
+    spoil(call);
+    EXPECT_EQ(call.run(ith), DELTARULE_INVALID_VALUE);
+    EXPECT_TRUE(same_bits(call.out.read(), poison(c.out_size)));
+    EXPECT_TRUE(same_bits(call.saved.read(), poison(2 * c.state_size)));
+    return std::string(deltarule_last_error());
+  };
+  EXPECT_EQ(refusal([](SplitCall& call) { call.state_out = nullptr; }),
+            "final_state: expected a pointer to its elements, got null");
+  EXPECT_TRUE(
+      refusal([](SplitCall& call) { call.state_out = call.saved_states; }).ends_with("an overlap"));
+  EXPECT_TRUE(refusal([](SplitCall& call) {
+                call.gnb1 = 2;
+              }).starts_with("g: expected a contiguous last axis"));
+  if (GetParam() == DELTARULE_CPU) {
+    EXPECT_EQ(refusal([](SplitCall&) {}, 1), "ith: expected an index below nth=1, got 1");
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, IkSplit, testing::Values(DELTARULE_CPU, DELTARULE_CUDA), device_name);
 
 }  // namespace
 }  // namespace deltarule::test

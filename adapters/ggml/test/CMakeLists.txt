@@ -2,8 +2,6 @@ find_package(GTest REQUIRED)
 
 add_executable(ggml_backend_test backend_test.cpp)
 target_link_libraries(ggml_backend_test PRIVATE GTest::gtest_main)
-target_compile_definitions(ggml_backend_test PRIVATE
-                           DELTARULE_GGML_PROBES=$<VERSION_LESS:${ggml_version},0.25.3>)
 set(programs ggml_backend_test)
 
 if(EXISTS ${DELTARULE_GGML_LIBRARIES}/libllama.so)
@@ -17,7 +15,7 @@ if(EXISTS ${DELTARULE_GGML_LIBRARIES}/libllama.so)
 endif()
 
 foreach(program IN LISTS programs)
-  target_link_libraries(${program} PRIVATE deltarule_settings ggml::ggml ggml::ggml-base)
+  target_link_libraries(${program} PRIVATE deltarule_adapter_settings ggml::ggml ggml::ggml-base)
   target_compile_definitions(${program} PRIVATE BACKEND_PATH="$<TARGET_FILE:ggml-deltarule>")
   add_dependencies(${program} ggml-deltarule)
 endforeach()

@@ -102,8 +102,7 @@ void expect_same_as_ggml(const Case& shape, bool reaches_us = true) {
   const std::vector<float> expected = Graph(shape).compute({cpu.get()});
   const uint64_t earlier_ops = computed_ops();
   const std::vector<float> result = Graph(shape).compute({ours.get(), cpu.get()});
-  const bool probed = DELTARULE_GGML_PROBES && (shape.tokens == 1 || shape.tokens == 16);
-  EXPECT_EQ(computed_ops() - earlier_ops, reaches_us && !probed ? 1U : 0U);
+  EXPECT_EQ(computed_ops() - earlier_ops, reaches_us ? 1U : 0U);
 
   size_t begin = 0;
   size_t count = shape.sequences * shape.tokens * kHeads * shape.dim;

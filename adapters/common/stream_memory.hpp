@@ -4,11 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace deltarule::detail::gpu {
+namespace deltarule::adapters {
 
+// `device` is current for as long as this lives. A context that is current on it already stays so.
 class StreamMemory {
  public:
-  // `device` is current.
   StreamMemory(size_t bytes, int32_t device, void* stream);
   StreamMemory(const StreamMemory&) = delete;
   StreamMemory& operator=(const StreamMemory&) = delete;
@@ -20,6 +20,7 @@ class StreamMemory {
  private:
   void* data_ = nullptr;
   void* stream_;
+  bool pushed_context_ = false;
 };
 
-}  // namespace deltarule::detail::gpu
+}  // namespace deltarule::adapters
