@@ -22,7 +22,7 @@ add_test(NAME Tree.IncludesPointDown
 
 include(snippets.cmake)
 deltarule_test_snippets(c-api)
-deltarule_test_snippets(switching)
+deltarule_test_snippets(c-drop-ins)
 
 # A sanitizer's instrumentation changes what is inlined.
 foreach(isa IN ITEMS avx2 avx512)
