@@ -21,7 +21,8 @@ Status refuse_with(const char* name, bool given, const char* other) {
 
 Status check_room(const char* name, const char* what, int64_t room, const Problem& problem) {
   if (!problem.cu_seqlens.present() && room < problem.tokens) {
-    return invalid(name, std::string(what) + " of at least T=" + std::to_string(problem.tokens), room);
+    return invalid(name, std::string(what) + " of at least T=" + std::to_string(problem.tokens),
+                   room);
   }
   return {};
 }
@@ -72,7 +73,8 @@ Status check_logged(const deltarule_args& args, const deltarule_drafts& drafts, 
     return {};
   }
   DELTARULE_TRY(refuse_with("parents", !log.holds_drafts, "the decode mode of log"));
-  return obstacle == nullptr
+  // check_drafts() refuses a tree with that algorithm, log or no log.
+  return obstacle == nullptr || args.algorithm > DELTARULE_ALGORITHM_RECURRENT
              ? Status{}
              : invalid("log", "a call whose tree it can take", std::string("one with ") + obstacle);
 }

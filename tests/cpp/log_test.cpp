@@ -96,6 +96,19 @@ TEST_P(Log, DraftsMayEndBeforeLogPool) {
   EXPECT_LE(pool_error(), kOrdinaryBound);
 }
 
+TEST_P(Log, ATreeCannotBeChunked) {
+  Call call(sizes_of(1), GetParam());
+  const Buffer<int32_t> parents(GetParam(), {-1, -1});
+  drafts_.log_mode = DELTARULE_LOG_VERIFY;
+  drafts_.parents = View(parents.data(), {kSlots, 1});
+  call.args.initial_state = call.args.final_state = pool_->args.initial_state;
+  call.args.drafts = &drafts_;
+  call.args.algorithm = DELTARULE_ALGORITHM_CHUNKED;
+  const deltarule_context context = context_for(GetParam());
+  EXPECT_EQ(deltarule_forward(&call.args, &context), DELTARULE_UNSUPPORTED);
+  EXPECT_TRUE(std::string(deltarule_last_error()).starts_with("algorithm: "));
+}
+
 INSTANTIATE_TEST_SUITE_P(, Log, testing::Values(DELTARULE_CPU, DELTARULE_CUDA), device_name);
 
 }  // namespace
