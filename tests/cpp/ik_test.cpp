@@ -210,6 +210,7 @@ class IkSplit : public Ik {
     const Buffer<float>& state_out = in_place ? call.state_in : call.separate;
     call.state_out = state_out.data();
     std::vector<std::jthread> team;
+    team.reserve(threads);
     for (int ith = 0; ith < (GetParam() == DELTARULE_CPU ? threads : 1); ++ith) {
       team.emplace_back(
           [&, ith] { EXPECT_EQ(call.run(ith, threads), DELTARULE_OK) << deltarule_last_error(); });
