@@ -70,7 +70,8 @@ Status check_logged(const deltarule_args& args, const deltarule_drafts& drafts, 
     return {};
   }
   DELTARULE_TRY(refuse_with("parents", !log.holds_drafts, "the decode mode of log"));
-  return obstacle == nullptr
+  // check_drafts() refuses a tree with that algorithm, log or no log.
+  return obstacle == nullptr || args.algorithm > DELTARULE_ALGORITHM_RECURRENT
              ? Status{}
              : invalid("log", "a call whose tree it can take", std::string("one with ") + obstacle);
 }
