@@ -1,0 +1,75 @@
+"""Runs a transformers model's Gated DeltaNet and KDA layers on deltarule.
+
+In inference, a layer whose code is recognised becomes its projections and one call. In every other
+case the layer runs its own code, with the recurrence replaced.
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from torch import nn
+from transformers import Cache
+
+from deltarule.compat.transformers import _layer, _packing
+
+__all__ = ["Route", "explain", "patch", "unpatch"]
+
+
+class Route(NamedTuple):
+    """The way that a layer runs and, unless it is fused, why."""
+
+    way: Literal["fused", "recurrence", "unpatched"]
+    reason: str = ""
+
+
+def patch(model: nn.Module) -> int:
+    """Patches `model` in place, and no other. Returns its number of patched layers.
+
+    Raises:
+        ValueError: if it has no delta-rule layer, or one that deltarule cannot run. Nothing has
+            been changed.
+    """
+    layers = _layers(model)
+    if not layers:
+        raise ValueError(
+            "model: expected transformers' Gated DeltaNet or KDA layers, got a "
+            f"{type(model).__name__} with none"
+        )
+    classes = [_layer.patched_class_of(layer) for layer in layers.values()]
+    for layer, patched in zip(layers.values(), classes, strict=True):
+        _layer.set_class(layer, patched)
+    _packing.add_hooks(model, layers)
+    return len(layers)
+
+
+def unpatch(model: nn.Module) -> int:
+    """Undoes `patch`. Returns the number of layers restored."""
+    layers = [layer for layer in _layers(model).values() if _layer.is_patched(layer)]
+    classes = [_layer.original_class_of(layer) for layer in layers]
+    for layer, original in zip(layers, classes, strict=True):
+        _layer.set_class(layer, original)
+    _packing.remove_hooks(model)
+    return len(layers)
+
+
+def explain(model: nn.Module, cache: Cache | None = None) -> dict[str, Route]:
+    """How each delta-rule layer, by name, runs in eager inference, with `cache` if one is given.
+
+    With gradients on, or under `torch.compile`, a fused layer replaces only its recurrence.
+    """
+    routes = {}
+    for name, layer in _layers(model).items():
+        if not _layer.is_patched(layer):
+            routes[name] = Route("unpatched", "patch has not been called on it")
+        elif reason := _layer.obstacle(layer, cache):
+            routes[name] = Route("recurrence", reason)
+        else:
+            routes[name] = Route("fused")
+    return routes
+
+
+def _layers(model: object) -> dict[str, nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
+    return {name: module for name, module in model.named_modules() if _layer.is_layer(module)}
