@@ -1,5 +1,4 @@
-// Checks of one tensor, and the views that kernels take of it. Every refusal reads
-// "name: expected ..., got ...".
+// Checks of one tensor, and the views that kernels take of it.
 #pragma once
 
 #include <cstdint>
@@ -37,9 +36,6 @@ struct Axis {
 
 inline bool present(const deltarule_tensor& tensor) { return tensor.dtype != 0; }
 
-Status invalid(std::string_view name, std::string_view expected, std::string_view got);
-Status invalid(std::string_view name, std::string_view expected, int64_t got);
-
 // Presence, type, shape, the pointer's alignment and the span.
 Status check_tensor(const char* name, const deltarule_tensor& tensor, TypeSet types,
                     std::initializer_list<Axis> axes);
@@ -48,6 +44,7 @@ Status check_rows(const char* name, const deltarule_tensor& tensor, TypeSet type
                   std::initializer_list<Axis> axes);
 // Refuses `name` if it is `given` although `requirement` is not met.
 Status check_needs(const char* name, bool given, const char* requirement, bool met);
+Status check_sequences(const char* name, int64_t count);
 // An enumerator from 0 to `last`.
 Status check_choice(const char* name, int32_t value, int32_t last);
 

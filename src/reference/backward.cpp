@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "core/elements.hpp"
 #include "core/sequence.hpp"
-#include "reference/elements.hpp"
 #include "reference/recurrence.hpp"
 
 namespace deltarule::detail::reference {
@@ -33,7 +33,7 @@ class TokenSum {
       const int64_t offset = row / tokens_ * view_.batch_stride +
                              row % tokens_ * view_.token_stride +
                              index / width_ % view_.heads * view_.head_stride + index % width_;
-      store(view_.data, view_.dtype, offset, sums_[index]);
+      store_double(view_.data, view_.dtype, offset, sums_[index]);
     }
   }
 
@@ -57,8 +57,8 @@ class ParameterSum {
 
   void write() const {
     for (int64_t index = 0; view_.present() && index < std::ssize(sums_); ++index) {
-      store(const_cast<void*>(view_.data), view_.dtype,
-            index / width_ * view_.head_stride + index % width_, sums_[index]);
+      store_double(const_cast<void*>(view_.data), view_.dtype,
+                   index / width_ * view_.head_stride + index % width_, sums_[index]);
     }
   }
 
@@ -233,9 +233,6 @@ Status backward(const Problem& problem, const Gradients& gradients) {
             .dt_bias = {problem, gradients.dt_bias}};
   for (int64_t index = 0; index < problem.sequences; ++index) {
     const Sequence sequence = resolve_sequence(problem, index);
-    if (problem.faults != nullptr) {
-      *problem.faults |= sequence.faults;
-    }
     for (int32_t head = 0; head < problem.value_heads; ++head) {
       run_head(problem, gradients, sequence, index, head, sums);
     }

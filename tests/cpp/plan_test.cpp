@@ -103,7 +103,9 @@ TEST(Plan, MmaTakesEveryOtherLongInput) {
   EXPECT_EQ(kernel_for(reversed, kH100), "sm80_chunked");
 }
 
-detail::Sm90Plan hopper_plan(const Args& args) { return plan_sm90(checked(args), kH100); }
+auto hopper_plan(const Args& args) {
+  return detail::gpu::prefill::fused_sm90::make_plan(checked(args), kH100);
+}
 
 Args few_heads(int64_t tokens) {
   const View<Bfloat16, 4> heads(nullptr, {1, tokens, 4, 128});
@@ -125,7 +127,7 @@ TEST(HopperPlan, PadsOtherHeadsUnlessShortSequencesFillTheChip) {
   EXPECT_EQ(kernel_for(short_ones, kH100), "sm90_chunked");
 }
 
-TEST(HopperPlan, RelaysOnlyIfTheLastWaveWouldBeFarFromFull) {
+TEST(HopperPlan, TakesStreamKOnlyIfTheLastWaveWouldBeFarFromFull) {
   EXPECT_TRUE(hopper_plan(qwen(5, 4096)).scheduled);
   EXPECT_FALSE(hopper_plan(qwen(4, 4096)).scheduled);
 }

@@ -3,7 +3,7 @@
 
 #include "cuda/ptx/barrier.cuh"
 
-namespace deltarule::detail::ptx {
+namespace deltarule::detail::gpu::ptx {
 
 __device__ __forceinline__ int cluster_rank() {
   int rank;
@@ -41,7 +41,7 @@ class RemoteBlock {
         : "memory");
   }
 
-  // By the copy engine. The address and size are multiples of 16.
+  // By TMA. The address and size are multiples of 16.
   template <typename Object>
   __device__ __forceinline__ void copy(const Object& object, const Mbarrier& arrived) const {
     const uint32_t address = shared_address(&object);
@@ -62,4 +62,4 @@ class RemoteBlock {
   int rank_;
 };
 
-}  // namespace deltarule::detail::ptx
+}  // namespace deltarule::detail::gpu::ptx

@@ -1,0 +1,126 @@
+// Describes the tensors to TMA, and starts the passes that the plan calls for.
+#include <algorithm>
+
+#include "cuda/prefill/fused_sm90/arguments.cuh"
+#include "cuda/runtime/tensor_map.hpp"
+#include "cuda/tile/element.cuh"
+
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
+namespace {
+
+Status describe_tensors(TensorMaps& maps, const Problem& problem) {
+  const auto describe = [&](CUtensorMap& map, const TokenView& view, int channels,
+                            const char* name) {
+    return describe_tiles(map, view, problem, channels, kChunk, name);
+  };
+  DELTARULE_TRY(describe(maps.q, problem.q, problem.key_dim, "q"));
+  DELTARULE_TRY(describe(maps.k, problem.k, problem.key_dim, "k"));
+  DELTARULE_TRY(describe(maps.v, problem.v, problem.value_dim, "v"));
+  if (problem.variant == Variant::kChannelGates) {
+    DELTARULE_TRY(describe(maps.erase, problem.beta, problem.key_dim, "beta"));
+    DELTARULE_TRY(describe(maps.write, problem.w, problem.value_dim, "w"));
+  }
+  return describe(maps.out, problem.out, problem.value_dim, "out");
+}
+
+StateView states_in(void* memory, int64_t slots, int32_t heads, int64_t keys, int64_t columns,
+                    bool by_key) {
+  return {.data = memory,
+          .slots = slots,
+          .slot_stride = heads * keys * columns,
+          .head_stride = keys * columns,
+          .key_stride = by_key ? columns : 1,
+          .value_stride = by_key ? 1 : keys,
+          .dtype = DELTARULE_F32};
+}
+
+Schedule schedule_in(void* workspace, const Plan& plan, const Problem& problem) {
+  auto* bytes = static_cast<std::byte*>(workspace);
+  return {
+      .counts = static_cast<Counts*>(workspace),
+      .segments = reinterpret_cast<Segment*>(bytes + plan.segments_at),
+      .summaries = reinterpret_cast<Segment*>(bytes + plan.summaries_at),
+      .splits = reinterpret_cast<Split*>(bytes + plan.splits_at),
+      .ranges = reinterpret_cast<RangeStart*>(bytes + plan.ranges_at),
+      .partials = reinterpret_cast<PartialState*>(bytes + plan.partials_at),
+      .boundaries = states_in(bytes + plan.boundaries_at, 2 * int64_t{plan.model.boundary_capacity},
+                              problem.value_heads, kHeadDim, kHeadDim, true)};
+}
+
+Numbering numbering_of(const Problem& problem, const CostModel& model) {
+  const auto worker = [](const PassCost& pass) { return Divisor(std::max(pass.worker_blocks, 1)); };
+  return {.column_parts = {Divisor(column_parts(problem, 1)), Divisor(column_parts(problem, 2))},
+          .worker_blocks = {worker(model.outputs[0]), worker(model.outputs[1])},
+          .heads = Divisor(problem.value_heads),
+          .key_head = HeadMap(problem.k),
+          .decay_head = HeadMap(problem.g),
+          .erase_head = HeadMap(problem.beta),
+          .write_head = HeadMap(problem.w)};
+}
+
+// Pools are either the same or apart.
+bool writes_initial_pool(const Problem& problem) {
+  const void* initial = problem.initial_state.data;
+  return problem.initial_state.present() &&
+         (problem.final_state.data == initial || problem.checkpoints.data == initial);
+}
+
+template <typename Element>
+auto scalar_launcher(const Problem& problem) {
+  return has_few_keys(problem) ? launch_pass<Element, Variant::kScalar, 1>
+                               : launch_pass<Element, Variant::kScalar>;
+}
+
+auto launcher(const Problem& problem) {
+  if (problem.variant == Variant::kChannelDecay) {
+    return launch_pass<Bf16, Variant::kChannelDecay>;
+  }
+  if (problem.variant == Variant::kChannelGates) {
+    return launch_pass<Bf16, Variant::kChannelGates>;
+  }
+  return problem.q.dtype == DELTARULE_BF16 ? scalar_launcher<Bf16>(problem)
+                                           : scalar_launcher<Half>(problem);
+}
+
+int blocks_for(int64_t segments, const PassCost& pass, const CostModel& model) {
+  return static_cast<int>(std::min<int64_t>(model.blocks, segments * pass.items_per_segment));
+}
+
+}  // namespace
+
+Status launch_prefill(const Problem& problem, const Plan& plan, const Queue& queue) {
+  const CostModel& model = plan.model;
+  Arguments arguments{.maps = {},
+                      .problem = problem,
+                      .schedule = {},
+                      .numbering = numbering_of(problem, model),
+                      .lead_share = plan.lead_share};
+  DELTARULE_TRY(describe_tensors(arguments.maps, problem));
+  if (plan.scheduled) {
+    arguments.schedule = schedule_in(queue.workspace, plan, problem);
+    DELTARULE_TRY(launch_schedule_batch(arguments, model, queue));
+  }
+  if (plan.lead_share > 0 && writes_initial_pool(problem)) {
+    arguments.starts_from_copy = true;
+    arguments.schedule.boundaries =
+        states_in(queue.workspace, problem.sequences, problem.value_heads, problem.key_dim,
+                  problem.value_dim, problem.initial_state.value_stride == 1);
+    DELTARULE_TRY(launch_copy_initial_states(arguments, queue));
+  }
+  const auto launch_pass = launcher(problem);
+  if (plan.may_split()) {
+    arguments.pass = Pass::kSummaries;
+    arguments.state_groups = plan.summary_state_groups;
+    DELTARULE_TRY(
+        launch_pass(arguments, blocks_for(model.boundary_capacity, model.summaries, model), queue));
+    DELTARULE_TRY(launch_chain_segments(arguments, model, queue));
+    arguments.pass = Pass::kOutputs;
+  }
+  const int64_t segments =
+      (plan.lead_share > 0 ? 2 : 1) * problem.sequences + model.boundary_capacity;
+  const int groups = plan.launches(1) ? 1 : 2;
+  arguments.state_groups = plan.launches(1) && plan.launches(2) ? kSchedulersChoice : groups;
+  return launch_pass(arguments, blocks_for(segments, model.outputs[groups - 1], model), queue);
+}
+
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90

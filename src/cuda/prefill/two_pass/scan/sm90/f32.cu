@@ -1,0 +1,7 @@
+#include "cuda/prefill/two_pass/scan/sm90/kernel.cuh"
+
+namespace deltarule::detail::gpu::prefill::two_pass::sm90 {
+
+template Status launch_scan<float>(const Problem&, const Workspace&, const Queue&);
+
+}  // namespace deltarule::detail::gpu::prefill::two_pass::sm90
