@@ -1,8 +1,12 @@
 """Small seeded models of each architecture that `patch` covers, in which the state matters."""
 
+import copy
+import inspect
+
 import pytest
 import torch
 
+from deltarule.compat.transformers import patch
 from harness import relative_error
 
 _COMMON = {
@@ -67,6 +71,8 @@ FAMILIES = {
     "BailingHybridForCausalLM": ("BailingHybridConfig", _BAILING, 20),
 }
 LINEAR_LAYERS = 2
+# Qwen4-Exp's n-gram embeddings, which mix tokens and share a linear layer's place in the cache.
+PLE = {"ple_layer_ids": [2], "ngram_vocab_size_base": 50, "eos_token_id": 96}
 
 families = pytest.mark.parametrize("family", FAMILIES)
 # One architecture for each variant of the recurrence.
@@ -98,6 +104,13 @@ def tiny_model(family="Qwen3_5ForCausalLM", **sizes):
     return model
 
 
+def plain_and_patched(family="Qwen3_5ForCausalLM", device="cpu", **sizes):
+    plain = tiny_model(family, **sizes).to(device)
+    patched = copy.deepcopy(plain)
+    assert patch(patched) == LINEAR_LAYERS
+    return plain, patched
+
+
 def linear_layers(model):
     return [module for module in model.modules() if hasattr(module, "conv_dim")]
 
@@ -106,15 +119,24 @@ def random_tokens(*shape, device="cpu"):
     return torch.randint(1, 97, shape, generator=torch.Generator().manual_seed(1)).to(device)
 
 
-def conversation(model, cache=None):
+def cache_keyword():
+    parameters = inspect.signature(transformers_since(17).Qwen3_5TextModel.forward).parameters
+    return "cache" if "cache" in parameters else "past_key_values"
+
+
+def as_keyword(cache):
+    return {cache_keyword(): cache}
+
+
+def conversation(model, cache=None, device=None):
     """The logits of a left-padded prompt, three decode steps, a second turn and one more step."""
-    tokens = random_tokens(2, 91, device=model.device)
+    tokens = random_tokens(2, 91, device=device or model.device)
     mask = torch.ones_like(tokens)
     mask[1, :9] = 0
     logits = []
     for begin, end in ((0, 70), (70, 71), (71, 72), (72, 73), (73, 90), (90, 91)):
-        result = model(tokens[:, begin:end], mask[:, :end], past_key_values=cache, use_cache=True)
-        cache = result.past_key_values
+        result = model(tokens[:, begin:end], mask[:, :end], use_cache=True, **as_keyword(cache))
+        cache = result[cache_keyword()]
         logits.append(result.logits[mask[:, begin:end].bool()])
     return logits
 

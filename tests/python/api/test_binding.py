@@ -168,7 +168,8 @@ def test_tracers_record_the_call():
         return deltarule.gated_delta_rule(x, x, x, l2_norm=True)[0]
 
     example, other = torch.randn(2, 1, 5, 2, 8)
-    for traced in (torch.jit.trace(layer, example), make_fx(layer)(example)):
-        assert torch.equal(traced(other), layer(other))
+    assert torch.equal(make_fx(layer)(example)(other), layer(other))
+    if hasattr(torch.jit, "trace"):  # the newest PyTorch has none
+        assert torch.equal(torch.jit.trace(layer, example)(other), layer(other))
     with FakeTensorMode() as mode:
         assert layer(mode.from_tensor(example)).shape == example.shape

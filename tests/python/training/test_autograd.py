@@ -10,10 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import deltarule
 from deltarule import _gradients, _options
 from deltarule.compat import fla, tilegym
-from deltarule.compat.transformers import patch
 from gradient_harness import assert_gradients_close, fuse, make_case, reference_gradients, widened
 from harness import BF16, BOUND, CPU, CUDA, F32, make_call, on, relative_error, same_bits, to_device
-from tiny_models import FAMILIES, tiny_model
 
 SMALL = {"heads": (1, 2), "dims": (24, 16)}
 
@@ -231,33 +229,3 @@ def test_drop_ins(variant, function, compiled, device):
     if compiled:
         function = torch.compile(function, backend="aot_eager", fullgraph=True)
     assert_differentiates(function, make_case(variant, heads=(2, 2), dims=(24, 16)), device)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_patched_model_has_its_own_gradients(family, device):
-    plain = tiny_model(family).to(device).train()
-    patched = copy.deepcopy(plain)
-    patch(patched)
-    tokens = torch.randint(1, 97, (2, 70), device=device)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for model in (plain, patched):
-            model(tokens, labels=tokens, use_cache=False).loss.backward()
-    for (name, expected), actual in zip(
-        plain.named_parameters(), patched.parameters(), strict=True
-    ):
-        if expected.grad is not None:
-            assert relative_error(actual.grad, expected.grad, 1e-4) < 1e-3, name
-
-
-@on([CPU])
-def test_a_patched_model_trains_as_one_graph_under_autocast(backend):
-    model = tiny_model().train()
-    patch(model)
-    layer = model.model.layers[0].linear_attn
-    hidden = torch.randn(2, 70, 64)
-    gradients = []
-    for run in (layer, torch.compile(layer, backend="aot_eager", fullgraph=True)):
-        with torch.autocast("cpu", BF16):
-            loss = run(hidden).float().square().sum()
-        gradients.append(torch.autograd.grad(loss, layer.A_log)[0])
-    assert relative_error(*gradients) < 1e-2

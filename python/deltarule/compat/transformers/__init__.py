@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from torch import nn
 from transformers import Cache
 
-from deltarule.compat.transformers import _layer, _packing
+from deltarule.compat.transformers import _layer, _stack
 
 __all__ = ["Route", "explain", "patch", "unpatch"]
 
@@ -39,7 +39,7 @@ def patch(model: nn.Module) -> int:
     classes = [_layer.patched_class_of(layer) for layer in layers.values()]
     for layer, patched in zip(layers.values(), classes, strict=True):
         _layer.set_class(layer, patched)
-    _packing.add_hooks(model, layers)
+    _stack.add_hooks(model, layers)
     return len(layers)
 
 
@@ -49,7 +49,7 @@ def unpatch(model: nn.Module) -> int:
     classes = [_layer.original_class_of(layer) for layer in layers]
     for layer, original in zip(layers, classes, strict=True):
         _layer.set_class(layer, original)
-    _packing.remove_hooks(model)
+    _stack.remove_hooks(model)
     return len(layers)
 
 

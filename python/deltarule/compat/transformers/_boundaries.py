@@ -15,7 +15,6 @@ def find_offsets(
     seq_idx: Tensor | None,
     position_ids: Tensor | None = None,
     attention_mask: Tensor | None = None,
-    refusal: str = "",
 ) -> Tensor | None:
     """The documents' offsets in the rows of `inputs` [B, T, ...], laid end to end.
 
@@ -29,8 +28,8 @@ def find_offsets(
         for mark in (cu_seq_lens_q, cu_seqlens, seq_idx, position_ids, attention_mask)
     ]
     if torch.compiler.is_compiling():
-        return _offsets_operator(*marks, rows, tokens, refusal)  # type: ignore[no-any-return]
-    offsets = _offsets(*marks, rows, tokens, refusal)  # type: ignore[call-arg, arg-type]
+        return _offsets_operator(*marks, rows, tokens)  # type: ignore[no-any-return]
+    offsets = _offsets(*marks, rows, tokens)  # type: ignore[call-arg, arg-type]
     return offsets if len(offsets) > rows + 1 else None
 
 
@@ -46,7 +45,6 @@ def _offsets(
     attention_mask: Tensor | None,
     rows: int,
     tokens: int,
-    refusal: str,
 ) -> Tensor:
     # Each is [B, T - 1]: whether a document starts after that token.
     cuts = {
@@ -57,17 +55,14 @@ def _offsets(
     if seq_idx is not None:
         cuts["seq_idx"] = _steps("seq_idx", seq_idx, rows, tokens) != 0
     steps = None
-    if position_ids is not None:  # a multimodal model's have the text's positions first
-        text_positions = position_ids[0] if position_ids.ndim == 3 else position_ids
-        steps = _steps("position_ids", text_positions, rows, tokens)
+    if position_ids is not None:
+        steps = _steps("position_ids", position_ids, rows, tokens)
         cuts = cuts or {"position_ids": steps <= 0}
     (name, cut), *others = cuts.items()
     for other, other_cut in others:
         if not torch.equal(cut, other_cut):
             raise ValueError(f"{other}: expected the same documents as in {name}")
     if cut.any():
-        if refusal:
-            raise ValueError(f"{name}: this model cannot take packed documents: {refusal}")
         if attention_mask is not None:
             if (_steps("attention_mask", attention_mask.int(), rows, tokens) > 0).any():
                 raise ValueError("attention_mask: expected padding only after packed documents")
@@ -103,7 +98,7 @@ _offsets_operator = torch.library.custom_op(
     _offsets,
     mutates_args=(),
     schema="(Tensor? cu_seq_lens_q, Tensor? cu_seqlens, Tensor? seq_idx, Tensor? position_ids, "
-    "Tensor? attention_mask, SymInt rows, SymInt tokens, str refusal) -> Tensor",
+    "Tensor? attention_mask, SymInt rows, SymInt tokens) -> Tensor",
 )
 
 

@@ -40,12 +40,13 @@ def _cache_fingerprint(cache: type, layer: type) -> str:
 
 
 def is_eager_inference(x: Tensor) -> bool:
-    """The fused options have no gradient, and tracers cannot record them."""
+    """The fused options have no derivative, and tracers and `torch.func` cannot take them."""
     return not (
         torch.is_grad_enabled()
         or torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
         or x.is_meta
     )
 

@@ -79,3 +79,15 @@ CACHES = {
     "29ac84197051",  # 5.23
     "e3ca9066924e",  # 5.25
 }
+
+# The model types whose attention keeps documents apart by `position_ids`, and in which nothing else
+# mixes tokens. The sparse attention of GLM5-Next and the Qwen4 models does not.
+PACKING_MODELS = {
+    "bailing_hybrid",
+    "kimi_linear",
+    "lara_mini",
+    "olmo_hybrid",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+    "qwen3_next",
+}

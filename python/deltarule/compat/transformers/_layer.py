@@ -109,6 +109,10 @@ def is_patched(layer: nn.Module) -> bool:
     return hasattr(type(layer), "_deltarule_forward")
 
 
+def is_recognised(layer: Any) -> bool:
+    return is_patched(layer) and layer._deltarule_forward.family is not None
+
+
 def obstacle(layer: Any, cache: Any) -> str:
     forward: _Forward = layer._deltarule_forward
     return _fused.obstacle(forward.family, layer, cache) if forward.family else forward.reason
