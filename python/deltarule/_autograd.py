@@ -128,7 +128,7 @@ def _refuse_tangents(given: dict[str, Any]) -> None:
 def _autocast(given: dict[str, Any]) -> dict[str, Tensor]:
     """q, k and v take autocast's type, as in attention. Gates are never narrowed."""
     device = given["q"].device.type
-    if not torch.is_autocast_enabled(device):
+    if device == "meta" or not torch.is_autocast_enabled(device):
         return {}
     dtype = torch.get_autocast_dtype(device)
     casts = {}
