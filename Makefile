@@ -2,6 +2,7 @@
 #
 #   make demo            Qwen3.5, plain and patched; MODEL=<hub name or folder> for a checkpoint
 #   make test            the C++ and Python tests
+#   make test-oldest     the tests of `patch` on the oldest supported transformers
 #   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama adds llama.cpp
 #   make bench           the benchmark
 #   make bench-cpu       the CPU kernels alone, without Python; ARGS lists the rows
@@ -34,8 +35,10 @@ export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 has_gtest := $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 && echo ON)
 # More workers than this only wait for each other on one GPU.
 test_workers = $(shell $(python) -c "import xdist; print('-n', min($(JOBS), 16), '--dist worksteal')" 2>/dev/null)
+oldest_transformers := $(shell sed -n 's/^transformers = .*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+oldest_packages := $(BUILD)/transformers-$(oldest_transformers)
 
-.PHONY: demo test test-ggml bench bench-cpu lint release-check extension configure clean
+.PHONY: demo test test-oldest test-ggml bench bench-cpu lint release-check extension configure clean
 .NOTPARALLEL:
 
 demo: extension
@@ -53,6 +56,11 @@ else
 endif
 	@echo "==> Python tests"
 	@OMP_WAIT_POLICY=passive $(python) -m pytest -q $(test_workers) $(ARGS)
+
+test-oldest: extension $(oldest_packages)/installed
+	@echo "==> Python tests on transformers $(oldest_transformers)"
+	@PYTHONPATH=$(abspath $(oldest_packages)):$$PYTHONPATH OMP_WAIT_POLICY=passive \
+	  $(python) -m pytest -q $(test_workers) tests/python/compat/test_transformers*.py $(ARGS)
 
 test-ggml: configure
 	@PYTHON=$(python) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) bash adapters/ggml/test/check.sh $(BUILD) $(ARGS)
@@ -85,7 +93,12 @@ configure: $(environment)
 	@echo "==> Creating .venv (PyTorch is a large download)"
 	python3 -m venv .venv
 	.venv/bin/python -m pip install --quiet "pip>=25.1"
-	.venv/bin/python -m pip install --no-compile --group dev
+	.venv/bin/python -m pip install --no-compile --upgrade --group dev
+	@touch $@
+
+# A folder that goes before the environment on the path, so PyTorch is not installed twice.
+$(oldest_packages)/installed: $(environment)
+	$(python) -m pip install --quiet --no-compile --upgrade --target $(@D) "transformers==$(oldest_transformers)"
 	@touch $@
 
 clean:
