@@ -72,7 +72,7 @@ FAMILIES = {
 }
 LINEAR_LAYERS = 2
 # Qwen4-Exp's n-gram embeddings, which mix tokens and share a linear layer's place in the cache.
-PLE = {"ple_layer_ids": [2], "ngram_vocab_size_base": 50, "eos_token_id": 96}
+PLE = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "eos_token_id": 96}
 
 families = pytest.mark.parametrize("family", FAMILIES)
 # One architecture for each variant of the recurrence.

@@ -1,5 +1,6 @@
 """Inference with a patched model, against the same model on transformers' own code."""
 
+import contextlib
 import copy
 import io
 import os
@@ -8,6 +9,7 @@ import sys
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from deltarule.compat.transformers import Route, explain, patch, unpatch
 from harness import BF16, CUDA, F16, on, relative_error
@@ -73,9 +75,10 @@ def test_both_ways_and_the_plain_model_share_a_cache(family, device, fused_calls
     turns = [(2, patched, False), (1, patched, True), (1, patched, False), (9, plain, False)]
     turns += [(7, patched, False), (9, patched, True), (1, plain, False)]
     parts = tokens.split([turn[0] for turn in turns], dim=1)
-    for part, (_, model, gradients) in zip(parts, turns, strict=True):
+    for part, (_, model, hooked) in zip(parts, turns, strict=True):
         expected = plain(part, use_cache=True, **as_keyword(plain_cache))
-        with torch.set_grad_enabled(gradients):
+        # A global hook must see the norm, so it keeps every layer from being fused.
+        with register_module_forward_hook(lambda *_: None) if hooked else contextlib.nullcontext():
             actual = model(part, use_cache=True, **as_keyword(cache))
         cache, plain_cache = actual[cache_keyword()], expected[cache_keyword()]
         assert relative_error(actual.logits, expected.logits) < 1e-4
@@ -160,7 +163,7 @@ def test_generate_with_cuda_graphs_or_an_offloaded_cache(cache, backend):
 @pytest.mark.parametrize("drafts", ["prompt_lookup", "assistant"])
 @gdn_and_kda
 def test_speculative_generation(family, drafts, device):
-    transformers_since(26)
+    transformers_since(25)  # earlier releases refuse
     plain, patched = plain_and_patched(family, device)
     prompt, options = random_tokens(1, 8, device=device).repeat(1, 3), {"max_new_tokens": 12}
     expected = generate(plain, prompt, **options)
@@ -231,9 +234,9 @@ def test_a_saved_checkpoint_loads_with_a_device_map(device, tmp_path, fused_call
     pytest.importorskip("accelerate")
     plain, patched = plain_and_patched(device=device)
     patched.save_pretrained(tmp_path)
-    parts = ("embed_tokens", "rotary_emb", "norm", "layers.0", "layers.2")
+    parts = ("embed_tokens", "rotary_emb", "norm", "layers.0", "layers.1")
     places = {f"model.{part}": device for part in parts}
-    places |= {"lm_head": device, "model.layers.1": "disk"}
+    places |= {"lm_head": device, "model.layers.2": "disk"}
     loaded = type(plain).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "x")
     patch(loaded)
     assert_all_close(conversation(loaded), conversation(plain))
@@ -294,7 +297,9 @@ from deltarule.compat.transformers import explain
 assert {route.way for route in explain(model).values()} == {"fused"}
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "model.pt"], env=environment, check=True
+    )
 
 
 @gdn_and_kda
@@ -304,7 +309,11 @@ def test_the_meta_device(family):
     for gradients in (False, True):
         with torch.set_grad_enabled(gradients):
             expected, actual = (linear_layers(model)[0](hidden) for model in (plain, patched))
-        assert (actual.shape, actual.dtype, actual.is_meta) == (expected.shape, expected.dtype, True)
+        assert (actual.shape, actual.dtype, actual.is_meta) == (
+            expected.shape,
+            expected.dtype,
+            True,
+        )
 
 
 def test_a_model_patched_on_the_meta_device_takes_weights_later(fused_calls):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from deltarule.compat.transformers import explain, patch
+from deltarule.compat.transformers._code import reference_of
 from harness import relative_error
 from tiny_models import (
     LINEAR_LAYERS,
@@ -112,6 +113,12 @@ def test_a_layer_whose_forward_was_replaced_is_refused_and_nothing_changes():
     assert {route.way for route in explain(model).values()} == {"unpatched"}
 
 
+def test_a_forward_replaced_after_patch_is_not_called_fused():
+    model = plain_and_patched()[1]
+    doubling_forward(linear_layers(model)[1])
+    assert [route.way for route in explain(model).values()] == ["fused", "unpatched"]
+
+
 @pytest.fixture
 def later_release(tmp_path, monkeypatch):
     """Edits the source of the Qwen3.5 layer's forward, or of a function in its module."""
@@ -119,7 +126,8 @@ def later_release(tmp_path, monkeypatch):
 
     def edit(name, old, new):
         owner = module.Qwen3_5GatedDeltaNet if name == "forward" else module
-        source = textwrap.dedent(inspect.getsource(inspect.unwrap(getattr(owner, name))))
+        function = inspect.unwrap(reference_of(getattr(owner, name)))
+        source = textwrap.dedent(inspect.getsource(function))
         assert old in source
         path = tmp_path / f"{name}.py"
         path.write_text(source.replace(old, new))

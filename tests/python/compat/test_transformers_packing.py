@@ -49,7 +49,9 @@ def test_without_gradients(family, device, fused_calls):
     tokens = random_tokens(1, 90, device=device)
     expected = alone(plain, tokens)
     for names in (*([name] for name in MARKS), MARKS):
-        assert relative_error(patched(tokens, **marks(names, device)).logits, expected) < 1e-4, names
+        assert relative_error(patched(tokens, **marks(names, device)).logits, expected) < 1e-4, (
+            names
+        )
     assert fused_calls == [True] * 4 * LINEAR_LAYERS
 
 
@@ -100,7 +102,9 @@ def test_the_loss_from_the_flattening_collator(family, device):
     documents = random_tokens(30, device=device).split([19, 11])
     batch = collator([{"input_ids": document.tolist()} for document in documents])
     batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
-    losses = [plain(x[None], labels=x[None], use_cache=False).loss * (len(x) - 1) for x in documents]
+    losses = [
+        plain(x[None], labels=x[None], use_cache=False).loss * (len(x) - 1) for x in documents
+    ]
     assert relative_error(patched(**batch).loss, sum(losses) / 28) < 1e-5
 
 

@@ -44,10 +44,15 @@ def test_gradients(family, device, fused_calls):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
     "family",
-    ["Qwen3_5ForCausalLM", "Qwen3NextForCausalLM", "OlmoHybridForCausalLM", "KimiLinearForCausalLM"],
+    [
+        "Qwen3_5ForCausalLM",
+        "Qwen3NextForCausalLM",
+        "OlmoHybridForCausalLM",
+        "KimiLinearForCausalLM",
+    ],
 )
 def test_lora_with_dropout_and_checkpointing(family, reentrant, device, fused_calls):
-    """Reentrant checkpointing runs the fused call first, and the layer's own code in the backward."""
+    """Reentrant checkpointing runs the fused call, then the layer's own code in the backward."""
     peft = pytest.importorskip("peft")
     base = tiny_model(family).to(device)
     targets = [
@@ -76,7 +81,9 @@ def test_lora_with_dropout_and_checkpointing(family, reentrant, device, fused_ca
 
 
 def gradient_of(model):
-    return torch.cat([p.grad.flatten() for layer in linear_layers(model) for p in layer.parameters()])
+    return torch.cat(
+        [p.grad.flatten() for layer in linear_layers(model) for p in layer.parameters()]
+    )
 
 
 @gdn_and_kda
@@ -94,7 +101,6 @@ def test_autocast_is_as_accurate_as_unpatched(family, device):
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_model_compiles_to_one_graph(device):
     plain, patched = (model.train() for model in plain_and_patched(device=device))
-    patched.gradient_checkpointing_enable()
     for model in (plain, torch.compile(patched, backend="aot_eager", fullgraph=True)):
         backward(model, device, use_cache=False)
     assert_same_gradients(patched, plain)

@@ -1,7 +1,5 @@
 """The call and its drop-ins under autograd, autocast, checkpointing and `torch.compile`."""
 
-import copy
-
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -11,7 +9,7 @@ import deltarule
 from deltarule import _gradients, _options
 from deltarule.compat import fla, tilegym
 from gradient_harness import assert_gradients_close, fuse, make_case, reference_gradients, widened
-from harness import BF16, BOUND, CPU, CUDA, F32, make_call, on, relative_error, same_bits, to_device
+from harness import BF16, BOUND, CUDA, F32, make_call, on, same_bits, to_device
 
 SMALL = {"heads": (1, 2), "dims": (24, 16)}
 

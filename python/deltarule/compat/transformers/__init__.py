@@ -62,6 +62,8 @@ def explain(model: nn.Module, cache: Cache | None = None) -> dict[str, Route]:
     for name, layer in _layers(model).items():
         if not _layer.is_patched(layer):
             routes[name] = Route("unpatched", "patch has not been called on it")
+        elif _layer.is_overridden(layer):
+            routes[name] = Route("unpatched", "its forward has been replaced since patch")
         elif reason := _layer.obstacle(layer, cache):
             routes[name] = Route("recurrence", reason)
         else:

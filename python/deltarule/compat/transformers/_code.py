@@ -57,7 +57,10 @@ def reference_of(helper: Any) -> Any:
     """
     if hasattr(helper, "kernel_layer_name"):  # the kernels package holds it in a module
         helper = inspect.getclosurevars(type(helper).forward).nonlocals.get("func", helper)
-    if getattr(helper, "__globals__", {}).get("__name__") == "transformers.integrations.hub_kernels":
+    if (
+        getattr(helper, "__globals__", {}).get("__name__")
+        == "transformers.integrations.hub_kernels"
+    ):
         return getattr(helper, "__wrapped__", helper)
     return helper
 

@@ -25,7 +25,9 @@ class _Forward:
     def __init__(self, body: FunctionType, helpers: dict[str, Function]) -> None:
         references = {name: _code.reference_of(helper) for name, helper in helpers.items()}
         found = _code.fingerprint(body)
-        self.reason = "" if found in _known.LAYERS else _known.unrecognised(body.__qualname__, found)
+        self.reason = (
+            "" if found in _known.LAYERS else _known.unrecognised(body.__qualname__, found)
+        )
         for name, reference in references.items():
             if (helper := _code.fingerprint(reference)) not in _known.HELPERS:
                 self.reason = self.reason or _known.unrecognised(name, helper)
@@ -109,6 +111,12 @@ def is_patched(layer: nn.Module) -> bool:
     return hasattr(type(layer), "_deltarule_forward")
 
 
+def is_overridden(layer: nn.Module) -> bool:
+    """Accelerate's hooks do not count: they call the layer's own forward as `_old_forward`."""
+    forward = vars(layer).get("_old_forward", layer.forward)
+    return getattr(forward, "__func__", None) is not type(layer).forward
+
+
 def is_recognised(layer: Any) -> bool:
     return is_patched(layer) and layer._deltarule_forward.family is not None
 
@@ -121,9 +129,7 @@ def obstacle(layer: Any, cache: Any) -> str:
 def patched_class_of(layer: nn.Module) -> type:
     if is_patched(layer):
         return type(layer)
-    # Accelerate's hooks take over `forward`, and call the layer's own as `_old_forward`.
-    forward = vars(layer).get("_old_forward", layer.forward)
-    if getattr(forward, "__func__", None) is not type(layer).forward:
+    if is_overridden(layer):
         raise ValueError(
             f"model: the forward of its {type(layer).__name__} has been replaced; patch it first"
         )
