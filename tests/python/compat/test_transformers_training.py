@@ -9,8 +9,10 @@ from deltarule.compat.transformers import patch
 from harness import BF16, relative_error
 from tiny_models import (
     LINEAR_LAYERS,
+    as_keyword,
     assert_all_close,
     assert_same_gradients,
+    cache_keyword,
     conversation,
     families,
     gdn_and_kda,
@@ -39,6 +41,16 @@ def test_gradients(family, device, fused_calls):
         backward(model, device)
     assert_same_gradients(patched, plain)
     assert fused_calls == [False] * LINEAR_LAYERS
+
+
+@gdn_and_kda
+def test_gradients_flow_back_through_a_cache(family, device):
+    plain, patched = plain_and_patched(family, device)
+    tokens, d_logits = random_tokens(1, 30, device=device), torch.randn(1, 10, 97, device=device)
+    plain(tokens, use_cache=False).logits[:, 20:].backward(d_logits)
+    cache = patched(tokens[:, :20], use_cache=True)[cache_keyword()]
+    patched(tokens[:, 20:], **as_keyword(cache)).logits.backward(d_logits)
+    assert_same_gradients(patched, plain)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

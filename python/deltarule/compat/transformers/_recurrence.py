@@ -48,13 +48,15 @@ def replacement(reference: Function) -> Function:
         # transformers computes in float32, whatever comes in.
         if not dtype == key.dtype == value.dtype or dtype == torch.float64:
             query, key, value = query.float(), key.float(), value.float()
+        if initial_state is not None:  # the cache overwrites it, and a backward needs it
+            initial_state = initial_state.to(torch.float32, copy=torch.is_grad_enabled())
         out, state = gated_delta_rule(
             query,
             key,
             value,
             g if g.dtype == query.dtype else g.float(),
             beta if beta.dtype == query.dtype else beta.float(),
-            initial_state=None if initial_state is None else initial_state.float(),
+            initial_state=initial_state,
             output_final_state=output_final_state,
             l2_norm=use_qk_l2norm_in_kernel,
             cu_seqlens=cu_seqlens if deltarule_offsets is None else deltarule_offsets,
