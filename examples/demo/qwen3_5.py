@@ -26,8 +26,9 @@ PROMPT = (
     "A linear-attention layer keeps a state of fixed size, where softmax attention keeps a cache "
     "that grows with every token. The delta rule improves on it because"
 )
-# The largest relative error in any step's logits. In bfloat16, both models round in every layer.
-BOUND = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
+# The largest relative error in any step's logits. In bfloat16, both models round in every layer,
+# which puts the seeded ones about 3e-2 apart. A lost state puts them more than 1 apart.
+BOUND = {torch.float32: 1e-4, torch.bfloat16: 1e-1}
 
 
 @dataclass

@@ -163,7 +163,7 @@ def test_generate_with_cuda_graphs_or_an_offloaded_cache(cache, backend):
 @pytest.mark.parametrize("drafts", ["prompt_lookup", "assistant"])
 @gdn_and_kda
 def test_speculative_generation(family, drafts, device):
-    transformers_since(25)  # earlier releases refuse
+    transformers_since(26)  # earlier releases refuse, or are wrong when unpatched too
     plain, patched = plain_and_patched(family, device)
     prompt, options = random_tokens(1, 8, device=device).repeat(1, 3), {"max_new_tokens": 12}
     expected = generate(plain, prompt, **options)

@@ -134,7 +134,7 @@ def _one_row_each(call: Call, documents: Tensor, steps: Tensor) -> Call:
     def spread(x: Tensor) -> Tensor:
         rows = x.new_zeros(count * length, *x.shape[2:])
         rows = rows.index_copy(0, places.flatten().to(x.device), x.flatten(0, 1))
-        return rows.unflatten(0, (count, length))
+        return rows.view(count, length, *x.shape[2:])
 
     dropped = (*_packing.KEYWORDS, *_FLASH_KEYWORDS, "position_ids")
     kept = {name: value for name, value in call.items() if name not in dropped}
