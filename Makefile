@@ -57,10 +57,12 @@ endif
 	@echo "==> Python tests"
 	@OMP_WAIT_POLICY=passive $(python) -m pytest -q $(test_workers) $(ARGS)
 
+# The newest packages register pytest plug-ins that the oldest, which hide them, do not have.
 test-oldest: extension $(oldest_packages)/installed
 	@echo "==> Python tests on transformers $(oldest_transformers)"
 	@PYTHONPATH=$(abspath $(oldest_packages)):$$PYTHONPATH OMP_WAIT_POLICY=passive \
-	  $(python) -m pytest -q $(test_workers) tests/python/compat/test_transformers*.py $(ARGS)
+	  $(python) -m pytest -q --disable-plugin-autoload $(if $(test_workers),-p xdist $(test_workers)) \
+	  tests/python/compat/test_transformers*.py $(ARGS)
 
 test-ggml: configure
 	@PYTHON=$(python) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) bash adapters/ggml/test/check.sh $(BUILD) $(ARGS)
