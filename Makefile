@@ -4,6 +4,7 @@
 #   make test            the C++ and Python tests
 #   make test-oldest     the tests of `patch` on the oldest supported transformers
 #   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama adds llama.cpp
+#   make test-rust       the Rust crates: their tests, clippy and rustfmt
 #   make bench           the benchmark
 #   make bench-cpu       the CPU kernels alone, without Python; ARGS lists the rows
 #   make lint            clang-format, clang-tidy, ruff and mypy
@@ -38,7 +39,7 @@ test_workers = $(shell $(python) -c "import xdist; print('-n', min($(JOBS), 16),
 oldest_transformers := $(shell sed -n 's/^transformers = .*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 oldest_packages := $(BUILD)/transformers-$(oldest_transformers)
 
-.PHONY: demo test test-oldest test-ggml bench bench-cpu lint release-check extension configure clean
+.PHONY: demo test test-oldest test-ggml test-rust bench bench-cpu lint release-check extension configure clean
 .NOTPARALLEL:
 
 demo: extension
@@ -67,6 +68,9 @@ test-oldest: extension $(oldest_packages)/installed
 test-ggml: configure
 	@PYTHON=$(python) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) bash adapters/ggml/test/check.sh $(BUILD) $(ARGS)
 
+test-rust: configure
+	@CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) bash rust/check.sh $(BUILD)
+
 bench: extension
 	@$(python) -m bench $(ARGS)
 
@@ -79,6 +83,9 @@ lint: configure
 
 release-check: $(environment)
 	@env -u PYTHONPATH PYTHON=$(python) bash tests/release/check.sh $(ARGS)
+ifndef ARGS
+	@$(python) tests/release/call_sites.py
+endif
 
 extension: configure
 	@echo "==> Building the library and the extension"

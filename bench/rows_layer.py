@@ -201,7 +201,7 @@ class DeferredLayerRow(LayerRow, DeferredRow):
 
 
 def _plain() -> list[Row]:
-    targets = {
+    targets: dict[tuple[str, tuple[int, int]], dict[tuple[int, ...], float]] = {
         ("gdn", QWEN): {
             (8192,): 235,
             (2048,): 75,

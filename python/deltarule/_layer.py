@@ -29,7 +29,10 @@ class Layer(Generic[ArrayT]):
                 )
         self.state: ArrayT = state
         self._settings: dict[str, Any] = {**settings}
-        self._in_place = self._settings | {"initial_state": state, "final_state": state}
+        self._in_place: dict[str, Any] = self._settings | {
+            "initial_state": state,
+            "final_state": state,
+        }
         self._has_log = settings.get("log") is not None
 
     def prefill(
@@ -139,6 +142,7 @@ class Layer(Generic[ArrayT]):
                 del settings["conv_weight"]
             flush_log(self.state, self._settings["log"], slots, accepted=accepted, **settings)
 
-    @staticmethod
-    def _run(inputs: tuple[Any, ...], bound: dict[str, Any], **given: Any) -> Any:
-        return gated_delta_rule(*inputs, **bound, **given)[0]
+    def _run(self, inputs: tuple[Any, ...], bound: dict[str, Any], **given: Any) -> ArrayT:
+        q, k, v, g, beta, w = inputs
+        out: ArrayT = gated_delta_rule(q, k, v, g, beta, w, **bound, **given)[0]
+        return out

@@ -96,7 +96,9 @@ def attach(options: dict[str, Any], flushes: bool = True) -> Any:
     """
     given = options.get("log")
     states = {id(x): (name, x) for name in _STATES if _arrays.is_array(x := options.get(name))}
-    found = [(x, *pair) for name, x in states.values() for pair in logs_of(x, name)]
+    found: list[tuple[Any, Any, str | None]] = [
+        (x, *pair) for name, x in states.values() for pair in logs_of(x, name)
+    ]
     if given is None:
         if not found or options.get("log_mode") is not None:
             return None

@@ -23,7 +23,8 @@ TEST(Abi, TensorLayout) {
 }
 
 TEST(Abi, ArgsLayout) {
-  EXPECT_EQ(sizeof(deltarule_args), 2088);
+  EXPECT_EQ(sizeof(deltarule_args), 2184);
+  EXPECT_FIELD(deltarule_args, rounding_seed, 2088, 96);
   EXPECT_FIELD(deltarule_args, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_args, flags, 4, 4);
   EXPECT_FIELD(deltarule_args, q, 8, 96);
@@ -78,7 +79,7 @@ TEST(Abi, GradientsLayout) {
 }
 
 TEST(Abi, ContextAndPlanLayouts) {
-  EXPECT_EQ(sizeof(deltarule_context), 64);
+  EXPECT_EQ(sizeof(deltarule_context), 72);
   EXPECT_FIELD(deltarule_context, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_context, device, 4, 4);
   EXPECT_FIELD(deltarule_context, device_index, 8, 4);
@@ -89,7 +90,8 @@ TEST(Abi, ContextAndPlanLayouts) {
   EXPECT_FIELD(deltarule_context, parallel_for, 40, 8);
   EXPECT_FIELD(deltarule_context, pool, 48, 8);
   EXPECT_FIELD(deltarule_context, threads, 56, 4);
-  EXPECT_FIELD(deltarule_context, reserved, 60, 4);
+  EXPECT_FIELD(deltarule_context, shared_bytes, 60, 4);
+  EXPECT_FIELD(deltarule_context, trace, 64, 8);
   EXPECT_EQ(sizeof(deltarule_plan), 24);
   EXPECT_FIELD(deltarule_plan, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_plan, algorithm, 4, 4);
@@ -105,7 +107,9 @@ TEST(Abi, ServingLayouts) {
   EXPECT_FIELD(deltarule_drafts, accepted, 104, 96);
   EXPECT_FIELD(deltarule_drafts, log, 200, 96);
   EXPECT_FIELD(deltarule_drafts, log_pool, 296, 96);
-  EXPECT_EQ(sizeof(deltarule_layer), 496);
+  EXPECT_EQ(sizeof(deltarule_layer), 688);
+  EXPECT_FIELD(deltarule_layer, conv_token_states, 496, 96);
+  EXPECT_FIELD(deltarule_layer, conv_checkpoints, 592, 96);
   EXPECT_FIELD(deltarule_layer, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_layer, norm_activation, 4, 4);
   EXPECT_FIELD(deltarule_layer, conv_weight, 8, 96);
@@ -114,7 +118,7 @@ TEST(Abi, ServingLayouts) {
   EXPECT_FIELD(deltarule_layer, norm_gate, 296, 96);
   EXPECT_FIELD(deltarule_layer, norm_weight, 392, 96);
   EXPECT_FIELD(deltarule_layer, norm_epsilon, 488, 8);
-  EXPECT_EQ(sizeof(deltarule_flush_args), 504);
+  EXPECT_EQ(sizeof(deltarule_flush_args), 792);
   EXPECT_FIELD(deltarule_flush_args, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_flush_args, flags, 4, 4);
   EXPECT_FIELD(deltarule_flush_args, state, 8, 96);
@@ -125,6 +129,9 @@ TEST(Abi, ServingLayouts) {
   EXPECT_FIELD(deltarule_flush_args, padding_slot, 488, 8);
   EXPECT_FIELD(deltarule_flush_args, state_layout, 496, 4);
   EXPECT_FIELD(deltarule_flush_args, reserved, 500, 4);
+  EXPECT_FIELD(deltarule_flush_args, conv_weight, 504, 96);
+  EXPECT_FIELD(deltarule_flush_args, conv_state, 600, 96);
+  EXPECT_FIELD(deltarule_flush_args, rounding_seed, 696, 96);
 }
 
 // The enumerators count up from `first`.

@@ -1,7 +1,6 @@
 // The GPU planner is plain C++, so these need no GPU.
-#include "plan/plan.hpp"
-
 #include "api/checks.hpp"
+#include "plan/forward.hpp"
 #include "support.hpp"
 
 namespace deltarule::test {
@@ -9,10 +8,10 @@ namespace {
 
 using detail::Chip;
 
-constexpr Chip kH100{90, 132, 227 * 1024};
-constexpr Chip kA100{80, 108, 163 * 1024};
-constexpr Chip kRtx4090{89, 128, 99 * 1024};
-constexpr Chip kRtx5090{120, 170, 99 * 1024};
+constexpr Chip kH100{132, 227 * 1024, true, true, true};
+constexpr Chip kA100{108, 163 * 1024};
+constexpr Chip kRtx4090{128, 99 * 1024};
+constexpr Chip kRtx5090{170, 99 * 1024, true, true};
 
 // Qwen3.5's heads in bf16, with no memory behind them.
 Args qwen(int64_t batch, int64_t tokens, int64_t dim = 128) {
@@ -35,14 +34,18 @@ detail::Problem checked(const Args& args) {
   EXPECT_EQ(detail::check_tokens(args, problem, regions).message, "");
   EXPECT_EQ(detail::check_results(args, problem, regions).message, "");
   EXPECT_EQ(detail::check_states(args, problem, regions).message, "");
+  detail::ServingArgs copies;
+  EXPECT_EQ(detail::check_serving(args, copies, problem, regions).message, "");
   return problem;
 }
 
 // The kernel's name, or the refusal.
 std::string kernel_for(const Args& args, const Chip& chip, deltarule_isa isa = DELTARULE_ISA_BEST) {
-  detail::CudaPlan plan;
-  const detail::Status status =
-      plan_cuda(checked(args), chip, static_cast<deltarule_algorithm>(args.algorithm), isa, plan);
+  deltarule_context context{};
+  context.isa = isa;
+  detail::ForwardPlan plan;
+  const detail::Status status = plan_forward(checked(args), limited(chip, context),
+                                             static_cast<deltarule_algorithm>(args.algorithm), plan);
   return status.ok() ? kernel_name(plan) : status.message;
 }
 
@@ -92,7 +95,7 @@ TEST(Plan, MmaTakesEveryOtherLongInput) {
   for (const Chip& chip : {kA100, kRtx4090, kRtx5090}) {
     for (const int64_t dim : {1, 64, 100, 128, 256, 512}) {
       EXPECT_EQ(kernel_for(qwen(2, 1000, dim), chip), "sm80_chunked")
-          << chip.capability << " " << dim;
+          << chip.shared_bytes << " " << dim;
     }
   }
   Args unaligned = qwen(1, 8192);
@@ -101,6 +104,50 @@ TEST(Plan, MmaTakesEveryOtherLongInput) {
   Args reversed = qwen(1, 8192);
   reversed.v.stride[1] *= -1;
   EXPECT_EQ(kernel_for(reversed, kH100), "sm80_chunked");
+}
+
+TEST(Plan, LessSharedMemoryRulesHoppersKernelsOut) {
+  deltarule_context context{};
+  context.shared_bytes = detail::kLeastSharedBytes;
+  EXPECT_EQ(kernel_for(qwen(1, 8192), limited(kH100, context)), "sm80_chunked");
+}
+
+deltarule_layer layer_for(const Args& args) {
+  deltarule_layer layer{};
+  layer.struct_size = sizeof(layer);
+  layer.conv_weight = View<Bfloat16, 2>(nullptr, {8192, 4});
+  layer.norm_gate = args.v;
+  return layer;
+}
+
+TEST(Plan, TheLayerIsFusedWhereTheChipCan) {
+  const auto kernel = [](Args args, const Chip& chip) {
+    const deltarule_layer layer = layer_for(args);
+    args.layer = &layer;
+    return kernel_for(args, chip);
+  };
+  EXPECT_EQ(kernel(qwen(4, 1), kH100), "cuda_layer");
+  EXPECT_EQ(kernel(qwen(4, 1), kRtx5090), "cuda_layer");
+  EXPECT_EQ(kernel(qwen(4, 1), kA100), "cuda_step");
+  EXPECT_EQ(kernel(packed(9, 3000), kH100), "sm90_layer");
+  EXPECT_EQ(kernel(packed(9, 3000), kRtx5090), "sm80_chunked");
+}
+
+TEST(Plan, APrefillsLayerAddsOneCopyOfQAndKToTheWorkspace) {
+  constexpr int64_t kTokens = 1 << 16;
+  for (const Chip& chip : {kH100, kA100}) {
+    const auto added = [&](int64_t tokens) {
+      Args args = qwen(4, tokens);
+      const deltarule_layer layer = layer_for(args);
+      detail::ForwardPlan bare;
+      detail::ForwardPlan whole;
+      EXPECT_TRUE(plan_forward(checked(args), chip, DELTARULE_ALGORITHM_AUTO, bare).ok());
+      args.layer = &layer;
+      EXPECT_TRUE(plan_forward(checked(args), chip, DELTARULE_ALGORITHM_AUTO, whole).ok());
+      return whole.workspace_bytes - bare.workspace_bytes;
+    };
+    EXPECT_EQ(added(2 * kTokens) - added(kTokens), sizeof(Bfloat16) * 4 * kTokens * 2 * 16 * 128);
+  }
 }
 
 auto hopper_plan(const Args& args) {

@@ -16,7 +16,7 @@
 namespace deltarule::test {
 namespace {
 
-constexpr detail::Chip kChips[] = {{80, 108, 166912}, {86, 1, 101376}, {90, 132, 232448}};
+constexpr detail::Chip kChips[] = {{108, 166912}, {1, 101376, true, true}, {132, 232448, true, true, true}};
 
 void require(bool holds, const char* claim) {
   if (!holds) {
@@ -118,7 +118,7 @@ void plan_everywhere(const RandomCall& call) {
       continue;
     }
     require(plan.workspace_bytes <= INT64_MAX, "the workspace's size has not wrapped");
-    require(!std::string_view(plan.kernel).starts_with("sm90") || kChips[chip].capability == 90,
+    require(!std::string_view(plan.kernel).starts_with("sm90") || kChips[chip].has_wgmma,
             "only Hopper gets Hopper's kernel");
   }
 }

@@ -83,6 +83,13 @@ pub const DELTARULE_ISA_AVX512: deltarule_isa = 3;
 pub const DELTARULE_ISA_SM80: deltarule_isa = 80;
 pub const DELTARULE_ISA_SM90: deltarule_isa = 90;
 
+pub type deltarule_split = i32;
+pub const DELTARULE_SPLIT_VALUES: deltarule_split = 1;
+pub const DELTARULE_SPLIT_STREAM_K: deltarule_split = 2;
+pub const DELTARULE_SPLIT_OUTPUTS: deltarule_split = 4;
+pub const DELTARULE_SPLIT_SEGMENTS: deltarule_split = 8;
+pub const DELTARULE_SPLIT_TOKEN_LOOP: deltarule_split = 16;
+
 pub type deltarule_log_mode = i32;
 pub const DELTARULE_LOG_VERIFY: deltarule_log_mode = 0;
 pub const DELTARULE_LOG_DECODE: deltarule_log_mode = 1;
@@ -149,6 +156,15 @@ pub struct deltarule_args {
     pub padding_slot: i64,
     pub drafts: *const deltarule_drafts,
     pub layer: *const deltarule_layer,
+    pub rounding_seed: deltarule_tensor,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct deltarule_trace {
+    pub on_launch: Option<unsafe extern "C" fn(user: *mut c_void, kernel: *const c_char)>,
+    pub user: *mut c_void,
+    pub splits: *mut i32,
 }
 
 #[repr(C)]
@@ -164,7 +180,8 @@ pub struct deltarule_context {
     pub parallel_for: deltarule_parallel_for,
     pub pool: *mut c_void,
     pub threads: i32,
-    pub reserved: i32,
+    pub shared_bytes: i32,
+    pub trace: *const deltarule_trace,
 }
 
 #[repr(C)]
@@ -198,6 +215,8 @@ pub struct deltarule_layer {
     pub norm_gate: deltarule_tensor,
     pub norm_weight: deltarule_tensor,
     pub norm_epsilon: f64,
+    pub conv_token_states: deltarule_tensor,
+    pub conv_checkpoints: deltarule_tensor,
 }
 
 #[repr(C)]
@@ -213,6 +232,9 @@ pub struct deltarule_flush_args {
     pub padding_slot: i64,
     pub state_layout: i32,
     pub reserved: i32,
+    pub conv_weight: deltarule_tensor,
+    pub conv_state: deltarule_tensor,
+    pub rounding_seed: deltarule_tensor,
 }
 
 #[repr(C)]

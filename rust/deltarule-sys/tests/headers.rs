@@ -44,15 +44,16 @@ fn structs_match() {
             read_slots write_slots has_initial_state token_states token_slots checkpoints
             checkpoint_positions checkpoint_slots a_log dt_bias faults head_mapping state_layout
             gate_activation beta_activation algorithm gate_lower_bound gate_cap state_limit scale
-            padding_slot drafts layer;
+            padding_slot drafts layer rounding_seed;
         deltarule_context: struct_size device device_index isa stream workspace workspace_bytes
-            parallel_for pool threads reserved;
+            parallel_for pool threads shared_bytes trace;
+        deltarule_trace: on_launch user splits;
         deltarule_plan: struct_size algorithm workspace_bytes kernel;
         deltarule_drafts: struct_size log_mode parents accepted log log_pool;
         deltarule_layer: struct_size norm_activation conv_weight conv_bias conv_state norm_gate
-            norm_weight norm_epsilon;
+            norm_weight norm_epsilon conv_token_states conv_checkpoints;
         deltarule_flush_args: struct_size flags state log slots accepted faults padding_slot
-            state_layout reserved;
+            state_layout reserved conv_weight conv_state rounding_seed;
         deltarule_gradients: struct_size reserved out final_state q k v g beta w a_log dt_bias
             initial_state;
     }));

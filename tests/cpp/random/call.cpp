@@ -251,7 +251,10 @@ void RandomCall::add_log() {
            .faults = args.faults,
            .padding_slot = args.padding_slot,
            .state_layout = args.state_layout,
-           .reserved = 0};
+           .reserved = 0,
+ .conv_weight = {},
+ .conv_state = {},
+ .rounding_seed = {}};
   if (drafts.log_mode == DELTARULE_LOG_DECODE && choices_.maybe()) {
     add_layer();
   }

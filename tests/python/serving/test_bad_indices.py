@@ -57,24 +57,49 @@ def bad_calls(length):
     n, none = length, [[-1]] * 3
     once = {"checkpoint_positions": [[1]] * 3}
     return {
-        "past-the-end": ({"cu_seqlens": [0, n, 2 * n, 3 * n + 1]}, Fault.CU_SEQLENS, "cu_seqlens", [2]),
+        "past-the-end": (
+            {"cu_seqlens": [0, n, 2 * n, 3 * n + 1]},
+            Fault.CU_SEQLENS,
+            "cu_seqlens",
+            [2],
+        ),
         "negative": ({"cu_seqlens": [-1, n, 2 * n, 3 * n]}, Fault.CU_SEQLENS, "cu_seqlens", [0]),
         "falling": ({"cu_seqlens": [0, n, 0, 3 * n]}, Fault.CU_SEQLENS, "cu_seqlens", [1, 2]),
-        "huge": ({"cu_seqlens": [0, 2**32 + n, 2 * n, 3 * n]}, Fault.CU_SEQLENS, "cu_seqlens", [0, 1]),
+        "huge": (
+            {"cu_seqlens": [0, 2**32 + n, 2 * n, 3 * n]},
+            Fault.CU_SEQLENS,
+            "cu_seqlens",
+            [0, 1],
+        ),
         "read-slot": ({"read_slots": [1, SLOTS, 3]}, Fault.SLOT, "read_slots", [1]),
         "wrapped-slot": ({"read_slots": [1, 2**32 + 1, 3]}, Fault.SLOT, "read_slots", [1]),
         "write-slot": ({"write_slots": [1, 2, SLOTS]}, Fault.SLOT, "write_slots", [2]),
         "same-slot": ({"read_slots": [3, 2, 3]}, Fault.SLOT, "read_slots", [0, 2]),
         "written-and-read": (
-            {"read_slots": [1, 1, 3], "write_slots": [1, 2, 3]}, Fault.SLOT, "_slots", [0, 1]
+            {"read_slots": [1, 1, 3], "write_slots": [1, 2, 3]},
+            Fault.SLOT,
+            "_slots",
+            [0, 1],
         ),
-        "checkpoint-slot": (once | {"checkpoint_slots": [[SLOTS], *none[1:]]}, Fault.SLOT, "checkpoint_slots", [0]),
-        "checkpoint-in-use": (once | {"checkpoint_slots": [[3], *none[1:]]}, Fault.SLOT, "_slots", [0, 2]),
+        "checkpoint-slot": (
+            once | {"checkpoint_slots": [[SLOTS], *none[1:]]},
+            Fault.SLOT,
+            "checkpoint_slots",
+            [0],
+        ),
+        "checkpoint-in-use": (
+            once | {"checkpoint_slots": [[3], *none[1:]]},
+            Fault.SLOT,
+            "_slots",
+            [0, 2],
+        ),
         "checkpoint-late": (
             {"checkpoint_positions": [[1], [n + 1], [1]], "checkpoint_slots": [[-1], [5], [-1]]},
-            Fault.CHECKPOINT, "checkpoint_positions", [1],
+            Fault.CHECKPOINT,
+            "checkpoint_positions",
+            [1],
         ),
-    }  # fmt: skip
+    }
 
 
 every_fault = pytest.mark.parametrize("kind", bad_calls(1))

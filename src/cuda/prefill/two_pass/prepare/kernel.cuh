@@ -128,7 +128,8 @@ __global__ __launch_bounds__(
       }
     }
     const float log2_decay = gates.log2_decay(problem, chunk.head);
-    const int grows = __any_sync(kFullWarp, largest_gate > kLargestChunkedGate || log2_decay > kLog2E * kLargestChunkedGate);
+    const int grows = __any_sync(
+        kFullWarp, largest_gate > kLargestChunkedGate || log2_decay > kLog2E * kLargestChunkedGate);
     if (lane_index() == 0) {
       reinterpret_cast<int4&>(record.grows) = {grows, 0, 0, 0};  // the padding is copied too
     }
