@@ -16,7 +16,7 @@ set(portable_sources
     decode/flush_log.cu
     decode/heads.cu
     decode/strips.cu
-    forward.cpp
+    forward/launch.cpp
     layer/convolution.cu
     layer/gated_norm.cu
     prefill/two_pass/launch.cu
@@ -30,8 +30,7 @@ set(portable_sources
     runtime/alarm.cpp
     runtime/device.cpp
     runtime/tensor_map.cpp
-    screen/screen.cu
-    stream_memory.cpp)
+    screen/screen.cu)
 
 # For Hopper alone: these use wgmma and TMA.
 set(sm90_sources

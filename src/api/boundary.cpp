@@ -58,6 +58,11 @@ Status read_context(const deltarule_context* given, deltarule_context& context) 
   if (context.threads < 0) {
     return invalid("context.threads", "0 or more", context.threads);
   }
+  // Whoever forgets `device` would have the CPU read a GPU's memory.
+  DELTARULE_TRY(check_needs("context.stream", context.stream != nullptr, "device DELTARULE_CUDA",
+                            context.device == DELTARULE_CUDA));
+  DELTARULE_TRY(check_needs("context.pool", context.pool != nullptr, "parallel_for",
+                            context.parallel_for != nullptr));
   if (context.shared_bytes != 0 && context.shared_bytes < kLeastSharedBytes) {
     return invalid("context.shared_bytes", "0, or at least " + std::to_string(kLeastSharedBytes),
                    context.shared_bytes);
@@ -75,3 +80,10 @@ Status write_plan(deltarule_plan plan, deltarule_plan* given) {
 }  // namespace deltarule::detail
 
 const char* deltarule_last_error(void) { return deltarule::detail::last_error.data(); }
+
+void deltarule_set_last_error(const char* message) {
+  // A copy first, since `message` may lie in the last error itself.
+  std::array<char, sizeof(deltarule::detail::last_error)> copy{};
+  std::string_view(message == nullptr ? "" : message).copy(copy.data(), copy.size() - 1);
+  deltarule::detail::last_error = copy;
+}

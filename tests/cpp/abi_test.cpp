@@ -23,7 +23,8 @@ TEST(Abi, TensorLayout) {
 }
 
 TEST(Abi, ArgsLayout) {
-  EXPECT_EQ(sizeof(deltarule_args), 2088);
+  EXPECT_EQ(sizeof(deltarule_args), 2184);
+  EXPECT_FIELD(deltarule_args, rounding_seed, 2088, 96);
   EXPECT_FIELD(deltarule_args, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_args, flags, 4, 4);
   EXPECT_FIELD(deltarule_args, q, 8, 96);
@@ -78,7 +79,7 @@ TEST(Abi, GradientsLayout) {
 }
 
 TEST(Abi, ContextAndPlanLayouts) {
-  EXPECT_EQ(sizeof(deltarule_context), 64);
+  EXPECT_EQ(sizeof(deltarule_context), 72);
   EXPECT_FIELD(deltarule_context, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_context, device, 4, 4);
   EXPECT_FIELD(deltarule_context, device_index, 8, 4);
@@ -89,7 +90,8 @@ TEST(Abi, ContextAndPlanLayouts) {
   EXPECT_FIELD(deltarule_context, parallel_for, 40, 8);
   EXPECT_FIELD(deltarule_context, pool, 48, 8);
   EXPECT_FIELD(deltarule_context, threads, 56, 4);
-  EXPECT_FIELD(deltarule_context, reserved, 60, 4);
+  EXPECT_FIELD(deltarule_context, shared_bytes, 60, 4);
+  EXPECT_FIELD(deltarule_context, trace, 64, 8);
   EXPECT_EQ(sizeof(deltarule_plan), 24);
   EXPECT_FIELD(deltarule_plan, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_plan, algorithm, 4, 4);
@@ -98,13 +100,16 @@ TEST(Abi, ContextAndPlanLayouts) {
 }
 
 TEST(Abi, ServingLayouts) {
-  EXPECT_EQ(sizeof(deltarule_drafts), 296);
+  EXPECT_EQ(sizeof(deltarule_drafts), 392);
   EXPECT_FIELD(deltarule_drafts, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_drafts, log_mode, 4, 4);
   EXPECT_FIELD(deltarule_drafts, parents, 8, 96);
   EXPECT_FIELD(deltarule_drafts, accepted, 104, 96);
   EXPECT_FIELD(deltarule_drafts, log, 200, 96);
-  EXPECT_EQ(sizeof(deltarule_layer), 496);
+  EXPECT_FIELD(deltarule_drafts, log_pool, 296, 96);
+  EXPECT_EQ(sizeof(deltarule_layer), 688);
+  EXPECT_FIELD(deltarule_layer, conv_token_states, 496, 96);
+  EXPECT_FIELD(deltarule_layer, conv_checkpoints, 592, 96);
   EXPECT_FIELD(deltarule_layer, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_layer, norm_activation, 4, 4);
   EXPECT_FIELD(deltarule_layer, conv_weight, 8, 96);
@@ -113,7 +118,7 @@ TEST(Abi, ServingLayouts) {
   EXPECT_FIELD(deltarule_layer, norm_gate, 296, 96);
   EXPECT_FIELD(deltarule_layer, norm_weight, 392, 96);
   EXPECT_FIELD(deltarule_layer, norm_epsilon, 488, 8);
-  EXPECT_EQ(sizeof(deltarule_flush_args), 504);
+  EXPECT_EQ(sizeof(deltarule_flush_args), 792);
   EXPECT_FIELD(deltarule_flush_args, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_flush_args, flags, 4, 4);
   EXPECT_FIELD(deltarule_flush_args, state, 8, 96);
@@ -124,6 +129,9 @@ TEST(Abi, ServingLayouts) {
   EXPECT_FIELD(deltarule_flush_args, padding_slot, 488, 8);
   EXPECT_FIELD(deltarule_flush_args, state_layout, 496, 4);
   EXPECT_FIELD(deltarule_flush_args, reserved, 500, 4);
+  EXPECT_FIELD(deltarule_flush_args, conv_weight, 504, 96);
+  EXPECT_FIELD(deltarule_flush_args, conv_state, 600, 96);
+  EXPECT_FIELD(deltarule_flush_args, rounding_seed, 696, 96);
 }
 
 // The enumerators count up from `first`.
@@ -141,8 +149,9 @@ void expect_bits(std::initializer_list<int> enumerators) {
 }
 
 TEST(Abi, Enumerators) {
-  expect_numbered(0, {DELTARULE_OK, DELTARULE_INVALID_VALUE, DELTARULE_INVALID_TYPE,
-                      DELTARULE_UNSUPPORTED, DELTARULE_OUT_OF_MEMORY, DELTARULE_DEVICE_ERROR});
+  expect_numbered(
+      0, {DELTARULE_OK, DELTARULE_INVALID_VALUE, DELTARULE_INVALID_TYPE, DELTARULE_UNSUPPORTED,
+          DELTARULE_OUT_OF_MEMORY, DELTARULE_DEVICE_ERROR, DELTARULE_EARLIER_FAULT});
   expect_numbered(1, {DELTARULE_F32, DELTARULE_BF16, DELTARULE_F16, DELTARULE_F64, DELTARULE_I32,
                       DELTARULE_I64, DELTARULE_U8});
   expect_numbered(0, {DELTARULE_HEADS_GROUPED, DELTARULE_HEADS_TILED});
@@ -155,7 +164,7 @@ TEST(Abi, Enumerators) {
   expect_numbered(0, {DELTARULE_CPU, DELTARULE_CUDA});
   expect_numbered(
       0, {DELTARULE_ISA_BEST, DELTARULE_ISA_BASELINE, DELTARULE_ISA_AVX2, DELTARULE_ISA_AVX512});
-  expect_numbered(0, {DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE});
+  expect_numbered(0, {DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE, DELTARULE_LOG_FLUSH});
   expect_numbered(0, {DELTARULE_NORM_SILU, DELTARULE_NORM_SIGMOID});
   expect_numbered(80, {DELTARULE_ISA_SM80});
   expect_numbered(90, {DELTARULE_ISA_SM90});
@@ -208,6 +217,16 @@ TEST(Abi, NullStructsAreRefused) {
   const Call call;
   EXPECT_EQ(deltarule_plan_forward(&call.args, nullptr, nullptr), DELTARULE_INVALID_VALUE);
   EXPECT_STREQ(deltarule_last_error(), "plan: expected a pointer to a struct, got null");
+}
+
+TEST(Abi, AnAdapterSetsTheLastError) {
+  deltarule_set_last_error("heads: too many");
+  deltarule_set_last_error(deltarule_last_error() + 7);
+  EXPECT_STREQ(deltarule_last_error(), "too many");
+  deltarule_set_last_error(std::string(10000, 'x').c_str());
+  EXPECT_EQ(deltarule_last_error(), std::string(511, 'x'));
+  deltarule_set_last_error(nullptr);
+  EXPECT_STREQ(deltarule_last_error(), "");
 }
 
 TEST(Abi, VersionMatchesTheHeader) {

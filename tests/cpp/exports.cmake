@@ -2,16 +2,25 @@
 set(released
     deltarule_backward
     deltarule_burn_fused_recurrent
+    deltarule_check_flush_indices
+    deltarule_check_indices
     deltarule_flush_log
     deltarule_forward
     deltarule_ik_delta_net_f32
     deltarule_ik_delta_net_f32_cpu
+    deltarule_ik_gdn_f32
+    deltarule_ik_gdn_f32_cpu
+    deltarule_ik_kda_f32
+    deltarule_ik_kda_f32_cpu
     deltarule_last_error
     deltarule_log_floats
+    deltarule_makepad_gated_delta_net_f32
     deltarule_plan_backward
     deltarule_plan_forward
+    deltarule_set_last_error
     deltarule_supports
-    deltarule_version)
+    deltarule_version
+    deltarule_watch_faults)
 
 execute_process(COMMAND ${NM} -D --defined-only ${LIBRARY} OUTPUT_VARIABLE table
                 COMMAND_ERROR_IS_FATAL ANY)

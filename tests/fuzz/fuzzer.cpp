@@ -16,7 +16,7 @@
 namespace deltarule::test {
 namespace {
 
-constexpr detail::Chip kChips[] = {{80, 108, 166912}, {86, 1, 101376}, {90, 132, 232448}};
+constexpr detail::Chip kChips[] = {{108, 166912}, {1, 101376, true, true}, {132, 232448, true, true, true}};
 
 void require(bool holds, const char* claim) {
   if (!holds) {
@@ -36,6 +36,16 @@ void run_on_cpu(RandomCall& call, const Choices& choices) {
       choices.between(DELTARULE_ALGORITHM_AUTO, DELTARULE_ALGORITHM_REFERENCE));
   const deltarule_status status = call.run(context);
   require(status == DELTARULE_OK || status == DELTARULE_UNSUPPORTED, "a valid call is accepted");
+  if (status != DELTARULE_OK || call.args.out.dtype == 0) {
+    return;
+  }
+  deltarule_args strict = call.args;
+  strict.faults = {};
+  const deltarule_status checked = deltarule_check_indices(&strict);
+  const deltarule_status run = deltarule_forward(&strict, &context);
+  // Only the call itself reads the log.
+  require(run == checked || (checked == DELTARULE_OK && call.drafts.log.dtype != 0),
+          "deltarule_check_indices() refuses what the call does");
 }
 
 // Leaves it dense and without a pointer, as when planning, so that larger views do not overlap.
@@ -108,7 +118,7 @@ void plan_everywhere(const RandomCall& call) {
       continue;
     }
     require(plan.workspace_bytes <= INT64_MAX, "the workspace's size has not wrapped");
-    require(!std::string_view(plan.kernel).starts_with("sm90") || kChips[chip].capability == 90,
+    require(!std::string_view(plan.kernel).starts_with("sm90") || kChips[chip].has_wgmma,
             "only Hopper gets Hopper's kernel");
   }
 }

@@ -228,7 +228,8 @@ void RandomCall::add_drafts() {
 }
 
 void RandomCall::add_log() {
-  drafts.log_mode = choices_.pick({DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE});
+  drafts.log_mode = choices_.pick({DELTARULE_LOG_VERIFY, DELTARULE_LOG_VERIFY, DELTARULE_LOG_DECODE,
+                                   DELTARULE_LOG_DECODE, DELTARULE_LOG_FLUSH});
   add_drafts();
   // Without a tree, some sequences may be too long for the log.
   const int64_t room = choices_.pick({0, 3, 16, present(drafts.parents) ? 0 : -2});
@@ -250,7 +251,10 @@ void RandomCall::add_log() {
            .faults = args.faults,
            .padding_slot = args.padding_slot,
            .state_layout = args.state_layout,
-           .reserved = 0};
+           .reserved = 0,
+ .conv_weight = {},
+ .conv_state = {},
+ .rounding_seed = {}};
   if (drafts.log_mode == DELTARULE_LOG_DECODE && choices_.maybe()) {
     add_layer();
   }
