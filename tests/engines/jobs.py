@@ -61,8 +61,6 @@ def environment(folder):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     _advertise(plugins, "deltarule", project["entry-points"])
     path = os.pathsep.join([os.environ.get("PYTHONPATH", "."), str(ROOT), str(plugins)])
-    # pip's --target folders do not run the file that puts the CuTe DSL on the path.
-    path += os.pathsep + str(ROOT / "build/engines/site/nvidia_cutlass_dsl/dsl_packages")
     own = {"PYTHONPATH": path, "VLLM_CACHE_ROOT": str(folder / "cache")}
     return os.environ | _OFFLINE | own
 
