@@ -11,7 +11,7 @@ def proofs(gpu):
     variants = {
         "qwen3_5": {
             "default": ({}, ["prefill+decode", "checkpoint"]),
-            "drafts": (_drafts(3), ["prefill+verify", "interleaved"]),
+            "drafts": (_drafts(3), ["prefill+verify", "checkpoint"]),
             "fp16-state": (
                 {"mamba_ssm_cache_dtype": "float16", "enable_prefix_caching": False}
                 | {"max_num_batched_tokens": 128, **_drafts(1)},
@@ -23,7 +23,7 @@ def proofs(gpu):
             "compiled": ({} if gpu else {"enforce_eager": False}, ["prefill+decode", "checkpoint"]),
         },
         "kimi_linear": {
-            "default": ({}, ["prefill+decode"]),
+            "default": ({}, ["prefill+decode", "checkpoint"]),
             "drafts": (_drafts(3), ["prefill+verify"]),
         },
     }

@@ -4,9 +4,10 @@ import json
 import re
 import statistics
 
-# Of a log-probability. The control must be at least CONTROL_FACTOR times as far off on average.
-LARGEST_GAP = 0.1
-CONTROL_FACTOR = 5
+# Of a log-probability, by the model's type; bfloat16 has three bits fewer.
+LARGEST_GAP = {"torch.float16": 0.02, "torch.bfloat16": 0.16}
+# The control must exceed that by this factor.
+CONTROL_FACTOR = 3
 
 
 def gaps(plain, other):
@@ -23,12 +24,12 @@ def gaps(plain, other):
 
 def _proof(job, result, plain, log):
     ours, control = (gaps(plain["requests"], result[key]) for key in ("requests", "control"))
-    mean, control_mean = statistics.mean(ours), statistics.mean(control)
+    bound = LARGEST_GAP[result["dtype"]]
     cached = sum(request["cached"] for request in result["requests"])
     options = job["options"]
     demands = {
-        "the gap is small": all(gap < LARGEST_GAP for gap in ours),
-        "the control fails": max(control) > LARGEST_GAP and control_mean > CONTROL_FACTOR * mean,
+        "the gap is small": all(gap < bound for gap in ours),
+        "the control fails": max(control) > CONTROL_FACTOR * bound,
         "every layer is taken": re.search(r"deltarule took ([1-9]\d*) of \1 ", log),
         "the plain engine leaves the library unloaded": not plain["loaded"],
         "a prefix is reused": cached or not options.get("enable_prefix_caching", True),
@@ -37,8 +38,8 @@ def _proof(job, result, plain, log):
     for kind in job["steps"]:
         demands[f"a step has {kind}"] = any(kind in step for step in result["steps"])
     lines = [
-        f"{len(ours)} log-probabilities: mean gap {mean:.4f}, largest {max(ours):.4f}; "
-        f"control {control_mean:.4f}, {max(control):.4f}",
+        f"{len(ours)} log-probabilities: mean gap {statistics.mean(ours):.4f}, "
+        f"largest {max(ours):.4f}; the control's largest {max(control):.4f}",
         f"{cached} cached tokens, {result['accepted']} accepted drafts, calls {result['steps']}",
     ]
     return lines, [demand for demand, holds in demands.items() if not holds]

@@ -42,12 +42,10 @@ def start(config, **options):
 
 
 def submit(llm, prompt, new_tokens, logprobs=None):
-    request = str(next(_ids))
     sampling = SamplingParams(
         temperature=0, max_tokens=new_tokens, logprobs=logprobs, detokenize=False, ignore_eos=True
     )
-    llm.llm_engine.add_request(request, {"prompt_token_ids": prompt}, sampling)
-    return request
+    llm.llm_engine.add_request(str(next(_ids)), {"prompt_token_ids": prompt}, sampling)
 
 
 def random_prompt(length):

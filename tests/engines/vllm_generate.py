@@ -19,17 +19,19 @@ def generate(llm):
     def tokens(count):
         return generator.choices(range(models.COMMON_TOKENS), k=count)
 
-    lengths = (70, 5, 1, 2600, 4, 1, 900, 1500) if ON_GPU else (20, 1, 4, 270)
+    lengths = (70, 5, 1, 2600, 4, 2, 900, 1500) if ON_GPU else (20, 1, 4, 270)
     prompts = [tokens(length) for length in lengths]
-    new_tokens, requests, outputs = (24 if ON_GPU else 6), [], []
-    for prompt in prompts:
-        requests.append(vllm_engine.submit(llm, prompt, new_tokens, logprobs=10))
+    new_tokens, outputs = (24 if ON_GPU else 6), []
+    # Beside drafts, vLLM's scheduler pads a prompt of one token, and its own result is then wrong.
+    for prompt in sorted(prompts, key=lambda prompt: len(prompt) > 1):
+        vllm_engine.submit(llm, prompt, new_tokens, logprobs=10)
         outputs += vllm_engine.step(llm)
     outputs += vllm_engine.finish(llm)
     for prompt in prompts[-2 if ON_GPU else -1 :]:
-        requests.append(vllm_engine.submit(llm, prompt + tokens(9), new_tokens, logprobs=10))
+        prompts.append(prompt + tokens(9))
+        vllm_engine.submit(llm, prompts[-1], new_tokens, logprobs=10)
     outputs += vllm_engine.finish(llm)
-    outputs.sort(key=lambda output: requests.index(output.request_id))
+    outputs.sort(key=lambda output: prompts.index(output.prompt_token_ids))
     return [
         {
             "cached": output.num_cached_tokens,
@@ -50,8 +52,6 @@ def kinds_of(step):
         "verify": step.num_spec_decodes,
         "checkpoint": step.checkpoint is not None,
     }
-    if step.num_spec_decodes:
-        kinds["interleaved"] = not step.spec_sequence_masks_cpu[: step.num_spec_decodes].all()
     return "+".join(kind for kind, present in kinds.items() if present)
 
 
@@ -94,7 +94,7 @@ def main(job):
     llm = vllm_engine.start(config, **options | job["options"])
     switched = os.environ["DELTARULE"] == "1"
     result = with_plugin(llm) if switched else {"requests": generate(llm)}
-    return result | {"loaded": "deltarule" in sys.modules}
+    return result | {"loaded": "deltarule" in sys.modules, "dtype": str(llm.model_config.dtype)}
 
 
 if __name__ == "__main__":

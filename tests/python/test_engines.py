@@ -19,15 +19,13 @@ import deltarule
 import deltarule_switch
 from deltarule.engines import _sglang_step, _support, _tokens, _vllm_step
 from deltarule.engines._tokens import Heads
-from harness import CPU, CUDA, poison, relative_error
+from harness import poison, relative_error
 
 HEADS = Heads(2, 4, 128, 128)
 KEYS, VALUES = 256, 512
 CHANNELS = 2 * KEYS + VALUES
 SLOTS = 16
 BOUND = 1e-2  # of bfloat16 inputs and outputs
-
-on_devices = pytest.mark.parametrize("device", [CPU.as_param("cpu"), CUDA.as_param("cuda")])
 
 
 class Layer:
@@ -116,7 +114,6 @@ def prompt(rows, slot, resumes=False, **more):
     return {"rows": rows, "slots": slot, "resumes": resumes, **more}
 
 
-@on_devices
 @pytest.mark.parametrize("drafts", [0, 1, 3])
 def test_vllm_prefills_checkpoints_and_decodes(device, drafts):
     layer = Layer(device, drafts)
@@ -133,7 +130,6 @@ def test_vllm_prefills_checkpoints_and_decodes(device, drafts):
     assert layer.pool[0].isnan().all() and layer.conv_state[0].isnan().all()
 
 
-@on_devices
 @pytest.mark.parametrize("drafts", [1, 3])
 @pytest.mark.parametrize("prompt_at", [None, 1, 2])
 def test_vllm_verifies_beside_prompts(device, drafts, prompt_at):
@@ -189,7 +185,6 @@ def sglang_step(layer, pieces, slots, prefixes=None, tracks=(), in_graph=False):
     return layer.run(_sglang_step.run_step, [backend, batch], pieces, padding=3)
 
 
-@on_devices
 @pytest.mark.parametrize("in_graph", [False, True])
 def test_sglang_prefills_tracks_and_decodes(device, in_graph):
     layer = Layer(device)
@@ -240,7 +235,7 @@ def test_the_summary_counts_layers_and_gives_reasons():
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 @pytest.mark.parametrize(
-    ("setting", "version", "complaint"),
+    "setting, version, complaint",
     [("1", "{}", None), ("1", "{}+cu130", None), ("1", "{}.1", "{}.1"), ("yes", "{}", "'yes'")],
 )
 def test_the_switch_takes_only_what_it_knows(
