@@ -43,8 +43,10 @@ def main():
 
     if not arguments.report:
         variables = jobs.environment(folder)
-        with ThreadPoolExecutor(arguments.jobs) as pool:
-            list(pool.map(run, chosen))
+        for alone, workers in (False, arguments.jobs), (True, 1):
+            names = [name for name, job in chosen.items() if job.get("alone", False) == alone]
+            with ThreadPoolExecutor(workers) as pool:
+                list(pool.map(run, names))
     print(f"\nOn {torch.cuda.get_device_name() if gpu else 'the CPU'}")
     sys.exit(0 if report.show(chosen, folder) else 1)
 

@@ -38,6 +38,10 @@ def proofs(gpu):
         for name, (options, steps) in configurations.items():
             own = {"switch": 1, "options": options, "steps": steps, "plain": plain}
             jobs[f"vllm-{model}-{name}"] = common | own
+    if gpu:  # vLLM sizes its cache from the free memory, and runs made-up requests to do so
+        options = {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.2}
+        default = jobs["vllm-qwen3_5-default"]
+        jobs["vllm-qwen3_5-sized-cache"] = default | {"options": options, "alone": True}
     return jobs | {"sglang-layers": {"module": "sglang_layers", "switch": 1}}
 
 

@@ -6,8 +6,8 @@ import statistics
 
 # Of a log-probability, by the model's type; bfloat16 has three bits fewer.
 LARGEST_GAP = {"torch.float16": 0.02, "torch.bfloat16": 0.16}
-# The control must exceed that by this factor.
-CONTROL_FACTOR = 3
+# The control must exceed that, and the gap that was found by this factor.
+CONTROL_FACTOR = 5
 
 
 def gaps(plain, other):
@@ -29,7 +29,7 @@ def _proof(job, result, plain, log):
     options = job["options"]
     demands = {
         "the gap is small": all(gap < bound for gap in ours),
-        "the control fails": max(control) > CONTROL_FACTOR * bound,
+        "the control fails": max(control) > max(bound, CONTROL_FACTOR * max(ours)),
         "every layer is taken": re.search(r"deltarule took ([1-9]\d*) of \1 ", log),
         "the plain engine leaves the library unloaded": not plain["loaded"],
         "a prefix is reused": cached or not options.get("enable_prefix_caching", True),

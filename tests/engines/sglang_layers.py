@@ -193,7 +193,7 @@ def main(_):
     torch.cpu.device = contextlib.nullcontext
     lines, unmet = [], []
     for name, build in LAYERS.items():
-        with get_parallel().override(tp_group=ALONE, attn_tp_group=ALONE):
+        with get_parallel().override(tp_group=ALONE, attn_tp_group=ALONE, attn_tp_rank=0, tp_rank=0):
             errors, control = compare(build)
         print(name, errors, control)
         lines.append(f"{name}: largest error {max(errors.values()):.1e}; control {control:.1e}")

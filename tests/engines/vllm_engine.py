@@ -38,7 +38,12 @@ def start(config, **options):
     if not ON_GPU:  # Triton's interpreter has no bfloat16
         defaults |= {"dtype": "float16", "enforce_eager": True}
         defaults |= {"compilation_config": {"custom_ops": ["none"]}}
-    return LLM(str(folder), **defaults | options)
+    llm = LLM(str(folder), **defaults | options)
+    if not ON_GPU and not llm.model_config.enforce_eager:
+        # On a CPU, the first step is the one that is traced, and a size of 1 would be built in.
+        submit(llm, random_prompt(8), 1)
+        finish(llm)
+    return llm
 
 
 def submit(llm, prompt, new_tokens, logprobs=None):
