@@ -76,7 +76,7 @@ def test_heads_and_sizes(heads, dims, mapping, tokens, backend):
         ("conv_bias", "norm_weight"),
         ("conv_state",),
         ("conv_weight", "conv_bias", "conv_state"),
-        ("norm_gate", "norm_weight"),
+        ("norm_gate", "norm_weight", "norm_activation", "norm_epsilon"),
     ],
     ids="+".join,
 )
