@@ -187,13 +187,16 @@ def compare(build):
 def main(_):
     logging.basicConfig(level=logging.INFO)
     load_plugins()
+    torch.manual_seed(0)
     interpreter.prepare("sglang.kernels.ops.attention.fla")
     importlib.import_module("deltarule.engines._support").device_obstacle = lambda _: None
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.cpu.device = contextlib.nullcontext
     lines, unmet = [], []
     for name, build in LAYERS.items():
-        with get_parallel().override(tp_group=ALONE, attn_tp_group=ALONE, attn_tp_rank=0, tp_rank=0):
+        with get_parallel().override(
+            tp_group=ALONE, attn_tp_group=ALONE, attn_tp_rank=0, tp_rank=0
+        ):
             errors, control = compare(build)
         print(name, errors, control)
         lines.append(f"{name}: largest error {max(errors.values()):.1e}; control {control:.1e}")
