@@ -65,7 +65,7 @@ _LAYERS = {
 
 
 def timings():
-    model = {"module": "vllm_time_model", "model": "half_of_qwen3_5_9b", "cache_bytes": 8 << 30}
+    model = {"module": "vllm_time_model", "model": "half_of_qwen3_5_9b", "cache_bytes": 6 << 30}
     model |= {"prompts": [2048, 8192], "batches": [1, 64], "new_tokens": 64}
     jobs = {
         "vllm-time-model-plain": model | {"switch": 0},

@@ -78,8 +78,8 @@ def kimi_linear(_, heads):
 
 
 def half_of_qwen3_5_9b():
-    """16 of its 32 layers, with the sizes that transformers gives as that model's."""
-    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 248320}
+    """16 of its 32 layers, and a small vocabulary."""
+    sizes = {"hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 32768}
     return qwen3_5(16, 32, layers=(3, 4), num_attention_heads=16, num_key_value_heads=4, **sizes)
 
 

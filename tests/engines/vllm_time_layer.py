@@ -14,6 +14,7 @@ from tests.engines.vllm_engine import ON_GPU, random_prompt
 
 REPEATS = 11 if ON_GPU else 1
 BEYOND_L2_BYTES = 128 << 20 if ON_GPU else 0
+MOST_SLOTS = 129
 
 
 def device_us(run, in_graph):
@@ -57,7 +58,7 @@ def variations(step, pool):
     for slots in torch.arange(1, 1 + count * batch, device=pool.device).int().split(batch):
         steps.append(copy.copy(step))
         steps[-1].non_spec_state_indices_tensor = slots.clone()
-    assert count * batch < len(pool)
+    assert count * batch < min(MOST_SLOTS, len(pool))
     return steps
 
 
@@ -79,12 +80,21 @@ class Timer:
         step = get_forward_context().attn_metadata[self.layer.prefix]
         if (step.num_decodes, step.num_prefill_tokens) == self.wanted:
             self.wanted = None
-            with self.without_projections(*args):
+            with self.pools_restored(), self.without_projections(*args):
                 self.result = {
                     name: self.time(step, obstacle, lambda: self.method(*args, **kwargs))
                     for name, obstacle in (("vllm", "it is being timed"), ("ours", None))
                 }
         return self.method(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def pools_restored(self):
+        """The slots that the timing borrows may hold other layers' pages."""
+        pools = [pool[:MOST_SLOTS] for pool in self.layer.kv_cache]
+        saved = [pool.clone() for pool in pools]
+        yield
+        for pool, values in zip(pools, saved, strict=True):
+            pool.copy_(values)
 
     @contextlib.contextmanager
     def without_projections(self, *args):
