@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/sequence.hpp"
+#include "core/stages.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -33,13 +34,14 @@ int64_t state_kib(const Problem& problem) {
   return problem.sequences * problem.value_heads * problem.key_dim * problem.value_dim / 256;
 }
 
-// It sums in another order than the strips do, so invariant mode leaves it out.
-bool suits_direct(const Problem& problem, int64_t longest) {
-  const bool decodes = problem.cu_seqlens.present()
-                           ? problem.tokens <= problem.sequences || longest < INT64_MAX
-                           : problem.tokens == 1;
-  return decodes && !problem.token_states.present() && !problem.invariant &&
-         padded_keys(problem.key_dim) == kDirectKeys && is_vectorised(problem);
+// The direct kernels sum in another order than the strips do, so invariant mode leaves them out.
+bool suits_direct(const Problem& problem) {
+  return !problem.invariant && padded_keys(problem.key_dim) == kDirectKeys &&
+         is_vectorised(problem);
+}
+
+bool stores_states_on_the_way(const Problem& problem) {
+  return problem.token_states.present() || problem.checkpoints.present();
 }
 
 DirectPlan plan_direct_with(const Problem& problem, int32_t columns) {
@@ -122,13 +124,15 @@ StripPlan plan_strips(const Problem& problem) {
                               problem.g.per_channel, problem.beta.per_channel);
   plan.shared_bytes = sizeof(float) * plan.warps * plan.record.size;
   plan.has_indices = problem.has_indices();
-  plan.stores_on_the_way =
-      problem.token_states.present() || problem.checkpoints.present() || problem.state_limit > 0;
+  plan.stores_on_the_way = stores_states_on_the_way(problem) || problem.state_limit > 0;
   return plan;
 }
 
 bool prefers_direct(const Problem& problem, int64_t longest) {
-  return suits_direct(problem, longest) && !problem.checkpoints.present();
+  const bool decodes = problem.cu_seqlens.present()
+                           ? problem.tokens <= problem.sequences || longest < INT64_MAX
+                           : problem.tokens == 1;
+  return decodes && !stores_states_on_the_way(problem) && suits_direct(problem);
 }
 
 DirectPlan plan_direct(const Problem& problem) {
@@ -150,7 +154,9 @@ DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip) {
     if (blocks <= kLargestCluster &&
         columns + channels <= int64_t{kDirectThreadsPerColumn} * columns) {
       return {plan_direct_with(problem, columns), static_cast<int32_t>(blocks),
-              static_cast<int32_t>(channels)};
+              static_cast<int32_t>(channels),
+              !stores_states_on_the_way(problem) &&
+                  (problem.cu_seqlens.present() || problem.tokens == 1)};
     }
   }
   return {};
@@ -158,7 +164,8 @@ DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip) {
 
 bool prefers_direct_layer(const Problem& problem, const Chip& chip, int64_t longest) {
   return problem.serving.convolution.present() && !problem.serving.logs_or_branches() &&
-         suits_direct(problem, longest) && plan_direct_layer(problem, chip).cluster_blocks > 0;
+         (longest < INT64_MAX || has_short_layer(problem)) && suits_direct(problem) &&
+         plan_direct_layer(problem, chip).cluster_blocks > 0;
 }
 
 }  // namespace deltarule::detail

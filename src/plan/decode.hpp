@@ -84,6 +84,7 @@ struct DirectLayerPlan {
   DirectPlan direct;
   int32_t cluster_blocks = 0;  // 0: the kernel cannot take the problem
   int32_t key_channels = 0;    // of q and k together, for each block
+  bool may_be_plain = false;   // single tokens, and no state is stored on the way
 };
 
 DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip);

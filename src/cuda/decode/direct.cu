@@ -48,8 +48,8 @@ __device__ __noinline__ void run_any_sequence(const Problem& problem, const Dire
   store_tile(tile, share.in(problem, problem.final_state, sequence.write_slot));
 }
 
-// The tokens' addresses are ready before the wait, and without indices the states' too. For that,
-// the sequence is first taken to be a plain decode.
+// The addresses are ready before the wait. For that, the sequence is taken to be a plain decode in
+// the slot that it seems to have, and is screened while its state is on its way.
 template <typename Tile, bool kChannelGates, bool kPacked>
 __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
                                   (kChannelGates || kPacked ? 128 : 192) / Tile::kColumns)
@@ -71,22 +71,23 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   const TokenPlace place{kPacked ? 0 : index, kPacked ? index : 0, share.head};
   const TokenRows rows(problem, place, Tile::first_key(0), share.column);
   Sequence sequence = own_slots(problem, share.sequence);
-  if (kPacked || __builtin_expect(plan.has_indices, 0)) {
-    wait_unless_beside_prefill(kPacked ? longest : INT64_MAX);
-    if (!is_plain_decode(problem, share.sequence, kPacked, sequence)) {
-      run_any_sequence<Tile>(problem, plan, longest);
-      return;
-    }
-  }
-  const TileAddress<Tile> source = share.in(problem, problem.initial_state, sequence.read_slot);
-  const TileAddress<Tile> target = share.in(problem, problem.final_state, sequence.write_slot);
+  const bool has_indices = kPacked || __builtin_expect(plan.has_indices, 0);
+  const int64_t likely = has_indices ? likely_slot(problem, share.sequence) : sequence.read_slot;
+  const TileAddress<Tile> source = share.in(problem, problem.initial_state, likely);
   OutputCursor<Tile> output(problem, place, share.column);
   wait_unless_beside_prefill(kPacked ? longest : INT64_MAX);
   ptx::allow_next_grid();
 
   Tile tile;
   begin_load(tile, source);
-  const LaneToken<kChannelGates> token(problem, {problem, rows, share.keys, share.columns});
+  if (has_indices && (!is_plain_decode(problem, share.sequence, kPacked, sequence) ||
+                      __syncthreads_or(sequence.read_slot != likely) != 0)) {
+    run_any_sequence<Tile>(problem, plan, longest);
+    return;
+  }
+  const RawToken<kChannelGates> raw(problem, rows, share.keys, share.columns);
+  const TileAddress<Tile> target = share.in(problem, problem.final_state, sequence.write_slot);
+  const LaneToken<kChannelGates> token(problem, raw);
   finish_load(tile, source.dtype);
   output.write(problem,
                plan.scale * take_step(tile, problem, token, [&] { store_tile(tile, target); }));

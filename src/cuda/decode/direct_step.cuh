@@ -123,10 +123,8 @@ struct LaneToken : LaneInputs {  // its value is w * v
   Four erase[kQuads], decay[kQuads];
   float beta;
 
-  // Works out the gates, and only then calls get_inputs(), which may wait.
-  template <typename GetInputs>
-  __device__ __forceinline__ LaneToken(const Problem& problem, const RawToken<kChannelGates>& raw,
-                                       const GetInputs& get_inputs) {
+  LaneToken() = default;
+  __device__ __forceinline__ LaneToken(const Problem& problem, const RawToken<kChannelGates>& raw) {
     beta = raw.gates.head_beta(problem);
     const float head_decay = raw.gates.head_decay(problem);
     decay[0] = decay[1] = {{head_decay, head_decay, head_decay, head_decay}};
@@ -134,7 +132,7 @@ struct LaneToken : LaneInputs {  // its value is w * v
       decay[0] = raw.keys[0].decays(problem, raw.gates);
       decay[1] = raw.keys[1].decays(problem, raw.gates);
     }
-    static_cast<LaneInputs&>(*this) = get_inputs();
+    static_cast<LaneInputs&>(*this) = raw.inputs(problem.q.dtype);
     Four write = {{beta, beta, beta, beta}};
     erase[0] = key[0];
     erase[1] = key[1];
@@ -145,9 +143,6 @@ struct LaneToken : LaneInputs {  // its value is w * v
     }
     value = four_of([&](int index) { return write.at[index] * value.at[index]; });
   }
-
-  __device__ __forceinline__ LaneToken(const Problem& problem, const RawToken<kChannelGates>& raw)
-      : LaneToken(problem, raw, [&] { return raw.inputs(problem.q.dtype); }) {}
 };
 
 // Calls store() once the state is final, ahead of the output's exchange between lanes.

@@ -25,17 +25,23 @@ __device__ __forceinline__ void store_token_state(Tile& tile, const Problem& pro
   }
 }
 
-// Stores a checkpoint if one is due after `position` tokens. `entry` is the first not yet passed.
-template <typename Tile>
-__device__ __forceinline__ void store_due_checkpoint(Tile& tile, const Problem& problem,
-                                                     int64_t sequence, int64_t position, int head,
-                                                     int column, int& entry) {
+// The slot of the checkpoint that is due after `position` tokens, or -1. `entry` is the first not
+// yet passed.
+__device__ __forceinline__ int64_t due_checkpoint(const Problem& problem, int64_t sequence,
+                                                  int64_t position, int& entry) {
   const int entries = problem.checkpoint_slots.columns;
   while (entry < entries && checkpoint_slot(problem, sequence, entry) < 0) {
     ++entry;
   }
-  if (entry < entries && problem.checkpoint_positions.at(sequence, entry) == position) {
-    const int64_t slot = checkpoint_slot(problem, sequence, entry++);
+  const bool due = entry < entries && problem.checkpoint_positions.at(sequence, entry) == position;
+  return due ? checkpoint_slot(problem, sequence, entry++) : -1;
+}
+
+template <typename Tile>
+__device__ __forceinline__ void store_due_checkpoint(Tile& tile, const Problem& problem,
+                                                     int64_t sequence, int64_t position, int head,
+                                                     int column, int& entry) {
+  if (const int64_t slot = due_checkpoint(problem, sequence, position, entry); slot >= 0) {
     store_tile(tile, problem,
                {problem.checkpoints, problem.checkpoints.offset(slot, head), column});
   }

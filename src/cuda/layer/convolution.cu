@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cuda/layer/backend.hpp"
-#include "cuda/ops/convolution.cuh"
+#include "cuda/layer/taps.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
@@ -62,12 +62,9 @@ class Channels {
 
   __device__ __forceinline__ void load_history(Window& history) const {
     const HistoryPlace start = starting_history(problem_, sequence_, index_);
-    const ChannelView& view = start.view != nullptr ? *start.view : convolution().state;
-    for_each([&](int channel) {
-      history[channel] =
-          RawTaps(view, taps_of(view, start.offset, first_ + channel), start.view != nullptr)
-              .values();
-    });
+    if (start.view != nullptr) {
+      load_taps(history, *start.view, start.offset, first_);
+    }
   }
 
   // The inputs that end in `token`, along its branch of a tree.
@@ -84,14 +81,12 @@ class Channels {
   }
 
   __device__ __forceinline__ void store_histories(const Window& history) const {
-    for_stored_histories(
-        problem_, sequence_, index_, [&](int64_t token, const HistoryPlace& place) {
-          Window window;
-          load_path(window, token, history);
-          for_each([&](int channel) {
-            store_history(*place.view, place.offset, first_ + channel, window[channel]);
-          });
-        });
+    for_stored_histories(problem_, sequence_, index_,
+                         [&](int64_t token, const HistoryPlace& place) {
+                           Window window;
+                           load_path(window, token, history);
+                           store_taps(window, *place.view, place.offset, first_);
+                         });
   }
 
   // Convolves the tokens [begin, end), the first of which follows `window`.
@@ -112,6 +107,35 @@ class Channels {
           push(window, raw[row].values());
           output.write(filters, window);
         }
+      }
+    }
+  }
+
+  // The same for a whole tile of full-width filters, into the inputs' own type. The next rows
+  // are always on their way.
+  __device__ __forceinline__ void convolve_tile(const Pass& pass, const Filter (&filters)[kWidth],
+                                                Window& window, int64_t begin) const {
+    RawFour<kVectorised> raw[kRowsInFlight];
+    Row next = inputs_.from(begin * token_stride_);
+    const auto load_next = [&](bool exists) {
+      const RawFour<kVectorised> row(next, exists ? kWidth : 0);
+      next = next.from(token_stride_);
+      return row;
+    };
+#pragma unroll
+    for (auto& row : raw) {
+      row = load_next(true);
+    }
+    Output output(*this, pass, begin);
+    output.dtype = kDtype;
+    output.width = kTaps;
+#pragma unroll 1
+    for (int done = kRowsInFlight; done <= kTileRows; done += kRowsInFlight) {
+#pragma unroll
+      for (auto& row : raw) {
+        push(window, row.values());
+        row = load_next(done < kTileRows);
+        output.write(filters, window);
       }
     }
   }
@@ -269,13 +293,8 @@ __global__ void __launch_bounds__(kThreads, 5)
     return;
   }
   const int first = first_channel(block % pass.tile_blocks);
-  RawFilter raw_filters[Own::kWidth];
-  Own::for_each([&](int channel) {
-    raw_filters[channel] = {problem.serving.convolution, first + channel, first < pass.channels};
-  });
+  const Convolution& convolution = problem.serving.convolution;
   const Tile tile = find_tile(problem, pass, static_cast<int>(block / pass.tile_blocks));
-  Filter filters[Own::kWidth];
-  Own::for_each([&](int channel) { filters[channel] = raw_filters[channel].values(); });
   const Sequence sequence = pass.in_tiles ? resolve_sequence(problem, tile.sequence)
                                           : screen_in_block(problem, tile.sequence);
   const int64_t begin = int64_t{tile.number} * kTileRows;
@@ -288,16 +307,21 @@ __global__ void __launch_bounds__(kThreads, 5)
   typename Own::Window window;
   if (begin > 0) {
     channels.load_halo(window, begin);
-  } else {
+  }
+  Filter filters[Own::kWidth];
+  load_filters(filters, convolution, first);
+  if (begin == 0) {
     channels.load_history(window);
     channels.store_histories(window);
   }
+  const int64_t end = pass.in_tiles ? min(begin + kTileRows, sequence.length) : sequence.length;
   if (problem.serving.parents.present()) {
     channels.convolve_tree(pass, filters, window);
+  } else if (Own::kVectorised && pass.in_tiles && end - begin == kTileRows &&
+             convolution.weight.columns == kTaps) {
+    channels.convolve_tile(pass, filters, window, begin);
   } else {
-    channels.convolve_chain(
-        pass, filters, window, begin,
-        pass.in_tiles ? min(begin + kTileRows, sequence.length) : sequence.length);
+    channels.convolve_chain(pass, filters, window, begin, end);
   }
 }
 

@@ -61,8 +61,8 @@ __device__ __forceinline__ void screen_sequence(const Problem& problem, int inde
 
 __global__ void __launch_bounds__(32 * kWarps)
     screen_kernel(const __grid_constant__ Problem problem, SequenceEntry* table) {
+  // A prefill that starts beside this kernel is slower throughout, so none may.
   ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
   walk_claims(
       problem,
       [&](int begin, int end, bool after_fault) {

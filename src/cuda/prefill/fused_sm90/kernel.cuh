@@ -65,7 +65,11 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
     prepare_in_turn(arguments.problem, pipeline, lane);
   } else {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kProducerRegisters>();
-    produce_in_turn(arguments, pipeline, lane);
+    if constexpr (Shape::kLayer) {
+      produce_with_layer(arguments, pipeline, lane);
+    } else {
+      produce_in_turn(arguments, pipeline, lane);
+    }
   }
 }
 

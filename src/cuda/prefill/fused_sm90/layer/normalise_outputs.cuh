@@ -16,12 +16,14 @@ __device__ __forceinline__ bool has_outputs(const Chunk& chunk) {
   return chunk.count > 0 && !chunk.has(Chunk::kSilent);
 }
 
+// The roundings of these short sums average out over a row.
 __device__ __forceinline__ float add_squares(float sum, const uint4& outputs) {
-  for (const uint32_t bits : {outputs.x, outputs.y, outputs.z, outputs.w}) {
-    const float2 pair = unpack<Bf16>(bits);
-    sum = fmaf(pair.x, pair.x, fmaf(pair.y, pair.y, sum));
+  __nv_bfloat162 squares = __hmul2(as_pair<Bf16>(outputs.x), as_pair<Bf16>(outputs.x));
+  for (const uint32_t bits : {outputs.y, outputs.z, outputs.w}) {
+    squares = __hfma2(as_pair<Bf16>(bits), as_pair<Bf16>(bits), squares);
   }
-  return sum;
+  const float2 pair = unpack<Bf16>(pair_bits(squares));
+  return sum + (pair.x + pair.y);
 }
 
 // A lane's columns of the gate and of the output, round after round.
@@ -55,10 +57,12 @@ class OutputRows {
     return gates;
   }
 
+  template <bool kSilu>
   __device__ __forceinline__ void store(int round, const uint4& outputs, const uint4& gates,
                                         float factor) {
-    const uint4 result{gated(outputs.x, gates.x, factor, 0), gated(outputs.y, gates.y, factor, 2),
-                       gated(outputs.z, gates.z, factor, 4), gated(outputs.w, gates.w, factor, 6)};
+    const uint4 result{
+        gated<kSilu>(outputs.x, gates.x, factor, 0), gated<kSilu>(outputs.y, gates.y, factor, 2),
+        gated<kSilu>(outputs.z, gates.z, factor, 4), gated<kSilu>(outputs.w, gates.w, factor, 6)};
     if (round * kRoundRows < rows_) {
       *reinterpret_cast<uint4*>(outputs_) = result;
     }
@@ -66,20 +70,20 @@ class OutputRows {
   }
 
  private:
-  // With h = z / 2, sigmoid(z) = (1 + tanh(h)) / 2.
-  [[nodiscard]] __device__ __forceinline__ float gated(float output, float gate, float factor,
-                                                       float weight) const {
-    const float half = 0.5F * gate;
-    const bool is_silu = problem_.serving.norm.activation == DELTARULE_NORM_SILU;
-    const float scaled = output * factor * weight * (is_silu ? half : 0.5F);
-    return fmaf(scaled, ptx::tanh(half), scaled);
-  }
+  // With h = z / 2, sigmoid(z) = (1 + tanh(h)) / 2. Both halvings are exact in bf16.
+  template <bool kSilu>
   [[nodiscard]] __device__ __forceinline__ uint32_t gated(uint32_t outputs, uint32_t gates,
                                                           float factor, int column) const {
+    constexpr uint32_t kHalves = 0x3F003F00U;
+    const uint32_t halves = pair_bits(__hmul2(as_pair<Bf16>(gates), as_pair<Bf16>(kHalves)));
     const float2 output = unpack<Bf16>(outputs);
-    const float2 gate = unpack<Bf16>(gates);
-    return pack<Bf16>(gated(output.x, gate.x, factor, weights_[column]),
-                      gated(output.y, gate.y, factor, weights_[column + 1]));
+    const float2 half = unpack<Bf16>(halves);
+    const auto finish = [&](float value, float own_half, float weight) {
+      const float scaled = value * factor * weight * (kSilu ? own_half : 0.5F);
+      return fmaf(scaled, ptx::tanh(own_half), scaled);
+    };
+    return pack<Bf16>(finish(output.x, half.x, weights_[column]),
+                      finish(output.y, half.y, weights_[column + 1]));
   }
 
   const Problem& problem_;
@@ -88,6 +92,13 @@ class OutputRows {
   Bf16* outputs_;
   alignas(16) float weights_[kLaneColumns];
 };
+
+// Calls body(whether the gate is SiLU, as a constant). Only one of the two copies ever runs.
+template <typename Body>
+__device__ __forceinline__ void with_activation(const Problem& problem, const Body& body) {
+  problem.serving.norm.activation == DELTARULE_NORM_SILU ? body(std::true_type{})
+                                                         : body(std::false_type{});
+}
 
 // Where block `rank` receives the squares for stage `index`: in a vector that it has no use for, of
 // a stage whose chunks the other block prepares.
@@ -104,7 +115,7 @@ __device__ __forceinline__ void normalise_by_warp(const Arguments& arguments,
                                                   const Stage<Shape>& stage, const Chunk& chunk,
                                                   uint32_t turn, const Lane& lane) {
   constexpr int kRounds = kChunk / kRoundRows;
-  constexpr int kRoundsInFlight = 2;
+  constexpr int kRoundsInFlight = 4;
   ChunkPanel& panel = stage.tiles.values[0];
   OutputRows rows(arguments, chunk, 0, lane);
   uint4 gates[kRoundsInFlight];
@@ -114,7 +125,7 @@ __device__ __forceinline__ void normalise_by_warp(const Arguments& arguments,
   }
 
   float2 squares = {};  // of rows `lane` and `lane` + 32
-#pragma unroll 2
+#pragma unroll 4
   for (int column = 0; column < kPanelColumns; column += kLaneColumns) {
     squares.x = add_squares(squares.x, panel.at<uint4>(lane.index, column));
     squares.y = add_squares(squares.y, panel.at<uint4>(lane.index + 32, column));
@@ -133,18 +144,20 @@ __device__ __forceinline__ void normalise_by_warp(const Arguments& arguments,
   const float early = inverse_rms(arguments.problem, squares.x + other.x);
   const float late = inverse_rms(arguments.problem, squares.y + other.y);
 
+  with_activation(arguments.problem, [&](auto is_silu) {
 #pragma unroll 1
-  for (int base = 0; base < kRounds; base += kRoundsInFlight) {
+    for (int base = 0; base < kRounds; base += kRoundsInFlight) {
 #pragma unroll
-    for (int step = 0; step < kRoundsInFlight; ++step) {
-      const int round = base + step;
-      const int row = round * kRoundRows + lane.index / 8;
-      const uint4 own_gates = gates[step];
-      gates[step] = rows.load_gates(round + kRoundsInFlight);
-      rows.store(round, panel.at<uint4>(row, lane.index % 8 * kLaneColumns), own_gates,
-                 __shfl_sync(kFullWarp, base < kRounds / 2 ? early : late, row));
+      for (int step = 0; step < kRoundsInFlight; ++step) {
+        const int round = base + step;
+        const int row = round * kRoundRows + lane.index / 8;
+        const uint4 own_gates = gates[step];
+        gates[step] = rows.load_gates(round + kRoundsInFlight);
+        rows.store<is_silu()>(round, panel.at<uint4>(row, lane.index % 8 * kLaneColumns), own_gates,
+                              __shfl_sync(kFullWarp, base < kRounds / 2 ? early : late, row));
+      }
     }
-  }
+  });
 }
 
 // By the state warpgroup, which releases the stage as soon as each warp holds 16 rows. `turn`
@@ -192,11 +205,13 @@ __device__ __forceinline__ void release_and_normalise(const Arguments& arguments
   const float2 early = unpack<Bf16>(received.x);
   const float2 late = unpack<Bf16>(received.y);
   const float other[kRounds] = {early.x, early.y, late.x, late.y};
+  with_activation(arguments.problem, [&](auto is_silu) {
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    rows.store(round, outputs[round], gates[round],
-               inverse_rms(arguments.problem, squares[round] + other[round]));
-  }
+    for (int round = 0; round < kRounds; ++round) {
+      rows.store<is_silu()>(round, outputs[round], gates[round],
+                            inverse_rms(arguments.problem, squares[round] + other[round]));
+    }
+  });
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -176,7 +176,6 @@ template <typename Shape>
 __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
                                                 Pipeline<Shape>& pipeline, const Lane& lane) {
   const bool own = lane.warp % 2 == ptx::cluster_rank();
-  [[maybe_unused]] uint32_t normalised = 0;
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
     const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
@@ -185,25 +184,53 @@ __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
     }
     const TokenGates gates =
         own ? read_gates(arguments.problem, chunk, lane.afresh()) : TokenGates{};
-    const Chunk last = stage.notes.chunk;
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
-    if constexpr (Shape::kLayer) {
-      if (stage.phase > 0 && has_outputs(last)) {
-        normalise_by_warp(arguments, pipeline, stage, last, normalised++, lane.afresh());
-        ptx::fence_async_proxy();
-        __syncwarp();
-      }
-      load_values(arguments, stage, chunk);
-    }
     if (chunk.has(Chunk::kNoMore)) {
       return;
     }
     if (!own) {
       receive_solution(stage, lane.afresh());
     }
-    if constexpr (Shape::kLayer) {
-      convolve_values<kChunk>(arguments, stage, 0, lane.afresh());
-      stage.notes.prepared.arrive();
+  }
+}
+
+// The same with the layer, which leaves the warp no time to wait. So it finds the next chunk while
+// the values are on their way, and convolves those while that chunk's gates are.
+template <typename Shape>
+__device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
+                                                   Pipeline<Shape>& pipeline, const Lane& lane) {
+  const Problem& problem = arguments.problem;
+  const bool own = lane.warp % 2 == ptx::cluster_rank();
+  uint32_t normalised = 0;
+  for (uint32_t number = lane.warp;; number += Shape::kStages) {
+    const Stage<Shape> stage = pipeline.stage(number);
+    const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
+    if (ptx::elect_one()) {
+      prefetch_tiles<Shape>(arguments.maps, chunk);
+    }
+    if (own) {
+      prefetch_gate(problem.g, chunk.decay_head, chunk, lane.afresh());
+      prefetch_gate(problem.beta, chunk.erase_head, chunk, lane.afresh());
+    }
+    if (stage.phase > 0) {
+      const Stage<Shape> before = pipeline.stage(number - Shape::kStages);
+      convolve_values<kChunk>(arguments, before, 0, lane.afresh());
+      if (!own) {
+        receive_solution(before, lane.afresh());
+      }
+      before.notes.prepared.arrive();
+    }
+    const TokenGates gates = own ? read_gates(problem, chunk, lane.afresh()) : TokenGates{};
+    const Chunk last = stage.notes.chunk;
+    fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
+    if (stage.phase > 0 && has_outputs(last)) {
+      normalise_by_warp(arguments, pipeline, stage, last, normalised++, lane.afresh());
+      ptx::fence_async_proxy();
+      __syncwarp();
+    }
+    load_values(arguments, stage, chunk);
+    if (chunk.has(Chunk::kNoMore)) {
+      return;
     }
   }
 }
