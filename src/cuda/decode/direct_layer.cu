@@ -144,9 +144,8 @@ __device__ __forceinline__ bool run_plain_decode(const Problem& problem,
   return true;
 }
 
-// The bound on threads is one on registers: 96 leave room for five narrow blocks.
 template <typename Tile, bool kChannelGates>
-__global__ void __launch_bounds__(kMostThreads + 128, 1)
+__global__ void __launch_bounds__(kMostThreads, 1)
     layer_kernel(const __grid_constant__ Problem problem,
                  const __grid_constant__ DirectLayerPlan plan, int64_t longest) {
   if constexpr (ptx::kHasClusters) {

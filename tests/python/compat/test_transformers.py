@@ -9,6 +9,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch.nn.modules.module import register_module_forward_hook
 
 from deltarule.compat.transformers import Route, explain, patch, unpatch
@@ -153,7 +154,14 @@ def test_generate(family, mode, device, fused_calls):
 @on([CUDA])
 @pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize("cache", ["static", "offloaded"])
-def test_generate_with_cuda_graphs_or_an_offloaded_cache(cache, backend):
+def test_generate_with_cuda_graphs_or_an_offloaded_cache(cache, backend, monkeypatch):
+    # With one attention layer, transformers races its own copies of that layer's keys and values.
+    def prefetch_in_step(*arguments, prefetch=transformers.Cache.prefetch):
+        torch.cuda.synchronize()
+        prefetch(*arguments)
+        torch.cuda.synchronize()
+
+    monkeypatch.setattr(transformers.Cache, "prefetch", prefetch_in_step)
     plain, patched = plain_and_patched(device=backend.device)
     prompt = random_tokens(2, 21, device=backend.device)
     actual = generate(patched, prompt, cache_implementation=cache)

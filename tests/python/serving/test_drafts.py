@@ -121,7 +121,9 @@ def test_a_log_commits_the_accepted_drafts(layout, variant, backend):
 
 @on_each_isa
 @LAYOUTS
-@pytest.mark.parametrize("dims", [(1, 1), (7, 33), (64, 64), (96, 192), (256, 40), (512, 130)])
+@pytest.mark.parametrize(
+    "dims", [(1, 1), (7, 33), (64, 64), (96, 192), (99, 9), (201, 9), (256, 40), (512, 130)]
+)
 def test_a_log_at_any_size(dims, layout, backend):
     rounds = [(chain(2), 1), (TREE[:4], 2), (chain(4), 2)]
     verify_in_rounds(backend, rounds, 4, layout, variant="gdn2", dtype=F32, dims=dims)

@@ -95,7 +95,7 @@ def serving_layer(call, form, logged, device):
     ],
 )
 def test_drafts_roll_back(form, logged, parents, variant, device):
-    call = make_layer(variant, F32, tokens=40, history=3, heads=(2, 4), dims=(32, 32))
+    call = make_layer(variant, F32, tokens=40, history=3, heads=(2, 4), dims=(128, 32))
     _, _, step = serving_layer(call, form, logged, device)
     slots = [2] if logged else [[2, 0, 7, 4, 5]]
     kept, first, accepted = [], 0, 1

@@ -59,6 +59,13 @@ def test_packed_decodes(lengths, dtype, backend):
 
 
 @each_variant
+@pytest.mark.parametrize("layout", ["kv", "vk"])
+def test_a_few_tokens_are_one_kernel_too(layout, variant, backend):
+    call = make_layer(variant, batch=3, tokens=7, heads=(2, 4), state_layout=layout)
+    assert len(check_traced(backend, call).kernels) == 1
+
+
+@each_variant
 @pytest.mark.parametrize("width, history", [(4, 3), (2, 4)])
 def test_a_prefill_convolves_v_and_normalises_by_itself(width, history, variant, backend):
     lengths = [1, 2, 9, 0, 15, 16, 17, 63, 64, 65, 1, 66, 67, 129, 300]

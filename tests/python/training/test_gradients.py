@@ -153,6 +153,13 @@ def test_sizes(dims, variant, dtype, backend):
     check_backward(backend, fuse(make_case(variant, dtype, heads=(1, 2), dims=dims)))
 
 
+@each_device
+@gated
+def test_gates_in_the_inputs_type(variant, backend):
+    case = make_case(variant, BF16)
+    check_backward(backend, case | {name: case[name].to(BF16) for name in ("g", "beta")})
+
+
 @on([CUDA])
 @gated
 @pytest.mark.parametrize("rows", [{"batch": 9, "tokens": 130}, {"tokens": 1100}], ids=str)

@@ -28,7 +28,10 @@ def find_offsets(
         for mark in (cu_seq_lens_q, cu_seqlens, seq_idx, position_ids, attention_mask)
     ]
     if torch.compiler.is_compiling():
-        return _offsets_operator(*marks, rows, tokens)  # type: ignore[no-any-return]
+        recorded: Tensor = _offsets_operator(*marks, rows, tokens)
+        # A GPU's convolution is chosen by a bound on its size.
+        torch._check(recorded.shape[0] <= rows * tokens + 1)
+        return recorded
     offsets = _offsets(*marks, rows, tokens)  # type: ignore[call-arg, arg-type]
     return offsets if len(offsets) > rows + 1 else None
 
