@@ -48,55 +48,62 @@ __device__ __noinline__ void run_any_sequence(const Problem& problem, const Dire
   store_tile(tile, share.in(problem, problem.final_state, sequence.write_slot));
 }
 
-// The addresses are ready before the wait. For that, the sequence is taken to be a plain decode in
-// the slot that it seems to have, and is screened while its state is on its way.
-template <typename Tile, bool kChannelGates, bool kPacked>
+// The addresses are ready before the wait. For that, a sequence with indices is taken to be a plain
+// decode in the slot that it seems to have, and is screened while its loads are on their way.
+template <typename Tile, bool kChannelGates, bool kIndexed>
 __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
-                                  (kChannelGates || kPacked ? 128 : 192) / Tile::kColumns)
+                                  (kChannelGates || kIndexed ? 128 : 192) / Tile::kColumns)
     one_token_kernel(const __grid_constant__ Problem problem,
                      const __grid_constant__ DirectPlan plan, int64_t longest) {
   const auto share = share_of_block<Tile>(problem, plan);
   if (share.sequence >= problem.sequences) {
-    if constexpr (kPacked) {
+    if constexpr (kIndexed) {
       fill_unclaimed_share(problem);
     }
     return;
   }
   // Prompts leave at once, before they fetch a state.
-  if (kPacked && longest < INT64_MAX && problem.screened[share.sequence].length > longest) {
+  if (kIndexed && longest < INT64_MAX && problem.screened[share.sequence].length > longest) {
     return;
   }
-  share.prefetch(problem, plan);
-  const auto index = static_cast<uint32_t>(share.sequence);
-  const TokenPlace place{kPacked ? 0 : index, kPacked ? index : 0, share.head};
-  const TokenRows rows(problem, place, Tile::first_key(0), share.column);
   Sequence sequence = own_slots(problem, share.sequence);
-  const bool has_indices = kPacked || __builtin_expect(plan.has_indices, 0);
-  const int64_t likely = has_indices ? likely_slot(problem, share.sequence) : sequence.read_slot;
+  const int64_t likely = kIndexed ? likely_slot(problem, share.sequence) : sequence.read_slot;
+  share.prefetch(problem, plan);
+  const bool packed = kIndexed && problem.cu_seqlens.present();
+  const auto index = static_cast<uint32_t>(share.sequence);
+  const TokenPlace place{packed ? 0 : index, packed ? index : 0, share.head};
+  const TokenRows rows(problem, place, Tile::first_key(0), share.column);
   const TileAddress<Tile> source = share.in(problem, problem.initial_state, likely);
+  TileAddress<Tile> target = share.in(problem, problem.final_state, sequence.write_slot);
   OutputCursor<Tile> output(problem, place, share.column);
-  wait_unless_beside_prefill(kPacked ? longest : INT64_MAX);
+  wait_unless_beside_prefill(kIndexed ? longest : INT64_MAX);
   ptx::allow_next_grid();
-
-  Tile tile;
-  begin_load(tile, source);
-  if (has_indices && (!is_plain_decode(problem, share.sequence, kPacked, sequence) ||
-                      __syncthreads_or(sequence.read_slot != likely) != 0)) {
+  if (packed && share.sequence >= problem.tokens) {
     run_any_sequence<Tile>(problem, plan, longest);
     return;
   }
+
+  Tile tile;
+  begin_load(tile, source);
   const RawToken<kChannelGates> raw(problem, rows, share.keys, share.columns);
-  const TileAddress<Tile> target = share.in(problem, problem.final_state, sequence.write_slot);
+  if constexpr (kIndexed) {
+    const bool doubts = doubts_plain_decode(problem, share.sequence, sequence);
+    if (__builtin_expect(__syncthreads_or(doubts || sequence.read_slot != likely), 0)) {
+      run_any_sequence<Tile>(problem, plan, longest);
+      return;
+    }
+    target = share.in(problem, problem.final_state, sequence.write_slot);
+  }
   const LaneToken<kChannelGates> token(problem, raw);
   finish_load(tile, source.dtype);
   output.write(problem,
                plan.scale * take_step(tile, problem, token, [&] { store_tile(tile, target); }));
 }
 
-template <typename Tile, bool kPacked>
+template <typename Tile, bool kIndexed>
 auto kernel_for(Variant variant) {
-  return variant == Variant::kScalar ? one_token_kernel<Tile, false, kPacked>
-                                     : one_token_kernel<Tile, true, kPacked>;
+  return variant == Variant::kScalar ? one_token_kernel<Tile, false, kIndexed>
+                                     : one_token_kernel<Tile, true, kIndexed>;
 }
 
 template <typename Tile>
@@ -106,8 +113,8 @@ Status launch_for(const Problem& problem, const DirectPlan& plan, const Queue& q
       .blocks = sequence_grid(problem, int64_t{problem.value_heads} * plan.strips, longest),
       .threads = kDirectThreadsPerColumn * Tile::kColumns,
       .overlaps_prior = true};
-  return launch(problem.cu_seqlens.present() ? kernel_for<Tile, true>(problem.variant)
-                                             : kernel_for<Tile, false>(problem.variant),
+  return launch(plan.has_indices ? kernel_for<Tile, true>(problem.variant)
+                                 : kernel_for<Tile, false>(problem.variant),
                 grid, queue, problem, plan, longest);
 }
 

@@ -117,7 +117,7 @@ __device__ __forceinline__ bool run_plain_decode(const Problem& problem,
   Tile tile;
   begin_load(tile, source);
   if (plan.direct.has_indices &&
-      __builtin_expect(!is_plain_decode(problem, index, packed, sequence), 0)) {
+      __builtin_expect(__syncthreads_or(doubts_plain_decode(problem, index, sequence)), 0)) {
     return false;
   }
   Taps inputs = history.values();

@@ -196,15 +196,17 @@ struct CellShare {
   }
 };
 
-// Whether the block's sequence is sound and is token `index` of a packed batch, or any one token of
-// a dense one. That is how engines put decodes. If so, this fills in its slots.
-__device__ __forceinline__ bool is_plain_decode(const Problem& problem, int64_t index, bool packed,
-                                                Sequence& sequence) {
+// A plain decode is sound, and is token `index` of a packed batch or the one token of a dense
+// entry. That is how engines put decodes. The block's sequence is one if no thread doubts it, and
+// `sequence` then has its slots.
+__device__ __forceinline__ bool doubts_plain_decode(const Problem& problem, int64_t index,
+                                                    Sequence& sequence) {
+  const bool packed = problem.cu_seqlens.present();
   bool suspect = false;
   if (problem.screened != nullptr) {
     sequence = resolve_sequence(problem, index);
   } else {
-    suspect = block_suspects_clash(problem, index);
+    suspect = suspects_clash(problem, index);
     sequence = {.length = 1};
     if (packed) {
       read_rows(problem, index, sequence);
@@ -212,7 +214,7 @@ __device__ __forceinline__ bool is_plain_decode(const Problem& problem, int64_t 
     read_slots(problem, index, sequence);
   }
   const bool is_elsewhere = packed && (sequence.first_row != index || sequence.length != 1);
-  return !(suspect || sequence.skipped || sequence.faults != 0 || is_elsewhere);
+  return suspect || sequence.skipped || sequence.faults != 0 || is_elsewhere;
 }
 
 // What a sequence without indices has.

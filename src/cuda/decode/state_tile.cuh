@@ -84,19 +84,19 @@ struct TileAddress {
   char* first;  // the thread's first cell
   int64_t key_bytes;
   int64_t column_bytes;
-  const StateView& pool;
+  const StateView* pool;
   int dtype;
   int keys;  // of the state, from the thread's first on; none if it has no column there
   int columns;
 
   __device__ __forceinline__ TileAddress(const Problem& problem, const TilePlace& place,
                                          bool exists = true)
-      : pool(place.pool), dtype(pool.dtype), columns(problem.value_dim - place.column) {
+      : pool(&place.pool), dtype(pool->dtype), columns(problem.value_dim - place.column) {
     const int shift = dtype == DELTARULE_F32 ? 2 : 1;
     const int key = Tile::first_key(0);
-    key_bytes = (Tile::kKeyRows ? pool.key_stride : 1) << shift;
-    column_bytes = (Tile::kKeyRows && Tile::kVectorised ? 1 : pool.value_stride) << shift;
-    first = static_cast<char*>(pool.data) + (place.offset << shift) + key * key_bytes +
+    key_bytes = (Tile::kKeyRows ? pool->key_stride : 1) << shift;
+    column_bytes = (Tile::kKeyRows && Tile::kVectorised ? 1 : pool->value_stride) << shift;
+    first = static_cast<char*>(pool->data) + (place.offset << shift) + key * key_bytes +
             place.column * column_bytes;
     keys = exists && columns > 0 ? problem.key_dim - key : 0;
   }
@@ -188,13 +188,6 @@ __device__ __forceinline__ void finish_load(Tile& tile, int dtype) {
   }
 }
 
-// Out of line, or it would be most of each kernel's code.
-__device__ __noinline__ inline float4 round_run(float4 cells, int dtype, const uint32_t* seed) {
-  const StateFormat format(dtype, seed);
-  return {format.rounded(cells.x), format.rounded(cells.y), format.rounded(cells.z),
-          format.rounded(cells.w)};
-}
-
 // kStreaming marks the lines as the first to leave L2.
 template <bool kStreaming = false, typename Tile>
 __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& address) {
@@ -202,7 +195,7 @@ __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& 
     kStreaming ? __stcs(destination, cells) : __stcg(destination, cells);
   };
   if constexpr (!Tile::kVectorised) {
-    const StateFormat format(address.pool);
+    const StateFormat format(*address.pool);
     float stored[Tile::kCells];
     tile.for_each_cell([&](const float& cell, int ordinal) { stored[ordinal] = cell; });
     address.for_each_element([&](int cell, char* destination) {
@@ -211,16 +204,23 @@ __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& 
   } else if (__builtin_expect(address.dtype == DELTARULE_F32, 1)) {
     address.template for_each_run<float4>(
         [&](int run, float4* destination) { store(destination, tile.run(run)); });
+  } else if (const StateFormat format(*address.pool); !format.draws()) {
+    address.template for_each_run<uint2>(
+        [&](int run, uint2* destination) { store(destination, format.packed(tile.run(run))); });
   } else {
-    const uint32_t* seed = address.pool.rounding_seed;
-    const StateFormat format(address.dtype, nullptr);
-    address.template for_each_run<uint2>([&](int run, uint2* destination) {
-      const float4 cells = __builtin_expect(seed == nullptr, 1)
-                               ? tile.run(run)
-                               : round_run(tile.run(run), address.dtype, seed);
-      store(destination,
-            make_uint2(format.packed(cells.x, cells.y), format.packed(cells.z, cells.w)));
-    });
+    // A rolled loop over local memory, or this would be most of each kernel's code.
+    float4 runs[Tile::kRuns];
+#pragma unroll
+    for (int run = 0; run < Tile::kRuns; ++run) {
+      runs[run] = tile.run(run);
+    }
+    uint2 rounded[Tile::kRuns];
+#pragma unroll 1
+    for (int run = 0; run < Tile::kRuns; ++run) {
+      rounded[run] = format.packed(runs[run]);
+    }
+    address.template for_each_run<uint2>(
+        [&](int run, uint2* destination) { store(destination, rounded[run]); });
   }
 }
 

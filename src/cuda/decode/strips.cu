@@ -110,7 +110,8 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     fill_unclaimed_share(problem);
     return;
   }
-  const Sequence sequence = screen_in_block(problem, index);
+  const Sequence sequence =
+      plan.has_indices ? screen_in_block(problem, index) : resolve_sequence(problem, index);
   if (sequence.length > longest) {
     return;
   }

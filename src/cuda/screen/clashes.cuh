@@ -1,6 +1,8 @@
 // Finds the faults between one sequence and the others: overlapping rows, and slot conflicts. A
 // quick filter on the indices' low words clears nearly every sequence, and an exact test the rest.
 // Whole warps share the others: this thread takes number `first`, then every `step`th.
+//
+// Nothing here is out of line, since a call that returns makes a decode kernel spill.
 #pragma once
 
 #include "core/slot_uses.hpp"
@@ -37,8 +39,8 @@ __device__ __forceinline__ uint32_t slot_key(const Problem& problem, int sequenc
 }
 
 // For sequences that name several slots each. A warp holds 32 of its own at a time.
-__device__ __noinline__ inline bool may_share_a_slot(const Problem& problem, int index,
-                                                     Sharers sharers) {
+__device__ __forceinline__ bool may_share_a_slot(const Problem& problem, int index,
+                                                 Sharers sharers) {
   const int lane = static_cast<int>(threadIdx.x % 32);
   const int columns = problem.pools.columns;
   const int entries = static_cast<int>(problem.sequences) * columns;
@@ -67,8 +69,8 @@ __device__ __forceinline__ bool may_clash(const Problem& problem, int index, boo
                                           Sharers sharers) {
   const bool one_slot_each = problem.pools.columns == 1 && problem.pools.first_token_column == 1;
   const bool by_slot = compares_slots(problem) && one_slot_each;
-  bool suspect =
-      compares_slots(problem) && !one_slot_each && may_share_a_slot(problem, index, sharers);
+  bool suspect = __builtin_expect(compares_slots(problem) && !one_slot_each, 0) &&
+                 may_share_a_slot(problem, index, sharers);
   if (compares_rows || by_slot) {
     const IndexView& slots = slots_of(problem, kFinal);
     const int own_row = compares_rows ? *low_word(problem.cu_seqlens, index) : 0;
@@ -84,8 +86,8 @@ __device__ __forceinline__ bool may_clash(const Problem& problem, int index, boo
 }
 
 // The exact test: the Fault bits that this thread's share shows.
-__device__ __noinline__ inline uint32_t find_clashes(const Problem& problem, int index,
-                                                     bool compares_rows, Sharers sharers) {
+__device__ __forceinline__ uint32_t find_clashes(const Problem& problem, int index,
+                                                 bool compares_rows, Sharers sharers) {
   uint32_t faults = 0;
   const Claim claim = compares_rows ? claim_of(problem, index) : Claim{};
 #pragma unroll 1

@@ -11,15 +11,19 @@ __device__ __forceinline__ Sharers whole_block() {
 
 // The whole block calls these, and may meet at a barrier.
 
-__device__ __forceinline__ bool block_suspects_clash(const Problem& problem, int64_t index) {
+__device__ __forceinline__ bool may_have_clashes(const Problem& problem) {
+  return (problem.cu_seqlens.present() && problem.sequences > 1) || compares_slots(problem);
+}
+
+// This thread's share of the filter.
+__device__ __forceinline__ bool suspects_clash(const Problem& problem, int64_t index) {
   const bool compares_rows = problem.cu_seqlens.present() && problem.sequences > 1;
-  return (compares_rows || compares_slots(problem)) &&
-         __syncthreads_or(
-             may_clash(problem, static_cast<int>(index), compares_rows, whole_block())) != 0;
+  return may_clash(problem, static_cast<int>(index), compares_rows, whole_block());
 }
 
 __device__ __forceinline__ uint32_t clashes_of_block(const Problem& problem, int64_t index) {
-  if (__builtin_expect(!block_suspects_clash(problem, index), 1)) {
+  if (__builtin_expect(
+          !may_have_clashes(problem) || __syncthreads_or(suspects_clash(problem, index)) == 0, 1)) {
     return 0;
   }
   const uint32_t found =

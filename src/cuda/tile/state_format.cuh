@@ -36,6 +36,8 @@ class StateFormat {
   __device__ __forceinline__ explicit StateFormat(const StateView& view)
       : StateFormat(view.dtype, view.rounding_seed) {}
 
+  [[nodiscard]] __device__ __forceinline__ bool draws() const { return draws_; }
+
   // What to give a store that rounds to nearest.
   [[nodiscard]] __device__ __forceinline__ float rounded(float value) const {
     return draws_ ? round_stochastically(value, dtype_, key_) : value;
@@ -46,6 +48,9 @@ class StateFormat {
       high = round_stochastically(high, dtype_, key_);
     }
     return dtype_ == DELTARULE_F16 ? pack<Half>(low, high) : pack<Bf16>(low, high);
+  }
+  [[nodiscard]] __device__ __forceinline__ uint2 packed(const float4& cells) const {
+    return {packed(cells.x, cells.y), packed(cells.z, cells.w)};
   }
   template <typename Stored>
   [[nodiscard]] __device__ __forceinline__ PairIn<Stored> pair(float low, float high) const {
