@@ -214,13 +214,14 @@ __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& 
     for (int run = 0; run < Tile::kRuns; ++run) {
       runs[run] = tile.run(run);
     }
-    uint2 rounded[Tile::kRuns];
 #pragma unroll 1
     for (int run = 0; run < Tile::kRuns; ++run) {
-      rounded[run] = format.packed(runs[run]);
+      if (const int key = run / 4 * 4 * Tile::kKeyLanes; key < address.keys) {
+        char* cells = address.first + key * address.key_bytes +
+                      run % 4 * (Tile::kKeyRows ? address.key_bytes : address.column_bytes);
+        store(reinterpret_cast<uint2*>(cells), format.packed(runs[run]));
+      }
     }
-    address.template for_each_run<uint2>(
-        [&](int run, uint2* destination) { store(destination, rounded[run]); });
   }
 }
 

@@ -9,6 +9,7 @@
 #include "cuda/decode/snapshots.cuh"
 #include "cuda/decode/staging.cuh"
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/opaque.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
 #include "plan/decode.hpp"
@@ -79,8 +80,9 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
       if (problem.state_limit > 0) {
         clamp_state(tile, problem.state_limit);
       }
-      store_token_state(tile, problem, sequence_of_block(), token, strip.head.value, column);
-      store_due_checkpoint(tile, problem, sequence_of_block(), token + 1, strip.head.value, column,
+      const int head = ptx::opaque(strip.head.value);
+      store_token_state(tile, problem, sequence_of_block(), token, head, ptx::opaque(column));
+      store_due_checkpoint(tile, problem, sequence_of_block(), token + 1, head, ptx::opaque(column),
                            checkpoint_entry);
     }
   }
@@ -110,8 +112,14 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     fill_unclaimed_share(problem);
     return;
   }
-  const Sequence sequence =
+  // In shared memory, since the token loop has no register to spare.
+  __shared__ Sequence sequence;
+  const Sequence found =
       plan.has_indices ? screen_in_block(problem, index) : resolve_sequence(problem, index);
+  if (threadIdx.x == 0) {
+    sequence = found;
+  }
+  __syncthreads();
   if (sequence.length > longest) {
     return;
   }
