@@ -37,13 +37,28 @@ DELTARULE_SHARED HistoryPlace starting_history(const Problem& problem, const Seq
                     header == nullptr ? 0 : accepted_history(*header, accepted_of(problem, index)));
 }
 
+// Whether each token leaves a history in the slot, of which the next call picks one.
+DELTARULE_SHARED bool logs_histories(const Problem& problem, const Sequence& sequence) {
+  return sequence.length > 0 && logs_as_drafts(problem.serving.log, sequence.length);
+}
+
+// Where the history after a draft goes, if anywhere.
+DELTARULE_SHARED HistoryPlace draft_history(const Problem& problem, const Sequence& sequence,
+                                            int64_t index, int64_t token) {
+  const Convolution& convolution = problem.serving.convolution;
+  if (logs_histories(problem, sequence)) {
+    return history_in(convolution.state, sequence.write_slot, token);
+  }
+  return convolution.token_states.present() ? token_history(problem, index, token) : HistoryPlace{};
+}
+
 // Calls store(token, place) for each place that wants the history after a token, or after -1 in an
 // empty sequence. These may overwrite the starting history.
 template <typename Store>
 DELTARULE_SHARED void for_stored_histories(const Problem& problem, const Sequence& sequence,
                                            int64_t index, const Store& store) {
   const Convolution& convolution = problem.serving.convolution;
-  const bool logged = sequence.length > 0 && logs_as_drafts(problem.serving.log, sequence.length);
+  const bool logged = logs_histories(problem, sequence);
   const int64_t drafts = logged || convolution.token_states.present() ? sequence.length : 0;
   const int32_t checkpoints =
       convolution.checkpoints.present() ? problem.checkpoint_slots.columns : 0;
@@ -53,8 +68,7 @@ DELTARULE_SHARED void for_stored_histories(const Problem& problem, const Sequenc
     HistoryPlace place = history_in(convolution.state, sequence.write_slot);
     if (item < drafts) {
       token = item;
-      place = logged ? history_in(convolution.state, sequence.write_slot, token)
-                     : token_history(problem, index, token);
+      place = draft_history(problem, sequence, index, token);
     } else if (const auto entry = static_cast<int32_t>(item - drafts); entry < checkpoints) {
       place = history_in(convolution.checkpoints, checkpoint_slot(problem, index, entry));
       token = place.view == nullptr ? 0 : problem.checkpoint_positions.at(index, entry) - 1;

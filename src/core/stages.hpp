@@ -28,6 +28,7 @@ struct Convolved {
   void* buffer = nullptr;  // dense [B, T, channels()]; null while planning
   int32_t dtype = 0;
   Values values = Values::kInBuffer;
+  bool has_unit_keys = false;  // it applies the L2 norm to q and k too
 
   [[nodiscard]] int64_t channels(const Problem& problem) const {
     const int64_t value_channels = int64_t{problem.value_heads} * problem.value_dim;
@@ -57,6 +58,7 @@ inline Problem with_convolved_inputs(const Problem& problem, const Convolved& co
   };
   move(recurrence.q, problem.key_dim);
   move(recurrence.k, problem.key_dim);
+  recurrence.l2_norm = problem.l2_norm && !convolved.has_unit_keys;
   if (convolved.values == Convolved::Values::kInBuffer) {
     move(recurrence.v, problem.value_dim);
   } else if (convolved.values == Convolved::Values::kInOutput) {

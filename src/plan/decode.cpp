@@ -4,7 +4,6 @@
 #include <array>
 
 #include "core/sequence.hpp"
-#include "core/stages.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -38,6 +37,12 @@ int64_t state_kib(const Problem& problem) {
 bool suits_direct(const Problem& problem) {
   return !problem.invariant && padded_keys(problem.key_dim) == kDirectKeys &&
          is_vectorised(problem);
+}
+
+// As far as the host can tell, among the sequences of up to `longest` tokens.
+bool has_single_tokens(const Problem& problem, int64_t longest) {
+  return problem.cu_seqlens.present() ? problem.tokens <= problem.sequences || longest < INT64_MAX
+                                      : problem.tokens == 1;
 }
 
 bool stores_states_on_the_way(const Problem& problem) {
@@ -129,10 +134,8 @@ StripPlan plan_strips(const Problem& problem) {
 }
 
 bool prefers_direct(const Problem& problem, int64_t longest) {
-  const bool decodes = problem.cu_seqlens.present()
-                           ? problem.tokens <= problem.sequences || longest < INT64_MAX
-                           : problem.tokens == 1;
-  return decodes && !stores_states_on_the_way(problem) && suits_direct(problem);
+  return has_single_tokens(problem, longest) && !stores_states_on_the_way(problem) &&
+         suits_direct(problem);
 }
 
 DirectPlan plan_direct(const Problem& problem) {
@@ -164,7 +167,7 @@ DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip) {
 
 bool prefers_direct_layer(const Problem& problem, const Chip& chip, int64_t longest) {
   return problem.serving.convolution.present() && !problem.serving.logs_or_branches() &&
-         (longest < INT64_MAX || has_short_layer(problem)) && suits_direct(problem) &&
+         has_single_tokens(problem, longest) && suits_direct(problem) &&
          plan_direct_layer(problem, chip).cluster_blocks > 0;
 }
 

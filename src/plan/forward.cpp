@@ -42,6 +42,15 @@ Status plan_drafts(const Problem& recurrence, const Chip& chip, deltarule_algori
   return {};
 }
 
+// The convolution waits for memory, and one of its warps holds a head of 128 keys. A rounded key is
+// not quite a unit vector, which a beta near 2 would make unstable.
+bool normalises_while_convolving(const Problem& problem) {
+  if (getenv("X_NO_UNIT"))
+    return false;
+  return problem.l2_norm && problem.beta_activation == DELTARULE_BETA_SIGMOID &&
+         problem.key_dim == fused::kHeadDim && is_vectorised(problem);
+}
+
 // Hopper's prefill convolves v and normalises by itself, and leaves the decodes to the kernel that
 // does the same.
 bool plan_fused_layer(const Problem& problem, const Chip& chip, ForwardPlan& plan) {
@@ -50,7 +59,9 @@ bool plan_fused_layer(const Problem& problem, const Chip& chip, ForwardPlan& pla
       (stepped >= 0 && !prefers_direct_layer(problem, chip, stepped))) {
     return false;
   }
-  const Convolved convolved{.dtype = problem.q.dtype, .values = Convolved::Values::kUntouched};
+  const Convolved convolved{.dtype = problem.q.dtype,
+                            .values = Convolved::Values::kUntouched,
+                            .has_unit_keys = normalises_while_convolving(problem)};
   const Problem prompts = longer_than(with_convolved_inputs(problem, convolved), stepped);
   if (!fused::accepts_layer(prompts, chip)) {
     return false;

@@ -1,4 +1,4 @@
-// The direct kernel with the whole layer around it, for decodes and short chains of drafts.
+// The direct kernel with the whole layer around it, for batches that are mostly single tokens.
 #include <cstdint>
 
 #include "cuda/decode/backend.hpp"

@@ -4,7 +4,8 @@
 #include <cstdint>
 
 #include "cuda/layer/backend.hpp"
-#include "cuda/layer/taps.cuh"
+#include "cuda/layer/channels.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/grid.cuh"
 #include "cuda/runtime/launch.cuh"
 #include "cuda/screen/in_block.cuh"
@@ -17,191 +18,15 @@ using prefill::fused_sm90::FusedLayer;
 using prefill::fused_sm90::kHistoryRows;
 
 constexpr int kThreads = 128;
-constexpr int kTileRows = 32;
-constexpr int kRowsInFlight = 8;
 
 struct Pass {
-  TokenView targets[3];  // for q, k and v
+  ConvolvedViews targets;
   FusedLayer fused;
   int32_t channels;  // that are convolved: with `fused`, those of q and k
   int32_t tile_blocks;
   int32_t tiles;
   int32_t value_blocks;  // of each sequence, for `fused`
   bool in_tiles;         // otherwise a sequence is one tile
-};
-
-// A thread's channels of one sequence: four aligned ones of type kDtype, or, if that is 0, one
-// channel of any type.
-template <int kDtype>
-class Channels {
- public:
-  static constexpr bool kVectorised = kDtype != 0;
-  static constexpr int kWidth = kVectorised ? 4 : 1;
-  using Window = Taps[kWidth];
-
-  __device__ __forceinline__ Channels(const Problem& problem, const Sequence& sequence,
-                                      int64_t index, int first)
-      : problem_(problem),
-        sequence_(sequence),
-        index_(index),
-        first_(first),
-        place_(InputChannel::number(problem, first)) {
-    const TokenView& view = place_.view(problem);
-    inputs_ = row_at(view.data, kVectorised ? kDtype : view.dtype,
-                     place_.offset(view, sequence.batch, sequence.first_row));
-    token_stride_ = view.token_stride;
-  }
-
-  template <typename Visit>
-  __device__ __forceinline__ static void for_each(const Visit& visit) {
-#pragma unroll
-    for (int channel = 0; channel < kWidth; ++channel) {
-      visit(channel);
-    }
-  }
-
-  __device__ __forceinline__ void load_history(Window& history) const {
-    const HistoryPlace start = starting_history(problem_, sequence_, index_);
-    if (start.view != nullptr) {
-      load_taps(history, *start.view, start.offset, first_);
-    }
-  }
-
-  // The inputs that end in `token`, along its branch of a tree.
-  __device__ __forceinline__ void load_path(Window& window, int64_t token,
-                                            const Window& history) const {
-#pragma unroll
-    for (int tap = kTaps - 1; tap >= 0; --tap, token = parent_of(problem_, index_, token)) {
-      const Four inputs = load(token, token >= 0).values();
-      for_each([&](int channel) {
-        window[channel].at[tap] =
-            token >= 0 ? inputs.at[channel] : earlier_input(history[channel], token);
-      });
-    }
-  }
-
-  __device__ __forceinline__ void store_histories(const Window& history) const {
-    for_stored_histories(problem_, sequence_, index_,
-                         [&](int64_t token, const HistoryPlace& place) {
-                           Window window;
-                           load_path(window, token, history);
-                           store_taps(window, *place.view, place.offset, first_);
-                         });
-  }
-
-  // Convolves the tokens [begin, end), the first of which follows `window`.
-  __device__ __forceinline__ void convolve_chain(const Pass& pass, const Filter (&filters)[kWidth],
-                                                 Window& window, int64_t begin, int64_t end) const {
-#pragma unroll 1
-    for (int64_t base = begin; base < end; base += kRowsInFlight) {
-      const auto rows = static_cast<int>(min(end - base, int64_t{kRowsInFlight}));
-      RawFour<kVectorised> raw[kRowsInFlight];
-#pragma unroll
-      for (int row = 0; row < kRowsInFlight; ++row) {
-        raw[row] = load(base + row, row < rows);
-      }
-      Output output(*this, pass, base);
-#pragma unroll
-      for (int row = 0; row < kRowsInFlight; ++row) {
-        if (row < rows) {
-          push(window, raw[row].values());
-          output.write(filters, window);
-        }
-      }
-    }
-  }
-
-  // The same for a whole tile of full-width filters, into the inputs' own type. The next rows
-  // are always on their way.
-  __device__ __forceinline__ void convolve_tile(const Pass& pass, const Filter (&filters)[kWidth],
-                                                Window& window, int64_t begin) const {
-    RawFour<kVectorised> raw[kRowsInFlight];
-    Row next = inputs_.from(begin * token_stride_);
-    const auto load_next = [&](bool exists) {
-      const RawFour<kVectorised> row(next, exists ? kWidth : 0);
-      next = next.from(token_stride_);
-      return row;
-    };
-#pragma unroll
-    for (auto& row : raw) {
-      row = load_next(true);
-    }
-    Output output(*this, pass, begin);
-    output.dtype = kDtype;
-    output.width = kTaps;
-#pragma unroll 1
-    for (int done = kRowsInFlight; done <= kTileRows; done += kRowsInFlight) {
-#pragma unroll
-      for (auto& row : raw) {
-        push(window, row.values());
-        row = load_next(done < kTileRows);
-        output.write(filters, window);
-      }
-    }
-  }
-
-  __device__ __forceinline__ void convolve_tree(const Pass& pass, const Filter (&filters)[kWidth],
-                                                const Window& history) const {
-    Output output(*this, pass, 0);
-#pragma unroll 1
-    for (int64_t token = 0; token < sequence_.length; ++token) {
-      Window window;
-      load_path(window, token, history);
-      output.write(filters, window);
-    }
-  }
-
-  __device__ __forceinline__ void load_halo(Window& window, int64_t token) const {
-#pragma unroll
-    for (int back = kTaps - 1; back > 0; --back) {
-      push(window, load(token - back, true).values());
-    }
-  }
-
- private:
-  // Where the results go, token after token.
-  struct Output {
-    void* data;
-    int dtype;
-    int width;
-    int64_t offset;
-    int64_t token_stride;
-
-    __device__ __forceinline__ Output(const Channels& owner, const Pass& pass, int64_t token) {
-      const TokenView& view = pass.targets[owner.place_.part];
-      data = view.data;
-      dtype = pass.targets[0].dtype;
-      width = owner.convolution().weight.columns;
-      offset = owner.place_.offset(view, owner.sequence_.batch, owner.sequence_.first_row + token);
-      token_stride = view.token_stride;
-    }
-    __device__ __forceinline__ void write(const Filter (&filters)[kWidth], const Window& window) {
-      const Four results = four_of([&](int channel) {
-        return filters[channel % kWidth].apply(window[channel % kWidth], width);
-      });
-      store_elements<kVectorised>(data, dtype, offset, results, kWidth);
-      offset += token_stride;
-    }
-  };
-
-  [[nodiscard]] __device__ __forceinline__ const Convolution& convolution() const {
-    return problem_.serving.convolution;
-  }
-  [[nodiscard]] __device__ __forceinline__ RawFour<kVectorised> load(int64_t token,
-                                                                     bool exists) const {
-    return {inputs_.from(token * token_stride_), exists ? kWidth : 0};
-  }
-  __device__ __forceinline__ static void push(Window& window, const Four& inputs) {
-    for_each([&](int channel) { window[channel].push(inputs.at[channel]); });
-  }
-
-  const Problem& problem_;
-  const Sequence& sequence_;
-  int64_t index_;
-  int first_;
-  InputChannel place_;
-  Row inputs_;  // at the sequence's first row
-  int64_t token_stride_;
 };
 
 // In a packed batch, sequence n's tiles are numbered from first_row / kTileRows + n on.
@@ -276,7 +101,7 @@ __device__ __forceinline__ void hand_over_values(const Problem& problem, const P
 }
 
 template <int kDtype>
-__global__ void __launch_bounds__(kThreads, 5)
+__global__ void __launch_bounds__(kThreads, 4)
     convolution_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
   using Own = Channels<kDtype>;
   const auto first_channel = [](unsigned block) {
@@ -316,12 +141,59 @@ __global__ void __launch_bounds__(kThreads, 5)
   }
   const int64_t end = pass.in_tiles ? min(begin + kTileRows, sequence.length) : sequence.length;
   if (problem.serving.parents.present()) {
-    channels.convolve_tree(pass, filters, window);
+    channels.convolve_tree(pass.targets, filters, window);
   } else if (Own::kVectorised && pass.in_tiles && end - begin == kTileRows &&
              convolution.weight.columns == kTaps) {
-    channels.convolve_tile(pass, filters, window, begin);
+    pass.targets.normalises
+        ? channels.template convolve_tile<true>(pass.targets, filters, window, begin)
+        : channels.template convolve_tile<false>(pass.targets, filters, window, begin);
   } else {
-    channels.convolve_chain(pass, filters, window, begin, end);
+    channels.convolve_chain(pass.targets, filters, window, begin, end);
+  }
+}
+
+// For a few tokens in a chain. Its time is that of one warp's instructions, so every history is
+// stored straight from the moving window.
+template <int kDtype>
+__global__ void __launch_bounds__(kThreads, 8)
+    short_convolution_kernel(const __grid_constant__ Problem problem,
+                             const __grid_constant__ Pass pass) {
+  using Own = Channels<kDtype>;
+  const Convolution& convolution = problem.serving.convolution;
+  const int index = static_cast<int>(blockIdx.x / pass.tile_blocks);
+  const int first =
+      static_cast<int>(blockIdx.x % pass.tile_blocks * kThreads + threadIdx.x) * Own::kWidth;
+  const bool has_channels = first < pass.channels;
+  if (has_channels) {
+    ptx::prefetch_l2(taps_of(convolution.weight, 0, first).data);
+  }
+  ptx::wait_for_prior_grid();
+  ptx::allow_next_grid();
+  const Sequence sequence = screen_in_block(problem, index);
+  if (sequence.skipped || !has_channels) {
+    return;
+  }
+  const Own channels(problem, sequence, index, first);
+  auto next = channels.load(0, sequence.length > 0);
+  if (problem.screened == nullptr && log_faults(problem, sequence, index) != 0) {
+    return;
+  }
+  typename Own::Window window;
+  channels.load_history(window);
+  Filter filters[Own::kWidth];
+  load_filters(filters, convolution, first);
+  typename Own::Output output(channels, pass.targets, 0);
+  output.normalises = false;
+  const auto length = static_cast<int>(sequence.length);
+#pragma unroll 1
+  for (int token = 0; token < length; ++token) {
+    Own::push(window, next.values());
+    next = channels.load(token + 1, token + 1 < length);
+    output.write(filters, window);
+    channels.store_history(window, draft_history(problem, sequence, index, token));
+  }
+  if (!logs_histories(problem, sequence)) {
+    channels.store_history(window, history_in(convolution.state, sequence.write_slot));
   }
 }
 
@@ -342,8 +214,10 @@ Status launch_for(const Problem& problem, Pass pass, const Queue& queue) {
     return {DELTARULE_UNSUPPORTED, "conv_weight: too many tokens and channels for one call"};
   }
   pass.tiles = static_cast<int32_t>(tiles);
+  const bool is_short = !pass.in_tiles && !problem.serving.parents.present() &&
+                        !problem.serving.convolution.checkpoints.present();
   return launch(
-      convolution_kernel<kDtype>,
+      is_short ? short_convolution_kernel<kDtype> : convolution_kernel<kDtype>,
       {.blocks = static_cast<unsigned>(blocks), .threads = kThreads, .overlaps_prior = true}, queue,
       problem, pass);
 }
@@ -358,7 +232,7 @@ Status launch_convolution(const Problem& problem, const Convolved& convolved, bo
   const Problem after = with_convolved_inputs(problem, convolved);
   const int64_t channels =
       fused.filters != nullptr ? convolved.channels(problem) : problem.serving.convolution.channels;
-  const Pass pass{.targets = {after.q, after.k, after.v},
+  const Pass pass{.targets = {{after.q, after.k, after.v}, convolved.has_unit_keys},
                   .fused = fused,
                   .channels = static_cast<int32_t>(channels),
                   .tile_blocks = 0,

@@ -21,6 +21,9 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     notes.prepared.init(32 * (Shape::kPreparers + (Shape::kLayerInProducer ? 1 : 0)));
     notes.consumed.init(Shape::kConsumers);
     notes.squared.init(1);
+    if constexpr (Shape::kLayerInProducer) {
+      pipeline.held[threadIdx.x].drained.init(kGroupThreads);
+    }
     notes.scheduler.reset();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(maps.k);
@@ -62,7 +65,11 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
     prepare_and_produce(arguments, pipeline, lane);
   } else if (lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
-    prepare_in_turn(arguments.problem, pipeline, lane);
+    if constexpr (Shape::kLayer) {
+      prepare_and_normalise(arguments, pipeline, lane);
+    } else {
+      prepare_in_turn(arguments.problem, pipeline, lane);
+    }
   } else {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kProducerRegisters>();
     if constexpr (Shape::kLayer) {

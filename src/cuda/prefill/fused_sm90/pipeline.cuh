@@ -45,7 +45,8 @@ struct Shape {
   // This block's state threads, and the other's state warps.
   static constexpr int kConsumers = kGroups * kGroupThreads + 4 * (kClusterBlocks - 1);
 
-  // The convolution of v and the gated norm go to whichever warps have time to spare.
+  // The layer goes to whichever warps have time to spare. With scalar gates the producer convolves
+  // v and the preparing warpgroups normalise; with per-channel gates the state warpgroup does both.
   static constexpr bool kLayer = kHasLayer;
   static constexpr bool kLayerInProducer = kLayer && !kChannelDecay;
   static constexpr bool kLayerInState = kLayer && kChannelDecay;
@@ -53,11 +54,8 @@ struct Shape {
 
   static constexpr int kLaunchRegisters = 128;
   static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
-  static constexpr int kPrepareRegisters = kChannelDecay  ? 104
-                                           : kGroups == 2 ? 64
-                                           : kLayer       ? 96
-                                                          : 112;
-  static constexpr int kProducerRegisters = kLayer ? 96 : 64;
+  static constexpr int kPrepareRegisters = kChannelDecay || kLayer ? 104 : kGroups == 2 ? 64 : 112;
+  static constexpr int kProducerRegisters = kLayer ? 80 : 64;
 
   // A waiter must have seen its stage's last phase.
   static_assert(kChannelDecay ? kStages == kPrepareGroups : kStages % kClusterBlocks == 0);
@@ -198,6 +196,27 @@ struct Stage {
   }
 };
 
+// Where a chunk's outputs go. It outlives the stage's Chunk, which is replaced once consumed.
+struct OutputPlace {
+  int32_t count;  // 0 if there are none, and negative after the last chunk
+  int32_t batch;
+  int32_t row;
+  int32_t head;
+
+  __device__ __forceinline__ static OutputPlace of(const Chunk& chunk) {
+    const int32_t count = chunk.has(Chunk::kSilent) ? 0 : chunk.count;
+    return {chunk.has(Chunk::kNoMore) ? -1 : count, chunk.batch, chunk.row, chunk.head};
+  }
+};
+
+struct HeldOutputs {
+  OutputPlace place;
+  ptx::Mbarrier drained;  // the norm has taken them, and the next values may come
+};
+
+// The sums of squares of a chunk's rows over one block's columns. In bf16, for want of room.
+using RowSquares = uint2[kChunk / 4];
+
 template <typename Shape>
 struct Pipeline {
   Tiles<Shape> tiles[Shape::kStages];
@@ -206,8 +225,8 @@ struct Pipeline {
   // Per-channel stages leave no room, and borrow the solution's.
   std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
   std::conditional_t<Shape::kStateGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
-  // In bf16, for want of room.
-  std::conditional_t<Shape::kLayerInState, uint2[kChunk / 4], char> output_squares[Shape::kStages];
+  std::conditional_t<Shape::kLayerInState, RowSquares, char> output_squares[Shape::kStages];
+  std::conditional_t<Shape::kLayerInProducer, HeldOutputs, char> held[Shape::kStages];
 
   __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {
     const uint32_t index = number % Shape::kStages;

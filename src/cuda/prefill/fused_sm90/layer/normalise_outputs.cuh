@@ -12,10 +12,6 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 inline constexpr int kRoundRows = 4;
 inline constexpr int kLaneColumns = 8;
 
-__device__ __forceinline__ bool has_outputs(const Chunk& chunk) {
-  return chunk.count > 0 && !chunk.has(Chunk::kSilent);
-}
-
 // The roundings of these short sums average out over a row.
 __device__ __forceinline__ float add_squares(float sum, const uint4& outputs) {
   __nv_bfloat162 squares = __hmul2(as_pair<Bf16>(outputs.x), as_pair<Bf16>(outputs.x));
@@ -29,20 +25,19 @@ __device__ __forceinline__ float add_squares(float sum, const uint4& outputs) {
 // A lane's columns of the gate and of the output, round after round.
 class OutputRows {
  public:
-  __device__ __forceinline__ OutputRows(const Arguments& arguments, const Chunk& chunk,
-                                        int first_row, const Lane& lane)
-      : problem_(arguments.problem), rows_(chunk.count - first_row - lane.index / 8) {
-    const int row = first_row + lane.index / 8;
-    const int column = lane.index % 8 * kLaneColumns;
+  __device__ __forceinline__ OutputRows(const Arguments& arguments, const OutputPlace& place,
+                                        const Lane& lane)
+      : problem_(arguments.problem), rows_(place.count - lane.warp * kBlock - lane.index / 8) {
+    const int row = place.row + lane.warp * kBlock + lane.index / 8;
+    const int column = ptx::cluster_rank() * kGroupColumns + lane.index % 8 * kLaneColumns;
     const auto first_in = [&](const TokenView& view) {
-      return static_cast<Bf16*>(view.data) + chunk.offset(view, chunk.head) +
-             row * view.token_stride + chunk.column + column;
+      return static_cast<Bf16*>(view.data) + place.batch * view.batch_stride +
+             row * view.token_stride + place.head * view.head_stride + column;
     };
     gates_ = first_in(problem_.serving.norm.gate);
     outputs_ = first_in(problem_.out);
     const auto* weights = reinterpret_cast<const float4*>(
-        arguments.layer.filters + table_row(problem_, FusedLayer::kNormRow) + chunk.column +
-        column);
+        arguments.layer.filters + table_row(problem_, FusedLayer::kNormRow) + column);
     reinterpret_cast<float4*>(weights_)[0] = weights[0];
     reinterpret_cast<float4*>(weights_)[1] = weights[1];
   }
@@ -100,108 +95,55 @@ __device__ __forceinline__ void with_activation(const Problem& problem, const Bo
                                                          : body(std::false_type{});
 }
 
-// Where block `rank` receives the squares for stage `index`: in a vector that it has no use for, of
-// a stage whose chunks the other block prepares.
-template <typename Shape>
-__device__ __forceinline__ float2* squares_place(Pipeline<Shape>& pipeline, int index, int rank) {
-  ScalarDecay& decay = pipeline.notes[(index & ~1) | (rank ^ 1)].decay;
-  return reinterpret_cast<float2*>((index % 2 == 0 ? decay.sums : decay.column_exponent).entries);
-}
+// One chunk's exchange of squares between the two blocks.
+struct SquaresExchange {
+  const RowSquares& received;
+  const RowSquares& sent_to;  // as this block would address it
+  ptx::Mbarrier& arrived;
+  uint32_t phase;
+};
 
-// By the stage's producer warp. `turn` counts the chunks that it has normalised.
-template <typename Shape>
-__device__ __forceinline__ void normalise_by_warp(const Arguments& arguments,
-                                                  Pipeline<Shape>& pipeline,
-                                                  const Stage<Shape>& stage, const Chunk& chunk,
-                                                  uint32_t turn, const Lane& lane) {
-  constexpr int kRounds = kChunk / kRoundRows;
-  constexpr int kRoundsInFlight = 4;
-  ChunkPanel& panel = stage.tiles.values[0];
-  OutputRows rows(arguments, chunk, 0, lane);
-  uint4 gates[kRoundsInFlight];
-#pragma unroll
-  for (int round = 0; round < kRoundsInFlight; ++round) {
-    gates[round] = rows.load_gates(round);
-  }
-
-  float2 squares = {};  // of rows `lane` and `lane` + 32
-#pragma unroll 4
-  for (int column = 0; column < kPanelColumns; column += kLaneColumns) {
-    squares.x = add_squares(squares.x, panel.at<uint4>(lane.index, column));
-    squares.y = add_squares(squares.y, panel.at<uint4>(lane.index + 32, column));
-  }
-  ptx::Mbarrier& squared = stage.notes.squared;
-  const int rank = ptx::cluster_rank();
-  other_block().store(
-      ptx::shared_address(squares_place(pipeline, lane.warp, rank ^ 1) + lane.index), squares,
-      squared);
-  if (lane.index == 0) {
-    squared.expect_bytes(sizeof(TokenVector));
-    squared.arrive();
-  }
-  squared.wait(turn);
-  const float2 other = squares_place(pipeline, lane.warp, rank)[lane.index];
-  const float early = inverse_rms(arguments.problem, squares.x + other.x);
-  const float late = inverse_rms(arguments.problem, squares.y + other.y);
-
-  with_activation(arguments.problem, [&](auto is_silu) {
-#pragma unroll 1
-    for (int base = 0; base < kRounds; base += kRoundsInFlight) {
-#pragma unroll
-      for (int step = 0; step < kRoundsInFlight; ++step) {
-        const int round = base + step;
-        const int row = round * kRoundRows + lane.index / 8;
-        const uint4 own_gates = gates[step];
-        gates[step] = rows.load_gates(round + kRoundsInFlight);
-        rows.store<is_silu()>(round, panel.at<uint4>(row, lane.index % 8 * kLaneColumns), own_gates,
-                              __shfl_sync(kFullWarp, base < kRounds / 2 ? early : late, row));
-      }
-    }
-  });
-}
-
-// By the state warpgroup, which releases the stage as soon as each warp holds 16 rows. `turn`
-// counts the chunks that it has normalised.
-template <typename Shape>
-__device__ __forceinline__ void release_and_normalise(const Arguments& arguments,
-                                                      Pipeline<Shape>& pipeline,
-                                                      const Stage<Shape>& stage, uint32_t turn,
-                                                      const Lane& lane) {
+// By a warpgroup. It calls await() before it reads the panel, and release() once each warp holds
+// its 16 rows.
+template <typename Await, typename Release>
+__device__ __forceinline__ void normalise_chunk(const Arguments& arguments,
+                                                const OutputPlace& place, ChunkPanel& panel,
+                                                const SquaresExchange& exchange, const Lane& lane,
+                                                const Await& await, const Release& release) {
   constexpr int kRounds = kBlock / kRoundRows;
-  OutputRows rows(arguments, stage.notes.chunk, lane.warp * kBlock, lane);
+  OutputRows rows(arguments, place, lane);
   uint4 gates[kRounds];
   uint4 outputs[kRounds];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     gates[round] = rows.load_gates(round);
   }
-  sync_group();  // every warp's columns are staged
+  await();
   float squares[kRounds];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    outputs[round] = stage.tiles.values[0].template at<uint4>(
-        lane.warp * kBlock + round * kRoundRows + lane.index / 8, lane.index % 8 * kLaneColumns);
+    outputs[round] = panel.at<uint4>(lane.warp * kBlock + round * kRoundRows + lane.index / 8,
+                                     lane.index % 8 * kLaneColumns);
     squares[round] = add_squares(0.0F, outputs[round]);
   }
-  stage.release();
+  release();
 
 #pragma unroll
   for (float& sum : squares) {
     sum = sum_lanes<1, 4>(sum);
   }
-  ptx::Mbarrier& squared = pipeline.notes[turn % Shape::kStages].squared;
-  const uint2& received = pipeline.output_squares[turn % Shape::kStages][lane.thread() / 8];
   if (lane.index % 8 == 0) {
-    other_block().store(ptx::shared_address(&received),
+    other_block().store(ptx::shared_address(&exchange.sent_to[lane.thread() / 8]),
                         make_float2(__uint_as_float(pack<Bf16>(squares[0], squares[1])),
                                     __uint_as_float(pack<Bf16>(squares[2], squares[3]))),
-                        squared);
+                        exchange.arrived);
   }
   if (lane.thread() == 0) {
-    squared.expect_bytes(sizeof(pipeline.output_squares[0]));
-    squared.arrive();
+    exchange.arrived.expect_bytes(sizeof(RowSquares));
+    exchange.arrived.arrive();
   }
-  squared.wait(turn / Shape::kStages);
+  exchange.arrived.wait(exchange.phase);
+  const uint2 received = exchange.received[lane.thread() / 8];
   const float2 early = unpack<Bf16>(received.x);
   const float2 late = unpack<Bf16>(received.y);
   const float other[kRounds] = {early.x, early.y, late.x, late.y};
@@ -212,6 +154,55 @@ __device__ __forceinline__ void release_and_normalise(const Arguments& arguments
                             inverse_rms(arguments.problem, squares[round] + other[round]));
     }
   });
+}
+
+// Where block `rank` receives the squares for stage `index`: in a vector that it has no use for, of
+// a stage whose chunks the other block prepares.
+template <typename Shape>
+__device__ __forceinline__ const RowSquares& borrowed_squares(Pipeline<Shape>& pipeline,
+                                                              uint32_t index, int rank) {
+  ScalarDecay& decay = pipeline.notes[(index & ~1U) | (rank ^ 1)].decay;
+  return reinterpret_cast<const RowSquares&>(index % 2 == 0 ? decay.sums : decay.column_exponent);
+}
+
+// By a preparing warpgroup, for any chunk, even one past the last.
+template <typename Shape>
+__device__ __forceinline__ void drain_and_normalise(const Arguments& arguments,
+                                                    Pipeline<Shape>& pipeline, uint32_t number,
+                                                    const Lane& lane) {
+  const Stage<Shape> stage = pipeline.stage(number);
+  const uint32_t index = number % Shape::kStages;
+  HeldOutputs& held = pipeline.held[index];
+  stage.notes.values_loaded.wait(stage.phase);
+  const OutputPlace place = held.place;
+  if (place.count <= 0) {
+    held.drained.arrive();
+    if (lane.thread() == 0) {
+      stage.notes.squared.arrive();
+    }
+    return;
+  }
+  const int rank = ptx::cluster_rank();
+  normalise_chunk(
+      arguments, place, stage.tiles.values[0],
+      {borrowed_squares(pipeline, index, rank), borrowed_squares(pipeline, index, rank ^ 1),
+       stage.notes.squared, stage.phase},
+      lane, [&] { stage.notes.consumed.wait(stage.phase); }, [&] { held.drained.arrive(); });
+}
+
+// By the state warpgroup, for a chunk with outputs. `turn` counts those that it has normalised.
+template <typename Shape>
+__device__ __forceinline__ void release_and_normalise(const Arguments& arguments,
+                                                      Pipeline<Shape>& pipeline,
+                                                      const Stage<Shape>& stage, uint32_t turn,
+                                                      const Lane& lane) {
+  const uint32_t index = turn % Shape::kStages;
+  const RowSquares& squares = pipeline.output_squares[index];
+  normalise_chunk(
+      arguments, OutputPlace::of(stage.notes.chunk), stage.tiles.values[0],
+      {squares, squares, pipeline.notes[index].squared, turn / Shape::kStages}, lane,
+      [] { sync_group(); },  // every warp's columns are staged
+      [&] { stage.release(); });
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

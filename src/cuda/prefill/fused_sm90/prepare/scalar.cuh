@@ -6,6 +6,7 @@
 // since two would not fit the instruction cache beside the other roles.
 #pragma once
 
+#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
 #include "cuda/prefill/fused_sm90/prepare/norms.cuh"
 #include "cuda/prefill/fused_sm90/prepare/solve.cuh"
 #include "cuda/prefill/fused_sm90/producer/scalar.cuh"
@@ -83,12 +84,9 @@ __device__ __forceinline__ void weighted_gram(TokenSums& gram, const Problem& pr
 
 // A result waits in registers until its place is free, so that the place is soon filled again.
 template <typename Shape>
-__device__ __forceinline__ void find_result(const Problem& problem, Pipeline<Shape>& pipeline,
-                                            uint32_t number, Result result, const Lane& place) {
+__device__ __forceinline__ void store_result(TokenSums& gram, Pipeline<Shape>& pipeline,
+                                             uint32_t number, Result result, const Lane& lane) {
   const Stage<Shape> stage = pipeline.stage(number);
-  TokenSums gram;
-  weighted_gram(gram, problem, result, stage, place.afresh());
-  const Lane lane = place.afresh();
   if (result == Result::kReadout) {
     make_causal(gram, lane);
     pipeline.wait_consumed(number, Shape::kSolutions);
@@ -128,16 +126,18 @@ __device__ __forceinline__ bool await_chunk(const Stage<Shape>& stage) {
   return !stage.notes.chunk.has(Chunk::kNoMore);
 }
 
+// Returns whether the chunk needs this result.
 template <typename Shape>
-__device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<Shape>& pipeline,
-                                              uint32_t number, Result result, const Lane& lane) {
-  const Stage<Shape> stage = pipeline.stage(number);
+__device__ __forceinline__ bool open_chunk(Result result, const Stage<Shape>& stage,
+                                           const Lane& lane) {
   const Chunk chunk = stage.notes.chunk;
   zero_key_tail(chunk.count, stage, lane);
-  const bool wanted = result == Result::kUpdate || !chunk.has(Chunk::kSilent);
-  if (wanted) {
-    find_result(problem, pipeline, number, result, lane);
-  }
+  return result == Result::kUpdate || !chunk.has(Chunk::kSilent);
+}
+
+template <typename Shape>
+__device__ __forceinline__ void close_chunk(Result result, bool wanted, const Stage<Shape>& stage,
+                                            const Lane& lane) {
   stage.hand_over();
   if (Shape::kTakesTurns && wanted) {
     sync_group();  // the whole result is stored
@@ -147,15 +147,64 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   }
 }
 
+template <typename Shape>
+__device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<Shape>& pipeline,
+                                              uint32_t number, Result result, const Lane& lane) {
+  const Stage<Shape> stage = pipeline.stage(number);
+  const bool wanted = open_chunk(result, stage, lane);
+  if (wanted) {
+    TokenSums gram;
+    weighted_gram(gram, problem, result, stage, lane.afresh());
+    store_result(gram, pipeline, number, result, lane.afresh());
+  }
+  close_chunk(result, wanted, stage, lane);
+}
+
 // In a block of half a head. T takes longer than P, so the two warpgroups swap after each chunk.
+template <typename Shape>
+__device__ __forceinline__ Result result_in_turn(uint32_t number, const Lane& lane) {
+  const bool solves = static_cast<int>(number / 2 % 2) == lane.group - Shape::kStateGroups;
+  return solves ? Result::kUpdate : Result::kReadout;
+}
+
 template <typename Shape>
 __device__ __forceinline__ void prepare_in_turn(const Problem& problem, Pipeline<Shape>& pipeline,
                                                 const Lane& lane) {
   for (uint32_t number = Shape::own_panel(); await_chunk(pipeline.stage(number));
        number += Shape::kClusterBlocks) {
-    const bool solves = static_cast<int>(number / 2 % 2) == lane.group - Shape::kStateGroups;
-    prepare_chunk(problem, pipeline, number, solves ? Result::kUpdate : Result::kReadout,
-                  lane.afresh());
+    prepare_chunk(problem, pipeline, number, result_in_turn<Shape>(number, lane), lane.afresh());
+  }
+}
+
+// The same with the layer. The warpgroup that finds P for chunk n has time to normalise two earlier
+// ones: n - 3 while P waits for its place, and n - 2, which frees that place.
+template <typename Shape>
+__device__ __forceinline__ void prepare_and_normalise(const Arguments& arguments,
+                                                      Pipeline<Shape>& pipeline, const Lane& lane) {
+  for (uint32_t number = Shape::own_panel();; number += Shape::kClusterBlocks) {
+    const Stage<Shape> stage = pipeline.stage(number);
+    const Result result = result_in_turn<Shape>(number, lane);
+    const bool exists = await_chunk(stage);
+    const bool wanted = exists && open_chunk(result, stage, lane.afresh());
+    TokenSums gram = {};
+    if (wanted) {
+      weighted_gram(gram, arguments.problem, result, stage, lane.afresh());
+    }
+#pragma unroll 1
+    for (uint32_t behind = 3; behind >= 2; --behind) {
+      if (behind == 2 && exists) {
+        if (wanted) {
+          store_result(gram, pipeline, number, result, lane.afresh());
+        }
+        close_chunk(result, wanted, stage, lane.afresh());
+      }
+      if (result == Result::kReadout && number >= behind) {
+        drain_and_normalise(arguments, pipeline, number - behind, lane.afresh());
+      }
+    }
+    if (!exists && result == Result::kReadout) {
+      return;
+    }
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include "cuda/ops/gate_range.cuh"
 #include "cuda/ops/gates.cuh"
-#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
+#include "cuda/prefill/fused_sm90/layer/convolve_values.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
 #include "cuda/tile/reduce.cuh"
 
@@ -201,7 +201,7 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
                                                    Pipeline<Shape>& pipeline, const Lane& lane) {
   const Problem& problem = arguments.problem;
   const bool own = lane.warp % 2 == ptx::cluster_rank();
-  uint32_t normalised = 0;
+  HeldOutputs& held = pipeline.held[lane.warp];
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
     const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
@@ -221,13 +221,15 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
       before.notes.prepared.arrive();
     }
     const TokenGates gates = own ? read_gates(problem, chunk, lane.afresh()) : TokenGates{};
-    const Chunk last = stage.notes.chunk;
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
-    if (stage.phase > 0 && has_outputs(last)) {
-      normalise_by_warp(arguments, pipeline, stage, last, normalised++, lane.afresh());
-      ptx::fence_async_proxy();
-      __syncwarp();
+    if (stage.phase > 0) {
+      held.drained.wait(stage.phase - 1);
     }
+    if (lane.index == 0) {
+      held.place = OutputPlace::of(chunk);
+    }
+    ptx::fence_async_proxy();
+    __syncwarp();
     load_values(arguments, stage, chunk);
     if (chunk.has(Chunk::kNoMore)) {
       return;

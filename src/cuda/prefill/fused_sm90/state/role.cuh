@@ -38,7 +38,7 @@ __device__ __forceinline__ void finish_chunk(const Arguments& arguments, Pipelin
                                              Progress& progress, const Lane& lane) {
   const Stage<Shape> stage = pipeline.stage(progress.number);
   if constexpr (kOutputs && Shape::kLayerInState) {
-    if (has_outputs(stage.notes.chunk)) {
+    if (OutputPlace::of(stage.notes.chunk).count > 0) {
       release_and_normalise(arguments, pipeline, stage, progress.normalised++, lane.afresh());
       return;
     }
