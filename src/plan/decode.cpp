@@ -55,7 +55,11 @@ DirectPlan plan_direct_with(const Problem& problem, int32_t columns) {
           .columns = columns,
           .strips = strips,
           .scale = static_cast<float>(problem.scale),
-          .has_indices = problem.has_indices()};
+          .has_indices = problem.has_indices(),
+          .has_plain_indices = problem.screened == nullptr && problem.has_indices() &&
+                               problem.pools.in_place && !problem.write_slots.present() &&
+                               !problem.has_initial_state.present() &&
+                               problem.sequences <= kMostComparedSequences};
 }
 
 }  // namespace

@@ -69,6 +69,7 @@ struct DirectPlan {
   int32_t strips = 0;
   float scale = 0;
   bool has_indices = false;
+  bool has_plain_indices = false;  // at most offsets, and the slots of a pool that it updates
 };
 
 // The kernels that stage nothing take the sequences of up to `longest` tokens, and are faster.

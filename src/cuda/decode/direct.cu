@@ -74,19 +74,21 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   const TokenPlace place{packed ? 0 : index, packed ? index : 0, share.head};
   const TokenRows rows(problem, place, Tile::first_key(0), share.column);
   const TileAddress<Tile> source = share.in(problem, problem.initial_state, likely);
-  TileAddress<Tile> target = share.in(problem, problem.final_state, sequence.write_slot);
+  TileAddress<Tile> target =
+      share.in(problem, problem.final_state, kIndexed ? likely : sequence.write_slot);
   OutputCursor<Tile> output(problem, place, share.column);
-  wait_unless_beside_prefill(kIndexed ? longest : INT64_MAX);
+  wait_unless_beside_prefill(longest);  // without its test, ptxas lifts it above the addresses
   ptx::allow_next_grid();
   if (packed && share.sequence >= problem.tokens) {
     run_any_sequence<Tile>(problem, plan, longest);
     return;
   }
 
+  QuickScreen quick(problem, kIndexed && plan.has_plain_indices);
   Tile tile;
   begin_load(tile, source);
   const RawToken<kChannelGates> raw(problem, rows, share.keys, share.columns);
-  if constexpr (kIndexed) {
+  if (kIndexed && __builtin_expect(!quick.clears(index, static_cast<int>(likely)), 0)) {
     const bool doubts = doubts_plain_decode(problem, share.sequence, sequence);
     if (__builtin_expect(__syncthreads_or(doubts || sequence.read_slot != likely), 0)) {
       run_any_sequence<Tile>(problem, plan, longest);

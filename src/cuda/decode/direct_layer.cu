@@ -110,14 +110,17 @@ __device__ __forceinline__ bool run_plain_decode(const Problem& problem,
   wait_unless_beside_prefill(longest);
   ptx::allow_next_grid();
 
+  QuickScreen quick(problem, plan.direct.has_plain_indices);
   const RawTaps history = block.load_history(histories, history_row, likely >= 0);
   const auto raw = block.load(rows);
   const RawFilter filter = block.load_filter(filter_rows);
   const auto parameters = block.load(parameter_rows);
   Tile tile;
   begin_load(tile, source);
-  if (plan.direct.has_indices &&
-      __builtin_expect(__syncthreads_or(doubts_plain_decode(problem, index, sequence)), 0)) {
+  if (quick.clears(row, static_cast<int>(likely))) {
+    sequence.read_slot = sequence.write_slot = likely;
+  } else if (plan.direct.has_indices &&
+             __builtin_expect(__syncthreads_or(doubts_plain_decode(problem, index, sequence)), 0)) {
     return false;
   }
   Taps inputs = history.values();

@@ -46,10 +46,11 @@ class Channels {
     }
   }
 
+  // A history's view is copied, or each of its fields would be a load that waits for the last.
   __device__ __forceinline__ void load_history(Window& history) const {
     const HistoryPlace start = starting_history(problem_, sequence_, index_);
     if (start.view != nullptr) {
-      load_taps(history, *start.view, start.offset, first_);
+      load_taps(history, ChannelView(*start.view), start.offset, first_);
     }
   }
 
@@ -66,19 +67,12 @@ class Channels {
     }
   }
 
-  __device__ __forceinline__ void store_history(const Window& window,
-                                                const HistoryPlace& place) const {
-    if (place.view != nullptr) {
-      store_taps(window, *place.view, place.offset, first_);
-    }
-  }
-
   __device__ __forceinline__ void store_histories(const Window& history) const {
     for_stored_histories(problem_, sequence_, index_,
                          [&](int64_t token, const HistoryPlace& place) {
                            Window window;
                            load_path(window, token, history);
-                           store_history(window, place);
+                           store_taps(window, ChannelView(*place.view), place.offset, first_);
                          });
   }
 

@@ -21,6 +21,7 @@ constexpr int kThreads = 128;
 
 struct Pass {
   ConvolvedViews targets;
+  ChannelView starting_histories, draft_histories;  // every sequence's lie in the same view
   FusedLayer fused;
   int32_t channels;  // that are convolved: with `fused`, those of q and k
   int32_t tile_blocks;
@@ -178,8 +179,11 @@ __global__ void __launch_bounds__(kThreads, 8)
   if (problem.screened == nullptr && log_faults(problem, sequence, index) != 0) {
     return;
   }
+  const HistoryPlace start = starting_history(problem, sequence, index);
   typename Own::Window window;
-  channels.load_history(window);
+  if (start.view != nullptr) {
+    load_taps(window, pass.starting_histories, start.offset, first);
+  }
   Filter filters[Own::kWidth];
   load_filters(filters, convolution, first);
   typename Own::Output output(channels, pass.targets, 0);
@@ -190,10 +194,13 @@ __global__ void __launch_bounds__(kThreads, 8)
     Own::push(window, next.values());
     next = channels.load(token + 1, token + 1 < length);
     output.write(filters, window);
-    channels.store_history(window, draft_history(problem, sequence, index, token));
+    if (const HistoryPlace place = draft_history(problem, sequence, index, token); place.view) {
+      store_taps(window, pass.draft_histories, place.offset, first);
+    }
   }
-  if (!logs_histories(problem, sequence)) {
-    channels.store_history(window, history_in(convolution.state, sequence.write_slot));
+  const HistoryPlace last = history_in(convolution.state, sequence.write_slot);
+  if (last.view != nullptr && !logs_histories(problem, sequence)) {
+    store_taps(window, convolution.state, last.offset, first);
   }
 }
 
@@ -230,9 +237,15 @@ Status launch_convolution(const Problem& problem, const Convolved& convolved, bo
     return {};
   }
   const Problem after = with_convolved_inputs(problem, convolved);
+  const Convolution& convolution = problem.serving.convolution;
   const int64_t channels =
-      fused.filters != nullptr ? convolved.channels(problem) : problem.serving.convolution.channels;
+      fused.filters != nullptr ? convolved.channels(problem) : convolution.channels;
   const Pass pass{.targets = {{after.q, after.k, after.v}, convolved.has_unit_keys},
+                  .starting_histories = problem.serving.resumes_token_state
+                                            ? convolution.token_states
+                                            : convolution.state,
+                  .draft_histories = problem.serving.log.takes_tokens() ? convolution.state
+                                                                        : convolution.token_states,
                   .fused = fused,
                   .channels = static_cast<int32_t>(channels),
                   .tile_blocks = 0,
