@@ -180,7 +180,10 @@ class Row:
     def reference(self, inputs: Inputs) -> Callable[[], list[torch.Tensor]]:
         """A job that computes `sample` in float64. It runs on another thread, off the GPU."""
         calls = [self._excerpt(inputs, n, [0, -1], [0, -1]) for n in self._checked_sequences]
-        return lambda: [part for call in calls for part in run_reference(widened(call))]
+        return lambda: [part for call in calls for part in self.run_reference(widened(call))]
+
+    def run_reference(self, inputs: Inputs) -> Any:
+        return run_reference(inputs)
 
     @property
     def _checked_sequences(self) -> list[int]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from bench.row import TOKEN_INPUTS, Inputs, Peer, Row, Run, run_reference, widened
+from bench.row import TOKEN_INPUTS, Inputs, Peer, Row, Run, widened
 from bench.rows_forward import KIMI, QWEN
 
 _OUT_GRADIENT = "out_gradient"
@@ -37,7 +38,7 @@ class BackwardRow(Row):
 
     def make_inputs(self, seed: int) -> Inputs:
         inputs = super().make_inputs(seed)
-        return inputs | {_OUT_GRADIENT: inputs["v"].flip(1, 3)}
+        return inputs | {_OUT_GRADIENT: inputs["v"][:, : inputs["q"].shape[1]].flip(1, 3)}
 
     def ours(self, inputs: Inputs) -> Run:
         run = _with_backward(super().ours, inputs)
@@ -45,7 +46,7 @@ class BackwardRow(Row):
         return run
 
     def theirs(self, peer: Peer, inputs: Inputs) -> Run | None:
-        return _with_backward(lambda keywords: peer.prepare(self, keywords), inputs)
+        return _with_backward(functools.partial(super().theirs, peer), inputs)
 
     def kernel(self, inputs: Inputs) -> str:
         return super().kernel({name: x for name, x in inputs.items() if name != _OUT_GRADIENT})
@@ -53,7 +54,7 @@ class BackwardRow(Row):
     def moved_bytes(self, inputs: Inputs) -> int:
         """The forward's; then the inputs and the output's gradient in, and gradients out."""
         tokens = sum(inputs[name].nbytes for name in TOKEN_INPUTS if name in inputs)
-        return int(super().moved_bytes(inputs) + 2 * tokens + inputs["v"].nbytes)
+        return int(super().moved_bytes(inputs) + 2 * tokens + inputs[_OUT_GRADIENT].nbytes)
 
     def extras(self, run: Run) -> dict[str, float]:
         if self.device == "cpu":
@@ -74,7 +75,7 @@ class BackwardRow(Row):
         call = widened(self._excerpt(inputs, last, [-1], heads))
         out_gradient = self._sequence(inputs[_OUT_GRADIENT], last)[:, :, heads].cpu().double()
         leaves = _leaves(call)
-        return lambda: list(torch.autograd.grad(run_reference(call)[0], leaves, out_gradient))
+        return lambda: list(torch.autograd.grad(self.run_reference(call)[0], leaves, out_gradient))
 
 
 ROWS = [

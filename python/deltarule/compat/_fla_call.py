@@ -102,8 +102,8 @@ def run_chunked(
     options: dict[str, Any],
     *,
     cp_context: object,
-    chunk_size: int,
-    return_intermediate_states: bool,
+    chunk_size: int = 64,
+    return_intermediate_states: bool = False,
     use_graph: bool = False,
 ) -> Any:
     """The common end of the `chunk_` functions."""

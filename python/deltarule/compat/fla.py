@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from deltarule import _steps
 from deltarule.compat._casts import as_float32
 from deltarule.compat._checks import require_rank
 from deltarule.compat._errors import refuse
@@ -29,6 +30,7 @@ from deltarule.compat._fla_gates import fused_gdn_gate, fused_kda_gate
 
 __all__ = [
     "chunk_delta_rule",
+    "chunk_gated_delta_product",
     "chunk_gated_delta_rule",
     "chunk_gdn",
     "chunk_gdn2",
@@ -363,6 +365,35 @@ def fused_recurrent_delta_rule(
         scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, cu_seqlens
     )
     return run((q, k, v, None, beta, None), options, v)
+
+
+def chunk_gated_delta_product(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None,
+    beta: Tensor,
+    num_householder: int,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Gated DeltaProduct, for decode too. Returns (output, final state)."""
+    options = common_options(
+        scale,
+        initial_state,
+        output_final_state,
+        use_qk_l2norm_in_kernel,
+        cu_seqlens,
+        cu_seqlens_cpu,
+    )
+    inputs = _steps.as_steps((q, k, v, g, beta), num_householder, options)
+    out, state = run_chunked(inputs, options, cp_context=cp_context)
+    return _steps.last_steps(out, num_householder), state
 
 
 chunk_gdn = chunk_gated_delta_rule

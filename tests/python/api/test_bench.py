@@ -10,6 +10,7 @@ from bench.__main__ import all_rows, main
 from bench.measure import OURS, measure
 from bench.row import Row
 from bench.rows_backward import BackwardRow
+from bench.rows_product import ProductBackwardRow, ProductRow
 
 PEERS_FILE = """
 import os
@@ -84,5 +85,14 @@ def test_every_kind_of_input_passes_its_check(options, variant, device):
 def test_backward_rows_pass_their_check(variant, device):
     options = {"device": device, "timing": "eager", "threads": 1 if device == "cpu" else None}
     row = BackwardRow("test", variant, (2, 4), (70, 70), **options)
+    ours = measure(row, [])().measurements[OURS]
+    assert ours.microseconds and ours.error <= row.bound
+
+
+@pytest.mark.parametrize("kind", [ProductRow, ProductBackwardRow])
+@pytest.mark.parametrize("lengths, fused", [((40, 1, 30), False), ((20, 20), True), ((1,), False)])
+def test_product_rows_pass_their_check(lengths, fused, kind, device):
+    options = {"device": device, "timing": "eager", "threads": 1 if device == "cpu" else None}
+    row = kind("test", "gdn", (2, 2), lengths, fused=fused, steps=3, **options)
     ours = measure(row, [])().measurements[OURS]
     assert ours.microseconds and ours.error <= row.bound
