@@ -3,6 +3,7 @@
 #   make demo            Qwen3.5, plain and patched; MODEL=<hub name or folder> for a checkpoint
 #   make test            the C++ and Python tests
 #   make test-oldest     the tests of `patch` on the oldest supported transformers
+#   make test-fla        the tests that need flash-linear-attention, which it installs
 #   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama adds llama.cpp
 #   make test-engines    the plugins in vLLM and SGLang, against the plain engines
 #   make test-rust       the Rust crates: their tests, clippy and rustfmt
@@ -39,8 +40,10 @@ has_gtest := $(shell $(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/nul
 test_workers = $(shell $(python) -c "import xdist; print('-n', min($(JOBS), 16), '--dist worksteal')" 2>/dev/null)
 oldest_transformers := $(shell sed -n 's/^transformers = .*"transformers>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 oldest_packages := $(BUILD)/transformers-$(oldest_transformers)
+fla_version := 0.6.2
+fla_packages := $(BUILD)/fla-$(fla_version)
 
-.PHONY: demo test test-oldest test-ggml test-engines test-rust bench bench-cpu lint release-check extension configure clean
+.PHONY: demo test test-oldest test-fla test-ggml test-engines test-rust bench bench-cpu lint release-check extension configure clean
 .NOTPARALLEL:
 
 demo: extension
@@ -65,6 +68,11 @@ test-oldest: extension $(oldest_packages)/installed
 	@PYTHONPATH=$(abspath $(oldest_packages)):$$PYTHONPATH OMP_WAIT_POLICY=passive \
 	  $(python) -m pytest -q --disable-plugin-autoload $(if $(test_workers),-p xdist $(test_workers)) \
 	  tests/python/compat/test_transformers*.py $(ARGS)
+
+test-fla: extension $(fla_packages)/installed
+	@echo "==> Python tests with flash-linear-attention $(fla_version)"
+	@PYTHONPATH=$(abspath $(fla_packages)):$$PYTHONPATH OMP_WAIT_POLICY=passive \
+	  $(python) -m pytest -q tests/python/compat/test_fla_*.py $(ARGS)
 
 test-ggml: configure
 	@PYTHON=$(python) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) bash adapters/ggml/test/check.sh $(BUILD) $(ARGS)
@@ -112,6 +120,12 @@ configure: $(environment)
 # A folder that goes before the environment on the path, so PyTorch is not installed twice.
 $(oldest_packages)/installed: $(environment)
 	$(python) -m pip install --quiet --no-compile --upgrade --target $(@D) "transformers==$(oldest_transformers)"
+	@touch $@
+
+# Kept out of the environment, where transformers would run it in the tests' plain models.
+$(fla_packages)/installed: $(environment)
+	$(python) -m pip install --quiet --no-compile --no-deps --upgrade --target $(@D) \
+	  einops fla-core==$(fla_version) flash-linear-attention==$(fla_version)
 	@touch $@
 
 clean:

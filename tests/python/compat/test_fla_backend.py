@@ -1,6 +1,7 @@
 """deltarule as a back end of flash-linear-attention. The tests that need FLA skip without it."""
 
 import importlib
+import inspect
 import os
 
 import pytest
@@ -62,3 +63,17 @@ def test_the_environment_turns_it_off(ops, monkeypatch):
     monkeypatch.setenv("FLA_DELTARULE", "0")
     with pytest.raises(ValueError, match="must be 16, 32, or 64"):
         ops.chunk_gdn(**call)
+
+
+def test_gated_delta_product_has_flas_signature_and_results():
+    ops = pytest.importorskip("fla.ops.gated_delta_product", reason="FLA 0.6 is not installed")
+    ours, theirs = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        for function in (fla.chunk_gated_delta_product, ops.chunk_gated_delta_product)
+    )
+    assert ours == theirs
+    steps = make_call("gdn", F32, lengths=[27, 12], seed=1, **SHAPE)
+    call = make_call("gdn", F32, lengths=[9, 4], scale=0.3, num_householder=3, **SHAPE)
+    call |= {name: steps[name] for name in ("k", "v", "beta")}
+    pairs = fla.chunk_gated_delta_product(**call), ops.naive_recurrent_gated_delta_product(**call)
+    assert all(relative_error(*pair) <= BOUND[F32] for pair in zip(*pairs, strict=True))

@@ -1,7 +1,5 @@
 """Gated DeltaProduct against a float64 loop over its tokens."""
 
-import inspect
-
 import pytest
 import torch
 
@@ -148,18 +146,6 @@ def test_flas_signature(dtype, device):
 
     call = make_product(2, dtype, lengths=[33, 4], l2_norm=True, scale=0.3, **SMALL)
     check(call, device, with_fla)
-
-
-def test_fla_itself_has_that_signature_and_those_results():
-    ops = pytest.importorskip("fla.ops.gated_delta_product", reason="FLA is not installed")
-    ours, theirs = (
-        [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
-        for function in (chunk_gated_delta_product, ops.chunk_gated_delta_product)
-    )
-    assert ours == theirs
-    call = make_product(3, lengths=[9, 4], heads=(2, 2), dims=(16, 24), scale=0.3)
-    pairs = chunk_gated_delta_product(**call), ops.naive_recurrent_gated_delta_product(**call)
-    assert all(relative_error(*pair) <= BOUND[F32] for pair in zip(*pairs, strict=True))
 
 
 def test_compiled(device, copies):

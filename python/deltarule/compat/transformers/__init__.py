@@ -1,7 +1,8 @@
 """Runs a transformers model's Gated DeltaNet and KDA layers on deltarule.
 
 In inference, a layer whose code is recognised becomes its projections and one call. In every other
-case the layer runs its own code, with the recurrence replaced.
+case the layer runs its own code, with the recurrence replaced. So do the delta-rule layers of
+flash-linear-attention (FLA).
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def patch(model: nn.Module) -> int:
     layers = _layers(model)
     if not layers:
         raise ValueError(
-            "model: expected transformers' Gated DeltaNet or KDA layers, got a "
+            "model: expected delta-rule layers of transformers or FLA, got a "
             f"{type(model).__name__} with none"
         )
     classes = [_layer.patched_class_of(layer) for layer in layers.values()]

@@ -1,4 +1,4 @@
-"""The fingerprints of the transformers code that the fused call is known to equal.
+"""The fingerprints of the transformers and FLA code that our calls are known to equal.
 
 Each comment names the first release that has the code. To add a release, compare the functions
 that `explain` names with the release before. If `_families.py` and `_fused.py` still do all that
@@ -90,4 +90,25 @@ PACKING_MODELS = {
     "qwen3_5_moe_text",
     "qwen3_5_text",
     "qwen3_next",
+}
+
+# flash-linear-attention's layers, and the operators that `compat.fla` is known to equal.
+FLA_LAYERS = {
+    "31e742338ba0",  # DeltaNet, 0.6.2
+    "59bab4bdae26",  # GatedDeltaNet, 0.6.2
+    "bedb57a3adf9",  # GatedDeltaNet2, 0.6.2
+    "7f09e72ff1a9",  # GatedDeltaProduct, 0.6.2
+    "247668ad1db8",  # KimiDeltaAttention, 0.6.2
+}
+
+FLA_OPERATORS = {
+    "a0b34839f61e",  # chunk_delta_rule, 0.6.2
+    "207d4a555d4e",  # chunk_gated_delta_product, 0.6.2
+    "2cc9faebbd0a",  # chunk_gated_delta_rule, 0.6.2
+    "2e8a2349e5bd",  # chunk_gdn2, 0.6.2
+    "b1297b0c92a1",  # chunk_kda, 0.6.2
+    "cc9acbba9650",  # fused_recurrent_delta_rule, 0.6.2
+    "a51aee84a8ff",  # fused_recurrent_gated_delta_rule, 0.6.2
+    "89df002dd7da",  # fused_recurrent_gdn2, 0.6.2
+    "40977dd56163",  # fused_recurrent_kda, 0.6.2
 }

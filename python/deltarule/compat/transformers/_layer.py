@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deltarule.compat.transformers import _code, _fused, _known, _packing, _recurrence
+from deltarule.compat.transformers import _code, _fla_layers, _fused, _known, _packing, _recurrence
 from deltarule.compat.transformers._code import Function
 
 _HELPERS = (*_recurrence.NAMES, *_packing.CONVOLUTIONS, "causal_conv1d_update", "l2norm")
@@ -95,10 +95,19 @@ def _names_in(body: Any) -> tuple[str, ...]:
     return body.__code__.co_names if isinstance(body, FunctionType) else ()
 
 
+def _calls_transformers(body: Any) -> bool:
+    return any(name in _recurrence.NAMES for name in _names_in(body))
+
+
+def _fla_operators_in(body: Any) -> tuple[str, ...]:
+    names = _names_in(body)
+    return tuple(n for n in _fla_layers.OPERATORS if n in names and n in body.__globals__)
+
+
 def _owner(kind: type) -> type | None:
     """The class, `kind` or one of its bases, whose forward calls the recurrence."""
     for base in kind.__mro__:
-        if any(name in _recurrence.NAMES for name in _names_in(_body_of(base))):
+        if _calls_transformers(body := _body_of(base)) or _fla_operators_in(body):
             return base
     return None
 
@@ -109,6 +118,11 @@ def is_layer(module: nn.Module) -> bool:
 
 def is_patched(layer: nn.Module) -> bool:
     return hasattr(type(layer), "_deltarule_forward")
+
+
+def is_from_fla(layer: Any) -> bool:
+    """Of a patched layer."""
+    return isinstance(layer._deltarule_forward, _fla_layers.Forward)
 
 
 def is_overridden(layer: nn.Module) -> bool:
@@ -160,8 +174,9 @@ def _patched_class(kind: type) -> type:
     for override in kind.__mro__[: kind.__mro__.index(owner)]:
         if "forward" in vars(override) and "super" not in _names_in(_body_of(override)):
             raise ValueError(f"model: {override.__name__}.forward does not call super().forward")
-    namespace = _body_of(owner).__globals__
-    helpers = tuple((name, namespace[name]) for name in _HELPERS if name in namespace)
+    body = _body_of(owner)
+    names = _HELPERS if _calls_transformers(body) else _fla_operators_in(body)
+    helpers = tuple((name, body.__globals__[name]) for name in names if name in body.__globals__)
     return _derive(kind, owner, vars(owner)["forward"], helpers)
 
 
@@ -170,7 +185,8 @@ def _derive(
     kind: type, owner: type, decorated: Function, helpers: tuple[tuple[str, Function], ...]
 ) -> type:
     """Cached by everything that it reads, so that layers share a class and its compiled graphs."""
-    run = _Forward(inspect.unwrap(decorated), dict(helpers))
+    body = inspect.unwrap(decorated)
+    run = (_Forward if _calls_transformers(body) else _fla_layers.Forward)(body, dict(helpers))
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return run(self, args, kwargs)

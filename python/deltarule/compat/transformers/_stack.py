@@ -29,7 +29,7 @@ _FLASH_KEYWORDS = ("cu_seq_lens_k", "max_length_q", "max_length_k")
 def add_hooks(model: nn.Module, layers: dict[str, nn.Module]) -> None:
     stacks: dict[Any, list[nn.Module]] = {}
     for name, layer in layers.items():
-        if (stack := _stack_of(model, name)) is not None:
+        if not _layer.is_from_fla(layer) and (stack := _stack_of(model, name)) is not None:
             stacks.setdefault(stack, []).append(layer)
     for stack, its_layers in stacks.items():
         before = _SeparateDocuments(_positional_names(stack), tuple(its_layers))
