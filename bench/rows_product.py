@@ -79,8 +79,9 @@ class ProductRow(Row):
         return out[:, self.steps - 1 :: self.steps], state
 
     def _sequence(self, tensor: torch.Tensor, index: int) -> torch.Tensor:
-        is_per_token = tensor.shape[:2].numel() == sum(self.lengths)
-        return (super() if is_per_token else self._over_steps)._sequence(tensor, index)
+        if tensor.shape[:2].numel() == sum(self.lengths):
+            return super()._sequence(tensor, index)
+        return self._over_steps._sequence(tensor, index)
 
 
 @dataclass(frozen=True)

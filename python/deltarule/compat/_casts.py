@@ -54,6 +54,18 @@ def parameter(tensor: Tensor, name: str, shape: Sequence[int]) -> Tensor:
     return tensor.reshape(shape)
 
 
+def of_one_type(inputs: Inputs, names: Names) -> Inputs:
+    """Widens to float32 only what the library would refuse."""
+    q, k, v, g, beta, w = inputs
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(tensor, Tensor):
+            raise refuse_type(names.get(name, name), "a torch.Tensor", tensor)
+    if k.dtype != q.dtype or v.dtype != q.dtype:
+        q, k, v = (widened_unless(tensor, None) for tensor in (q, k, v))
+    g, beta, w = (widened_unless(gate, q.dtype) for gate in (g, beta, w))
+    return q, k, v, g, beta, w
+
+
 def call_with_any_types(
     q: Tensor,
     k: Tensor,
@@ -67,14 +79,9 @@ def call_with_any_types(
     names: Names | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """Widens to float32 only what the library would refuse. The output has `out_like`'s type."""
+    """The output has `out_like`'s type."""
     names = names or {}
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor):
-            raise refuse_type(names.get(name, name), "a torch.Tensor", tensor)
-    if k.dtype != q.dtype or v.dtype != q.dtype:
-        q, k, v = (widened_unless(tensor, None) for tensor in (q, k, v))
-    g, beta, w = (widened_unless(gate, q.dtype) for gate in (g, beta, w))
+    inputs = of_one_type((q, k, v, g, beta, w), names)
     options["initial_state"] = widened_unless(initial_state, torch.bfloat16)
-    out, state = call((q, k, v, g, beta, w), options, names)
+    out, state = call(inputs, options, names)
     return out if out_like.dtype == out.dtype else out.to(out_like.dtype), state

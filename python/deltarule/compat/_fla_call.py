@@ -92,9 +92,12 @@ def state_layout(state_v_first: bool, kwargs: dict[str, Any]) -> str:
     return "vk" if state_v_first else "kv"
 
 
+def _names(inputs: Inputs) -> dict[str, str]:
+    return _NAMES if inputs[5] is None else _GDN2_NAMES
+
+
 def run(inputs: Inputs, options: dict[str, Any], out_like: Tensor) -> tuple[Tensor, Tensor | None]:
-    names = _NAMES if inputs[5] is None else _GDN2_NAMES
-    return call_with_any_types(*inputs, out_like=out_like, names=names, **options)
+    return call_with_any_types(*inputs, out_like=out_like, names=_names(inputs), **options)
 
 
 def run_chunked(
@@ -105,10 +108,17 @@ def run_chunked(
     chunk_size: int = 64,
     return_intermediate_states: bool = False,
     use_graph: bool = False,
+    steps: int = 1,
 ) -> Any:
-    """The common end of the `chunk_` functions."""
+    """The common end of the `chunk_` functions. A token is `steps` rows."""
     if cp_context is not None:
-        raise refuse("cp_context", "None (deltarule has its own context parallelism)", "a context")
+        if return_intermediate_states or use_graph:
+            name = "use_graph" if use_graph else "return_intermediate_states"
+            raise refuse(name, "False with cp_context", "True")
+        # Importing it loads PyTorch's compiler, which takes seconds.
+        from deltarule.compat._fla_context import run_across_ranks
+
+        return run_across_ranks(inputs, options, cp_context, _names(inputs), steps), None
     if not return_intermediate_states:
         return run(inputs, options, inputs[0])
     if use_graph:

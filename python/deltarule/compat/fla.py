@@ -54,7 +54,8 @@ def register() -> None:
     """Makes FLA's own `chunk_gated_delta_rule` and `chunk_kda`, and so its layers, run ours.
 
     Its registry of back ends covers no other of these functions. A call that ours do not take stays
-    with FLA, as does every call while the environment has `FLA_DELTARULE=0`.
+    with FLA, as does one with `cp_context`, and every call while the environment has
+    `FLA_DELTARULE=0`.
     """
     register_backend(chunk_gated_delta_rule, chunk_kda)
 
@@ -391,8 +392,10 @@ def chunk_gated_delta_product(
         cu_seqlens,
         cu_seqlens_cpu,
     )
+    if cp_context is not None:  # its offsets count instead
+        options["cu_seqlens"] = None
     inputs = _steps.as_steps((q, k, v, g, beta), num_householder, options)
-    out, state = run_chunked(inputs, options, cp_context=cp_context)
+    out, state = run_chunked(inputs, options, cp_context=cp_context, steps=num_householder)
     return _steps.last_steps(out, num_householder), state
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from context_harness import check_contexts
 from deltarule import distributed
 from deltarule._options import DIFFERENTIABLE
 from gradient_harness import assert_gradients_close, fuse, make_case, reference_gradients, widened
@@ -108,6 +109,7 @@ def run_rank(rank, ranks, device, meeting_file):
     if ranks == 4:
         groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
         check_case(weakened(next(cases(device))), CUTS[2][0], device, groups[rank % 2])
+        check_contexts(rank, device)
     dist.destroy_process_group()
 
 
