@@ -55,11 +55,8 @@ DirectPlan plan_direct_with(const Problem& problem, int32_t columns) {
           .columns = columns,
           .strips = strips,
           .scale = static_cast<float>(problem.scale),
-          .has_indices = problem.has_indices(),
-          .has_plain_indices = problem.screened == nullptr && problem.has_indices() &&
-                               problem.pools.in_place && !problem.write_slots.present() &&
-                               !problem.has_initial_state.present() &&
-                               problem.sequences <= kMostComparedSequences};
+          .indices = classify_indices(problem),
+          .has_indices = problem.has_indices()};
 }
 
 }  // namespace
@@ -91,6 +88,22 @@ TileShape choose_tile(const Problem& problem) {
   const TileAccess rows =
       problem.state_layout == DELTARULE_STATE_KV ? TileAccess::kKeyRows : TileAccess::kValueRows;
   return {keys, tile_quads(keys), is_vectorised(problem) ? rows : TileAccess::kElements};
+}
+
+Indices classify_indices(const Problem& problem) {
+  const Serving& serving = problem.serving;
+  if (problem.screened != nullptr || !problem.has_indices()) {
+    return Indices::kSettled;
+  }
+  if (problem.write_slots.present() || problem.has_initial_state.present() ||
+      stores_states_on_the_way(problem) || serving.parents.present()) {
+    return Indices::kAny;
+  }
+  if (!problem.cu_seqlens.present() && !problem.read_slots.present()) {
+    return Indices::kSettled;
+  }
+  return problem.pools.in_place && problem.sequences <= kMostComparedSequences ? Indices::kPlain
+                                                                               : Indices::kAny;
 }
 
 Prefetch plan_prefetch(const Problem& problem, int32_t parts, int64_t ahead_kib) {
@@ -132,6 +145,7 @@ StripPlan plan_strips(const Problem& problem) {
   plan.record = record_layout(problem.key_dim, plan.warps * plan.tile.columns(),
                               problem.g.per_channel, problem.beta.per_channel);
   plan.shared_bytes = sizeof(float) * plan.warps * plan.record.size;
+  plan.indices = classify_indices(problem);
   plan.has_indices = problem.has_indices();
   plan.stores_on_the_way = stores_states_on_the_way(problem) || problem.state_limit > 0;
   return plan;

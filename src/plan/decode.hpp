@@ -35,6 +35,15 @@ inline constexpr int32_t kMostVectorisedKeys = 256;
 bool is_vectorised(const Problem& problem);
 TileShape choose_tile(const Problem& problem);
 
+// What a block must read to learn where its sequence lies, and whether it is sound.
+enum class Indices : uint8_t {
+  kSettled,  // at most the screen's table
+  kPlain,    // at most offsets, and the slots of a pool that the call updates
+  kAny,
+};
+
+Indices classify_indices(const Problem& problem);
+
 // Which states a block sends on their way to L2.
 struct Prefetch {
   int32_t first = 0;   // its own, if its sequence is one of so many first ones
@@ -52,6 +61,7 @@ struct StripPlan {
   int32_t warps = 0;   // and the tokens staged at once
   int32_t strips = 0;  // blocks for each head
   size_t shared_bytes = 0;
+  Indices indices = Indices::kAny;
   bool has_indices = false;        // the kernel must read memory to learn where its sequence lies
   bool stores_on_the_way = false;  // or clamps
 };
@@ -68,8 +78,8 @@ struct DirectPlan {
   int32_t columns = 0;  // of a block
   int32_t strips = 0;
   float scale = 0;
+  Indices indices = Indices::kAny;
   bool has_indices = false;
-  bool has_plain_indices = false;  // at most offsets, and the slots of a pool that it updates
 };
 
 // The kernels that stage nothing take the sequences of up to `longest` tokens, and are faster.

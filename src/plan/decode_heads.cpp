@@ -28,6 +28,7 @@ HeadPlan plan_heads(const Problem& problem) {
                               problem.beta.per_channel);
   const int32_t columns = plan.record.decay - plan.record.value;
   plan.tile = choose_tile(problem);
+  plan.indices = classify_indices(problem);
   plan.prefetch = plan_prefetch(problem, 1, kHeadAheadKiB);
   // The first blocks take long to reach their own look ahead, so a large batch starts with more.
   plan.prefetch.first = static_cast<int32_t>(

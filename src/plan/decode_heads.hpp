@@ -24,6 +24,7 @@ struct HeadPlan {
   TileShape tile;
   RecordLayout record;
   Prefetch prefetch;
+  Indices indices = Indices::kAny;
   int32_t warps = 0;
   int32_t staged_tokens = 0;  // the records that shared memory has room for
   // Offsets into shared memory, in floats. The log comes first.

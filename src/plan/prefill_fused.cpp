@@ -1,9 +1,11 @@
 #include "plan/prefill_fused.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "plan/alignment.hpp"
 #include "plan/plan.hpp"
@@ -40,6 +42,17 @@ bool accepts_gates(const Problem& problem) {
   return problem.q.dtype == DELTARULE_BF16 && loads_as_tiles(problem.g) && problem.gate_cap >= 0 &&
          (problem.variant == Variant::kChannelDecay ||
           (bf16_tiles(problem.beta) && bf16_tiles(problem.w)));
+}
+
+bool has_narrow_strides(const Problem& problem) {
+  const auto is_narrow = [&](const TokenView* view) {
+    return std::in_range<int32_t>(problem.batch > 1 ? view->batch_stride : 0) &&
+           std::in_range<int32_t>(view->token_stride) && std::in_range<int32_t>(view->head_stride);
+  };
+  return std::ranges::all_of(std::array{&problem.v, &problem.g, &problem.beta, &problem.w,
+                                        &problem.out, &problem.serving.norm.gate},
+                             is_narrow) &&
+         std::in_range<int32_t>(int64_t{kFilterRows} * problem.value_heads * kHeadDim);
 }
 
 // A block of a whole head has no warps to spare for the layer.
@@ -206,7 +219,8 @@ bool accepts_layer(const Problem& problem, const Chip& chip) {
   const GatedNorm& norm = problem.serving.norm;
   return problem.serving.convolution.present() && norm.gate.dtype == DELTARULE_BF16 &&
          problem.q.dtype == DELTARULE_BF16 && loads_as_tiles(norm.gate) &&
-         problem.value_dim == kHeadDim && !has_few_keys(problem) && accepts(problem, chip);
+         problem.value_dim == kHeadDim && !has_few_keys(problem) && has_narrow_strides(problem) &&
+         accepts(problem, chip);
 }
 
 // Padding costs the same in every item, and shows once short sequences keep the chip full.

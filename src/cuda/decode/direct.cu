@@ -50,33 +50,33 @@ __device__ __noinline__ void run_any_sequence(const Problem& problem, const Dire
 
 // The addresses are ready before the wait. For that, a sequence with indices is taken to be a plain
 // decode in the slot that it seems to have, and is screened while its loads are on their way.
-template <typename Tile, bool kChannelGates, bool kIndexed>
+// Without kGeneral there are no indices and no stochastic rounding, and more blocks fit.
+template <typename Tile, bool kChannelGates, bool kGeneral>
 __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
-                                  (kChannelGates || kIndexed ? 128 : 192) / Tile::kColumns)
+                                  (kChannelGates || kGeneral ? 128 : 192) / Tile::kColumns)
     one_token_kernel(const __grid_constant__ Problem problem,
                      const __grid_constant__ DirectPlan plan, int64_t longest) {
   const auto share = share_of_block<Tile>(problem, plan);
   if (share.sequence >= problem.sequences) {
-    if constexpr (kIndexed) {
+    if constexpr (kGeneral) {
       fill_unclaimed_share(problem);
     }
     return;
   }
   // Prompts leave at once, before they fetch a state.
-  if (kIndexed && longest < INT64_MAX && problem.screened[share.sequence].length > longest) {
+  if (kGeneral && longest < INT64_MAX && problem.screened[share.sequence].length > longest) {
     return;
   }
   Sequence sequence = own_slots(problem, share.sequence);
-  const int64_t likely = kIndexed ? likely_slot(problem, share.sequence) : sequence.read_slot;
+  const int64_t likely = kGeneral ? likely_slot(problem, share.sequence) : sequence.read_slot;
   share.prefetch(problem, plan);
-  const bool packed = kIndexed && problem.cu_seqlens.present();
+  const bool packed = kGeneral && problem.cu_seqlens.present();
   const auto index = static_cast<uint32_t>(share.sequence);
   const TokenPlace place{packed ? 0 : index, packed ? index : 0, share.head};
   const TokenRows rows(problem, place, Tile::first_key(0), share.column);
   const TileAddress<Tile> source = share.in(problem, problem.initial_state, likely);
   TileAddress<Tile> target =
-      share.in(problem, problem.final_state, kIndexed ? likely : sequence.write_slot);
-  OutputCursor<Tile> output(problem, place, share.column);
+      share.in(problem, problem.final_state, kGeneral ? likely : sequence.write_slot);
   wait_unless_beside_prefill(longest);  // without its test, ptxas lifts it above the addresses
   ptx::allow_next_grid();
   if (packed && share.sequence >= problem.tokens) {
@@ -84,11 +84,11 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
     return;
   }
 
-  QuickScreen quick(problem, kIndexed && plan.has_plain_indices);
+  QuickScreen quick(problem, kGeneral && plan.indices == Indices::kPlain);
   Tile tile;
   begin_load(tile, source);
   const RawToken<kChannelGates> raw(problem, rows, share.keys, share.columns);
-  if (kIndexed && __builtin_expect(!quick.clears(index, static_cast<int>(likely)), 0)) {
+  if (kGeneral && __builtin_expect(!quick.clears(index, static_cast<int>(likely)), 0)) {
     const bool doubts = doubts_plain_decode(problem, share.sequence, sequence);
     if (__builtin_expect(__syncthreads_or(doubts || sequence.read_slot != likely), 0)) {
       run_any_sequence<Tile>(problem, plan, longest);
@@ -98,14 +98,15 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   }
   const LaneToken<kChannelGates> token(problem, raw);
   finish_load(tile, source.dtype);
-  output.write(problem,
-               plan.scale * take_step(tile, problem, token, [&] { store_tile(tile, target); }));
+  const auto store = [&] { store_tile<false, kGeneral>(tile, target); };
+  const float output = plan.scale * take_step(tile, problem, token, store);
+  OutputCursor<Tile>(problem, place, share.column).write(problem, output);
 }
 
-template <typename Tile, bool kIndexed>
+template <typename Tile, bool kGeneral>
 auto kernel_for(Variant variant) {
-  return variant == Variant::kScalar ? one_token_kernel<Tile, false, kIndexed>
-                                     : one_token_kernel<Tile, true, kIndexed>;
+  return variant == Variant::kScalar ? one_token_kernel<Tile, false, kGeneral>
+                                     : one_token_kernel<Tile, true, kGeneral>;
 }
 
 template <typename Tile>
@@ -115,9 +116,10 @@ Status launch_for(const Problem& problem, const DirectPlan& plan, const Queue& q
       .blocks = sequence_grid(problem, int64_t{problem.value_heads} * plan.strips, longest),
       .threads = kDirectThreadsPerColumn * Tile::kColumns,
       .overlaps_prior = true};
-  return launch(plan.has_indices ? kernel_for<Tile, true>(problem.variant)
-                                 : kernel_for<Tile, false>(problem.variant),
-                grid, queue, problem, plan, longest);
+  const bool general = plan.has_indices || problem.final_state.rounding_seed != nullptr;
+  return launch(
+      general ? kernel_for<Tile, true>(problem.variant) : kernel_for<Tile, false>(problem.variant),
+      grid, queue, problem, plan, longest);
 }
 
 }  // namespace

@@ -110,7 +110,7 @@ __device__ __forceinline__ bool run_plain_decode(const Problem& problem,
   wait_unless_beside_prefill(longest);
   ptx::allow_next_grid();
 
-  QuickScreen quick(problem, plan.direct.has_plain_indices);
+  QuickScreen quick(problem, plan.direct.indices == Indices::kPlain);
   const RawTaps history = block.load_history(histories, history_row, likely >= 0);
   const auto raw = block.load(rows);
   const RawFilter filter = block.load_filter(filter_rows);

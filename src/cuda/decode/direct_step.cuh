@@ -8,7 +8,6 @@
 #include "cuda/decode/recurrence.cuh"
 #include "cuda/decode/sequence_grid.cuh"
 #include "cuda/screen/in_block.cuh"
-#include "cuda/screen/quick.cuh"
 
 namespace deltarule::detail::gpu::direct {
 

@@ -264,7 +264,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     fill_unclaimed_share(problem);
     return;
   }
-  const Sequence sequence = screen_in_block<kUses == Uses::kLogAlone>(problem, index);
+  const Sequence sequence = find_sequence<kUses == Uses::kLogAlone>(problem, plan.indices, index);
   if (__builtin_expect(sequence.skipped || sequence.length > plan.staged_tokens, 0)) {
     if (sequence.skipped) {
       skip_head(problem, sequence, index, head.value);

@@ -118,7 +118,8 @@ class OutputCursor {
  public:
   __device__ __forceinline__ OutputCursor(const Problem& problem, const TokenPlace& first,
                                           int column)
-      : index_(first.offset(problem, problem.out) + column + Tile::key_lane()),
+      : index_(first.batch * problem.out.batch_stride + first.row * problem.out.token_stride +
+               first.head.value * problem.out.head_stride + column + Tile::key_lane()),
         active_(Tile::key_lane() < 4 && column + Tile::key_lane() < problem.value_dim) {}
 
   __device__ __forceinline__ void write(const Problem& problem, float output) {

@@ -188,8 +188,8 @@ __device__ __forceinline__ void finish_load(Tile& tile, int dtype) {
   }
 }
 
-// kStreaming marks the lines as the first to leave L2.
-template <bool kStreaming = false, typename Tile>
+// kStreaming marks the lines as the first to leave L2. Without kMayDraw, the pool has no seed.
+template <bool kStreaming = false, bool kMayDraw = true, typename Tile>
 __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& address) {
   const auto store = [](auto* destination, auto cells) {
     kStreaming ? __stcs(destination, cells) : __stcg(destination, cells);
@@ -204,7 +204,9 @@ __device__ __forceinline__ void store_tile(Tile& tile, const TileAddress<Tile>& 
   } else if (__builtin_expect(address.dtype == DELTARULE_F32, 1)) {
     address.template for_each_run<float4>(
         [&](int run, float4* destination) { store(destination, tile.run(run)); });
-  } else if (const StateFormat format(*address.pool); !format.draws()) {
+  } else if (const StateFormat format(address.dtype,
+                                      kMayDraw ? address.pool->rounding_seed : nullptr);
+             !format.draws()) {
     address.template for_each_run<uint2>(
         [&](int run, uint2* destination) { store(destination, format.packed(tile.run(run))); });
   } else {

@@ -114,8 +114,7 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
   }
   // In shared memory, since the token loop has no register to spare.
   __shared__ Sequence sequence;
-  const Sequence found =
-      plan.has_indices ? screen_in_block(problem, index) : resolve_sequence(problem, index);
+  const Sequence found = find_sequence(problem, plan.indices, index);
   if (threadIdx.x == 0) {
     sequence = found;
   }

@@ -27,7 +27,8 @@ struct Pass {
   int32_t tile_blocks;
   int32_t tiles;
   int32_t value_blocks;  // of each sequence, for `fused`
-  bool in_tiles;         // otherwise a sequence is one tile
+  Indices indices;
+  bool in_tiles;  // otherwise a sequence is one tile
 };
 
 // In a packed batch, sequence n's tiles are numbered from first_row / kTileRows + n on.
@@ -170,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, 8)
   }
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
-  const Sequence sequence = screen_in_block(problem, index);
+  const Sequence sequence = find_sequence(problem, pass.indices, index);
   if (sequence.skipped || !has_channels) {
     return;
   }
@@ -251,6 +252,7 @@ Status launch_convolution(const Problem& problem, const Convolved& convolved, bo
                   .tile_blocks = 0,
                   .tiles = 0,
                   .value_blocks = 0,
+                  .indices = classify_indices(problem),
                   .in_tiles = in_tiles};
   const auto narrow =
       problem.q.dtype == DELTARULE_BF16 ? launch_for<DELTARULE_BF16> : launch_for<DELTARULE_F16>;

@@ -1,8 +1,6 @@
 // Finds the faults between one sequence and the others: overlapping rows, and slot conflicts. A
 // quick filter on the indices' low words clears nearly every sequence, and an exact test the rest.
 // Whole warps share the others: this thread takes number `first`, then every `step`th.
-//
-// Nothing here is out of line, since a call that returns makes a decode kernel spill.
 #pragma once
 
 #include "core/slot_uses.hpp"
@@ -86,8 +84,8 @@ __device__ __forceinline__ bool may_clash(const Problem& problem, int index, boo
 }
 
 // The exact test: the Fault bits that this thread's share shows.
-__device__ __forceinline__ uint32_t find_clashes(const Problem& problem, int index,
-                                                 bool compares_rows, Sharers sharers) {
+__device__ __noinline__ inline uint32_t find_clashes(const Problem& problem, int index,
+                                                     bool compares_rows, Sharers sharers) {
   uint32_t faults = 0;
   const Claim claim = compares_rows ? claim_of(problem, index) : Claim{};
 #pragma unroll 1

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cuda/screen/clashes.cuh"
+#include "cuda/screen/quick.cuh"
+#include "plan/decode.hpp"
 
 namespace deltarule::detail::gpu {
 
@@ -43,6 +45,25 @@ __device__ __forceinline__ Sequence screen_in_block(const Problem& problem, int6
   Sequence sequence = kPlain ? read_plain_sequence(problem, index) : read_sequence(problem, index);
   add_faults(sequence, clashes);
   return sequence;
+}
+
+// The same, but the common cases keep clear of that code, which would crowd the instruction cache.
+template <bool kPlain = false>
+__device__ __forceinline__ Sequence find_sequence(const Problem& problem, Indices indices,
+                                                  int64_t index) {
+  if (indices == Indices::kSettled) {
+    return resolve_sequence(problem, index);
+  }
+  if (indices == Indices::kPlain && !problem.cu_seqlens.present()) {
+    QuickScreen quick(problem, true);
+    const int slot = *low_word(problem.read_slots, index);
+    const bool exists = !is_padding(problem, slot) && slot < problem.initial_state.slots;
+    if (__builtin_expect(quick.clears(static_cast<int>(index), exists ? slot : -1), 1) &&
+        problem.tokens > 0) {
+      return {.batch = index, .length = problem.tokens, .read_slot = slot, .write_slot = slot};
+    }
+  }
+  return screen_in_block<kPlain>(problem, index);
 }
 
 }  // namespace deltarule::detail::gpu

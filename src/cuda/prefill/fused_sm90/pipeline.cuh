@@ -215,7 +215,7 @@ struct HeldOutputs {
 };
 
 // The sums of squares of a chunk's rows over one block's columns. In bf16, for want of room.
-using RowSquares = uint2[kChunk / 4];
+using RowSquares = uint16_t[kChunk];
 
 template <typename Shape>
 struct Pipeline {
@@ -225,7 +225,8 @@ struct Pipeline {
   // Per-channel stages leave no room, and borrow the solution's.
   std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
   std::conditional_t<Shape::kStateGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
-  std::conditional_t<Shape::kLayerInState, RowSquares, char> output_squares[Shape::kStages];
+  alignas(
+      4) std::conditional_t<Shape::kLayerInState, RowSquares, char> output_squares[Shape::kStages];
   std::conditional_t<Shape::kLayerInProducer, HeldOutputs, char> held[Shape::kStages];
 
   __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {

@@ -7,13 +7,20 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-// This lane's place in a row of FusedLayer's tables.
-__device__ __forceinline__ int table_column(const Chunk& chunk, int within) {
-  return chunk.head * kHeadDim + chunk.column + within;
+// The layer's code must fit the instruction cache beside the other roles', so its strides have 32
+// bits and its loops are short.
+__device__ __forceinline__ int64_t narrow_offset(const TokenView& view, int batch, int row,
+                                                 int head) {
+  const auto term = [](int index, int64_t stride) {
+    return int64_t{index} * static_cast<int32_t>(stride);
+  };
+  return term(batch, view.batch_stride) + term(row, view.token_stride) +
+         term(head, view.head_stride);
 }
 
-__device__ __forceinline__ int64_t table_row(const Problem& problem, int64_t row) {
-  return row * problem.value_heads * kHeadDim;
+// Of FusedLayer's tables.
+__device__ __forceinline__ int table_width(const Problem& problem) {
+  return problem.value_heads * kHeadDim;
 }
 
 class ValueFilter {
@@ -22,28 +29,36 @@ class ValueFilter {
   __device__ __forceinline__ ValueFilter(const Arguments& arguments, const Chunk& chunk,
                                          int first_row, const Lane& lane) {
     const Problem& problem = arguments.problem;
-    const int column = table_column(chunk, 2 * lane.index);
-    const auto read = [&](const float* table, int64_t row) {
-      return *reinterpret_cast<const float2*>(table + table_row(problem, row) + column);
-    };
+    const int within = chunk.column + 2 * lane.index;
+    const int column = chunk.head * kHeadDim + within;
 #pragma unroll
     for (int row = 0; row <= FusedLayer::kBiasRow; ++row) {
-      halves_[row] = read(arguments.layer.filters, row);
+      halves_[row] = *reinterpret_cast<const float2*>(arguments.layer.filters +
+                                                      (row * table_width(problem) + column));
     }
     // The rows before come from the caller's tensor, since another warp or block overwrites theirs.
-    const auto* values = static_cast<const Bf16*>(problem.v.data) +
-                         chunk.offset(problem.v, chunk.head) + chunk.column + 2 * lane.index;
+    const int row = chunk.row + min(first_row, chunk.count);
+    const Bf16* values = static_cast<const Bf16*>(problem.v.data) +
+                         narrow_offset(problem.v, chunk.batch, row, chunk.head) + within;
+    const auto input = [&](int back) {
+      return unpack<Bf16>(
+          *reinterpret_cast<const uint32_t*>(values + narrow_offset(problem.v, 0, -back, 0)));
+    };
+    const int position = row - chunk.first_row;
+    if (__builtin_expect(position >= kHistoryRows, 1)) {
 #pragma unroll
-    for (int back = kHistoryRows; back > 0; --back) {
-      const int position = chunk.row - chunk.first_row + first_row - back;
-      float2& input = earlier_[kHistoryRows - back];
-      if (__builtin_expect(position < 0, 0)) {
-        input = read(arguments.layer.histories, (chunk.sequence + 1) * kHistoryRows + position);
-      } else {
-        const int row = min(first_row, chunk.count) - back;
-        input = unpack<Bf16>(*reinterpret_cast<const uint32_t*>(
-            values + max(row, chunk.first_row - chunk.row) * problem.v.token_stride));
+      for (int back = kHistoryRows; back > 0; --back) {
+        earlier_[kHistoryRows - back] = input(back);
       }
+      return;
+    }
+#pragma unroll 1
+    for (int back = kHistoryRows; back > 0; --back) {
+      const int64_t history = (chunk.sequence + 1) * kHistoryRows + position - back;
+      remember(back <= position
+                   ? input(back)
+                   : *reinterpret_cast<const float2*>(arguments.layer.histories +
+                                                      history * table_width(problem) + column));
     }
   }
 
@@ -56,16 +71,20 @@ class ValueFilter {
       const float2 tapped = tap < kHistoryRows ? earlier_[tap] : input;
       half = {fmaf(halves_[tap].x, tapped.x, half.x), fmaf(halves_[tap].y, tapped.y, half.y)};
     }
-#pragma unroll
-    for (int tap = 0; tap < kHistoryRows; ++tap) {
-      earlier_[tap] = tap + 1 < kHistoryRows ? earlier_[tap + 1] : input;
-    }
+    remember(input);
     return {fmaf(half.x, ptx::tanh(half.x), half.x), fmaf(half.y, ptx::tanh(half.y), half.y)};
   }
 
  private:
+  __device__ __forceinline__ void remember(float2 input) {
+#pragma unroll
+    for (int tap = 0; tap < kHistoryRows; ++tap) {
+      earlier_[tap] = tap + 1 < kHistoryRows ? earlier_[tap + 1] : input;
+    }
+  }
+
   float2 halves_[FusedLayer::kBiasRow + 1];
-  float2 earlier_[kHistoryRows];
+  float2 earlier_[kHistoryRows] = {};
 };
 
 // By one warp, for kRows rows from `first_row` on. Those past the chunk's end become zeros, and
@@ -74,7 +93,7 @@ template <int kRows, typename Shape>
 __device__ __forceinline__ void convolve_values(const Arguments& arguments,
                                                 const Stage<Shape>& stage, int first_row,
                                                 const Lane& lane) {
-  constexpr int kRowsInFlight = 8;
+  constexpr int kRowsInFlight = 4;
   const Chunk& chunk = stage.notes.chunk;
   const int count = chunk.count;
   if (count == 0 || chunk.has(Chunk::kTransition)) {
@@ -85,8 +104,7 @@ __device__ __forceinline__ void convolve_values(const Arguments& arguments,
 #pragma unroll 1
   for (int base = first_row; base < first_row + kRows; base += kRowsInFlight) {
     const auto pair_in = [&](int row) -> uint32_t& {
-      return stage.tiles.values[0].matrix().from_row(base).template at<uint32_t>(
-          row, 4 * lane.index & 127);
+      return stage.tiles.values[0].template at<uint32_t>(base + row, 2 * lane.index);
     };
     uint32_t pairs[kRowsInFlight];
     [[maybe_unused]] uint32_t gates[kRowsInFlight];
@@ -96,8 +114,9 @@ __device__ __forceinline__ void convolve_values(const Arguments& arguments,
       if constexpr (Shape::kChannelGates) {
         const TokenView& w = arguments.problem.w;
         gates[row] = __ldg(reinterpret_cast<const uint32_t*>(
-            static_cast<const Bf16*>(w.data) + chunk.offset(w, chunk.write_head) +
-            min(base + row, count - 1) * w.token_stride + chunk.column + 2 * lane.index));
+            static_cast<const Bf16*>(w.data) + chunk.column + 2 * lane.index +
+            narrow_offset(w, chunk.batch, chunk.row + min(base + row, count - 1),
+                          chunk.write_head)));
       }
     }
 #pragma unroll

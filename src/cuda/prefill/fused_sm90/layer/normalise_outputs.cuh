@@ -1,6 +1,5 @@
 // The gated norm, on a chunk's way from its stage to the caller's tensor. The two blocks of a head
-// exchange one sum of squares for each row. Eight lanes take a row, so a warp takes four in a
-// round.
+// exchange one sum of squares for each row. Two lanes take a row, 16 columns in each round.
 #pragma once
 
 #include "cuda/ops/gated_norm.cuh"
@@ -9,8 +8,9 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-inline constexpr int kRoundRows = 4;
 inline constexpr int kLaneColumns = 8;
+inline constexpr int kRoundColumns = 2 * kLaneColumns;
+inline constexpr int kRounds = kGroupColumns / kRoundColumns;
 
 // The roundings of these short sums average out over a row.
 __device__ __forceinline__ float add_squares(float sum, const uint4& outputs) {
@@ -22,71 +22,31 @@ __device__ __forceinline__ float add_squares(float sum, const uint4& outputs) {
   return sum + (pair.x + pair.y);
 }
 
-// A lane's columns of the gate and of the output, round after round.
-class OutputRows {
- public:
-  __device__ __forceinline__ OutputRows(const Arguments& arguments, const OutputPlace& place,
-                                        const Lane& lane)
-      : problem_(arguments.problem), rows_(place.count - lane.warp * kBlock - lane.index / 8) {
-    const int row = place.row + lane.warp * kBlock + lane.index / 8;
-    const int column = ptx::cluster_rank() * kGroupColumns + lane.index % 8 * kLaneColumns;
-    const auto first_in = [&](const TokenView& view) {
-      return static_cast<Bf16*>(view.data) + place.batch * view.batch_stride +
-             row * view.token_stride + place.head * view.head_stride + column;
-    };
-    gates_ = first_in(problem_.serving.norm.gate);
-    outputs_ = first_in(problem_.out);
-    const auto* weights = reinterpret_cast<const float4*>(
-        arguments.layer.filters + table_row(problem_, FusedLayer::kNormRow) + column);
-    reinterpret_cast<float4*>(weights_)[0] = weights[0];
-    reinterpret_cast<float4*>(weights_)[1] = weights[1];
-  }
+// With h = z / 2, sigmoid(z) = (1 + tanh(h)) / 2. Both halvings are exact in bf16.
+template <bool kSilu>
+__device__ __forceinline__ uint32_t gated(uint32_t outputs, uint32_t gates, float factor,
+                                          float2 weights) {
+  constexpr uint32_t kHalves = 0x3F003F00U;
+  const float2 output = unpack<Bf16>(outputs);
+  const float2 half =
+      unpack<Bf16>(pair_bits(__hmul2(as_pair<Bf16>(gates), as_pair<Bf16>(kHalves))));
+  const auto finish = [&](float value, float own_half, float weight) {
+    const float scaled = value * factor * weight * (kSilu ? own_half : 0.5F);
+    return fmaf(scaled, ptx::tanh(own_half), scaled);
+  };
+  return pack<Bf16>(finish(output.x, half.x, weights.x), finish(output.y, half.y, weights.y));
+}
 
-  // Rounds go in order, here and in store().
-  __device__ __forceinline__ uint4 load_gates(int round) {
-    uint4 gates = {};
-    if (round * kRoundRows < rows_) {
-      gates = __ldcs(reinterpret_cast<const uint4*>(gates_));
-    }
-    gates_ += kRoundRows * problem_.serving.norm.gate.token_stride;
-    return gates;
-  }
-
-  template <bool kSilu>
-  __device__ __forceinline__ void store(int round, const uint4& outputs, const uint4& gates,
-                                        float factor) {
-    const uint4 result{
-        gated<kSilu>(outputs.x, gates.x, factor, 0), gated<kSilu>(outputs.y, gates.y, factor, 2),
-        gated<kSilu>(outputs.z, gates.z, factor, 4), gated<kSilu>(outputs.w, gates.w, factor, 6)};
-    if (round * kRoundRows < rows_) {
-      *reinterpret_cast<uint4*>(outputs_) = result;
-    }
-    outputs_ += kRoundRows * problem_.out.token_stride;
-  }
-
- private:
-  // With h = z / 2, sigmoid(z) = (1 + tanh(h)) / 2. Both halvings are exact in bf16.
-  template <bool kSilu>
-  [[nodiscard]] __device__ __forceinline__ uint32_t gated(uint32_t outputs, uint32_t gates,
-                                                          float factor, int column) const {
-    constexpr uint32_t kHalves = 0x3F003F00U;
-    const uint32_t halves = pair_bits(__hmul2(as_pair<Bf16>(gates), as_pair<Bf16>(kHalves)));
-    const float2 output = unpack<Bf16>(outputs);
-    const float2 half = unpack<Bf16>(halves);
-    const auto finish = [&](float value, float own_half, float weight) {
-      const float scaled = value * factor * weight * (kSilu ? own_half : 0.5F);
-      return fmaf(scaled, ptx::tanh(own_half), scaled);
-    };
-    return pack<Bf16>(finish(output.x, half.x, weights_[column]),
-                      finish(output.y, half.y, weights_[column + 1]));
-  }
-
-  const Problem& problem_;
-  int rows_;  // of the chunk, from the lane's first on
-  const Bf16* gates_;
-  Bf16* outputs_;
-  alignas(16) float weights_[kLaneColumns];
-};
+template <bool kSilu>
+__device__ __forceinline__ uint4 gated(const uint4& outputs, const uint4& gates, float factor,
+                                       const float* weights) {
+  const float4 low = reinterpret_cast<const float4*>(weights)[0];
+  const float4 high = reinterpret_cast<const float4*>(weights)[1];
+  return {gated<kSilu>(outputs.x, gates.x, factor, {low.x, low.y}),
+          gated<kSilu>(outputs.y, gates.y, factor, {low.z, low.w}),
+          gated<kSilu>(outputs.z, gates.z, factor, {high.x, high.y}),
+          gated<kSilu>(outputs.w, gates.w, factor, {high.z, high.w})};
+}
 
 // Calls body(whether the gate is SiLU, as a constant). Only one of the two copies ever runs.
 template <typename Body>
@@ -103,55 +63,70 @@ struct SquaresExchange {
   uint32_t phase;
 };
 
-// By a warpgroup. It calls await() before it reads the panel, and release() once each warp holds
-// its 16 rows.
+// Returns the other block's sum for the thread's row.
+__device__ __forceinline__ float trade(float squares, const SquaresExchange& exchange,
+                                       unsigned thread) {
+  const uint32_t two_rows = pack<Bf16>(squares, __shfl_xor_sync(kFullWarp, squares, 2));
+  if (thread % 4 == 0) {
+    other_block().store(ptx::shared_address(&exchange.sent_to[thread / 2]),
+                        __uint_as_float(two_rows), exchange.arrived);
+  }
+  if (thread == 0) {
+    exchange.arrived.expect_bytes(sizeof(RowSquares));
+    exchange.arrived.arrive();
+  }
+  exchange.arrived.wait(exchange.phase);
+  return unpack<Bf16>(exchange.received[thread / 2]).x;
+}
+
+// By a warpgroup. It calls await() before it reads the panel, and release() once it holds the rows.
 template <typename Await, typename Release>
 __device__ __forceinline__ void normalise_chunk(const Arguments& arguments,
                                                 const OutputPlace& place, ChunkPanel& panel,
                                                 const SquaresExchange& exchange, const Lane& lane,
                                                 const Await& await, const Release& release) {
-  constexpr int kRounds = kBlock / kRoundRows;
-  OutputRows rows(arguments, place, lane);
+  const Problem& problem = arguments.problem;
+  const auto thread = static_cast<unsigned>(lane.thread());
+  const auto row = static_cast<int>(thread / 2);
+  const auto within = static_cast<int>(thread % 2 * kLaneColumns);
+  const int column = ptx::cluster_rank() * kGroupColumns + within;
+  const auto first_in = [&](const TokenView& view) {
+    const int own_row = place.row + min(row, place.count - 1);
+    return reinterpret_cast<uint4*>(static_cast<Bf16*>(view.data) + column +
+                                    narrow_offset(view, place.batch, own_row, place.head));
+  };
   uint4 gates[kRounds];
   uint4 outputs[kRounds];
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    gates[round] = rows.load_gates(round);
+    gates[round] = __ldcs(first_in(problem.serving.norm.gate) + 2 * round);
   }
   await();
-  float squares[kRounds];
+  float squares = 0.0F;
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
-    outputs[round] = panel.at<uint4>(lane.warp * kBlock + round * kRoundRows + lane.index / 8,
-                                     lane.index % 8 * kLaneColumns);
-    squares[round] = add_squares(0.0F, outputs[round]);
+    outputs[round] = panel.at<uint4>(row, round * kRoundColumns + within);
+    squares = add_squares(squares, outputs[round]);
   }
   release();
+  squares = sum_lanes<1, 1>(squares);
+  const float factor = inverse_rms(problem, squares + trade(squares, exchange, thread));
 
+  const float* weights =
+      arguments.layer.filters + (FusedLayer::kNormRow * table_width(problem) + column);
+  uint4* results = first_in(problem.out);
+  with_activation(problem, [&](auto is_silu) {
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round, results += 2, weights += kRoundColumns) {
+      const uint4 result = gated<is_silu()>(outputs[0], gates[0], factor, weights);
+      if (row < place.count) {
+        *results = result;
+      }
 #pragma unroll
-  for (float& sum : squares) {
-    sum = sum_lanes<1, 4>(sum);
-  }
-  if (lane.index % 8 == 0) {
-    other_block().store(ptx::shared_address(&exchange.sent_to[lane.thread() / 8]),
-                        make_float2(__uint_as_float(pack<Bf16>(squares[0], squares[1])),
-                                    __uint_as_float(pack<Bf16>(squares[2], squares[3]))),
-                        exchange.arrived);
-  }
-  if (lane.thread() == 0) {
-    exchange.arrived.expect_bytes(sizeof(RowSquares));
-    exchange.arrived.arrive();
-  }
-  exchange.arrived.wait(exchange.phase);
-  const uint2 received = exchange.received[lane.thread() / 8];
-  const float2 early = unpack<Bf16>(received.x);
-  const float2 late = unpack<Bf16>(received.y);
-  const float other[kRounds] = {early.x, early.y, late.x, late.y};
-  with_activation(arguments.problem, [&](auto is_silu) {
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      rows.store<is_silu()>(round, outputs[round], gates[round],
-                            inverse_rms(arguments.problem, squares[round] + other[round]));
+      for (int later = 1; later < kRounds; ++later) {
+        outputs[later - 1] = outputs[later];
+        gates[later - 1] = gates[later];
+      }
     }
   });
 }

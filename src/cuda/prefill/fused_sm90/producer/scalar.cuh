@@ -6,6 +6,7 @@
 #include "cuda/prefill/fused_sm90/layer/convolve_values.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
 #include "cuda/tile/reduce.cuh"
+#include "cuda/tile/row.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -194,6 +195,25 @@ __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
   }
 }
 
+// A lane's two tokens of a gate, on their way.
+struct RawGate {
+  RawScalar tokens[2];
+
+  __device__ __forceinline__ RawGate(const TokenView& view, int head, const Chunk& chunk,
+                                     bool wanted, const Lane& lane) {
+#pragma unroll
+    for (int token = 0; token < 2; ++token) {
+      const int row = 2 * lane.index + token;
+      tokens[token] = RawScalar(
+          row_at(view.data, view.dtype, narrow_offset(view, chunk.batch, chunk.row + row, head)),
+          wanted && row < chunk.count);
+    }
+  }
+  [[nodiscard]] __device__ __forceinline__ float2 values() const {
+    return {tokens[0].value(), tokens[1].value()};
+  }
+};
+
 // The same with the layer, which leaves the warp no time to wait. So it finds the next chunk while
 // the values are on their way, and convolves those while that chunk's gates are.
 template <typename Shape>
@@ -208,10 +228,8 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
     if (ptx::elect_one()) {
       prefetch_tiles<Shape>(arguments.maps, chunk);
     }
-    if (own) {
-      prefetch_gate(problem.g, chunk.decay_head, chunk, lane.afresh());
-      prefetch_gate(problem.beta, chunk.erase_head, chunk, lane.afresh());
-    }
+    const RawGate g(problem.g, chunk.decay_head, chunk, own, lane.afresh());
+    const RawGate beta(problem.beta, chunk.erase_head, chunk, own, lane.afresh());
     if (stage.phase > 0) {
       const Stage<Shape> before = pipeline.stage(number - Shape::kStages);
       convolve_values<kChunk>(arguments, before, 0, lane.afresh());
@@ -220,7 +238,12 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
       }
       before.notes.prepared.arrive();
     }
-    const TokenGates gates = own ? read_gates(problem, chunk, lane.afresh()) : TokenGates{};
+    TokenGates gates = {};
+    if (own) {
+      const float2 betas = problem.beta.present() ? beta.values() : make_float2(1.0F, 1.0F);
+      gates = {sum_decays(g.values(), problem, chunk, lane.afresh()),
+               activate_betas(betas, problem, chunk, lane.afresh())};
+    }
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
     if (stage.phase > 0) {
       held.drained.wait(stage.phase - 1);
