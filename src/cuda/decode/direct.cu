@@ -77,6 +77,7 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   const TileAddress<Tile> source = share.in(problem, problem.initial_state, likely);
   TileAddress<Tile> target =
       share.in(problem, problem.final_state, kGeneral ? likely : sequence.write_slot);
+  OutputCursor<Tile> output(problem, place, share.column);
   wait_unless_beside_prefill(longest);  // without its test, ptxas lifts it above the addresses
   ptx::allow_next_grid();
   if (packed && share.sequence >= problem.tokens) {
@@ -99,8 +100,7 @@ __global__ void __launch_bounds__(kDirectThreadsPerColumn* Tile::kColumns,
   const LaneToken<kChannelGates> token(problem, raw);
   finish_load(tile, source.dtype);
   const auto store = [&] { store_tile<false, kGeneral>(tile, target); };
-  const float output = plan.scale * take_step(tile, problem, token, store);
-  OutputCursor<Tile>(problem, place, share.column).write(problem, output);
+  output.write(problem, plan.scale * take_step(tile, problem, token, store));
 }
 
 template <typename Tile, bool kGeneral>

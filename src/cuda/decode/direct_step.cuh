@@ -102,7 +102,9 @@ struct RawToken {
         keys{{problem, rows, 0, key_count, kChannelGates},
              {problem, rows, kQuadStride, key_count, kChannelGates}},
         value(rows.value, columns),
-        w(rows.w, kChannelGates && problem.beta.per_channel ? columns : 0) {}
+        w(rows.w, kChannelGates && problem.beta.per_channel ? columns : 0) {
+    __syncwarp();  // or ptxas waits for the first loads before it has issued the last
+  }
 
   [[nodiscard]] __device__ __forceinline__ LaneInputs inputs(int dtype) const {
     LaneInputs widened;

@@ -1,4 +1,4 @@
-// Writes to the shared memory of another block of the cluster (sm_90).
+// Reaches the shared memory of another block of the cluster (sm_90).
 #pragma once
 
 #include "cuda/ptx/barrier.cuh"
@@ -25,6 +25,14 @@ __device__ __forceinline__ int cluster_rank() {
   return rank;
 }
 
+// Around a barrier, these order a block's writes to its shared memory before another's reads.
+__device__ __forceinline__ void release_shared_to_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+__device__ __forceinline__ void acquire_shared_from_cluster() {
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
+
 // Every address given to it is one of this block's, and stands for the same place in that block.
 // `arrived` counts the bytes that reach it.
 class RemoteBlock {
@@ -42,6 +50,15 @@ class RemoteBlock {
                      map(address)),
                  "r"(__float_as_uint(value)), "r"(map(arrived.address()))
                  : "memory");
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint4 load(const uint4& place) const {
+    uint4 bits;
+    asm volatile("ld.shared::cluster.v4.b32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+                 : "r"(map(shared_address(&place)))
+                 : "memory");
+    return bits;
   }
 
   __device__ __forceinline__ void store(uint32_t address, float2 values,

@@ -20,10 +20,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     notes.exchanged.init(Shape::kChannelDecay ? 1 : kGroupThreads);
     notes.prepared.init(32 * (Shape::kPreparers + (Shape::kLayerInProducer ? 1 : 0)));
     notes.consumed.init(Shape::kConsumers);
-    notes.squared.init(1);
-    if constexpr (Shape::kLayerInProducer) {
-      pipeline.held[threadIdx.x].drained.init(kGroupThreads);
-    }
+    notes.normalised.init(Shape::kLayerInProducer ? Shape::kPreparers : 1);
     notes.scheduler.reset();
   } else if (threadIdx.x == 32) {
     ptx::prefetch_map(maps.k);

@@ -164,7 +164,9 @@ struct alignas(16) Notes {
   ptx::Mbarrier exchanged;
   ptx::Mbarrier prepared;
   ptx::Mbarrier consumed;
-  ptx::Mbarrier squared;  // the other block's sums of the squares of outputs are here
+  // With scalar gates the norm has taken the outputs, and the next values may come. With
+  // per-channel gates the other block's sums of their squares are here.
+  ptx::Mbarrier normalised;
 };
 
 template <typename Shape>
@@ -186,6 +188,9 @@ struct Stage {
     notes.prepared.arrive();
   }
   __device__ __forceinline__ void release() const {
+    if constexpr (Shape::kLayerInProducer) {
+      ptx::release_shared_to_cluster();
+    }
     notes.consumed.arrive();
     if constexpr (Shape::kClusterBlocks > 1) {
       __syncwarp();
@@ -194,24 +199,6 @@ struct Stage {
       }
     }
   }
-};
-
-// Where a chunk's outputs go. It outlives the stage's Chunk, which is replaced once consumed.
-struct OutputPlace {
-  int32_t count;  // 0 if there are none, and negative after the last chunk
-  int32_t batch;
-  int32_t row;
-  int32_t head;
-
-  __device__ __forceinline__ static OutputPlace of(const Chunk& chunk) {
-    const int32_t count = chunk.has(Chunk::kSilent) ? 0 : chunk.count;
-    return {chunk.has(Chunk::kNoMore) ? -1 : count, chunk.batch, chunk.row, chunk.head};
-  }
-};
-
-struct HeldOutputs {
-  OutputPlace place;
-  ptx::Mbarrier drained;  // the norm has taken them, and the next values may come
 };
 
 // The sums of squares of a chunk's rows over one block's columns. In bf16, for want of room.
@@ -227,7 +214,6 @@ struct Pipeline {
   std::conditional_t<Shape::kStateGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
   alignas(
       4) std::conditional_t<Shape::kLayerInState, RowSquares, char> output_squares[Shape::kStages];
-  std::conditional_t<Shape::kLayerInProducer, HeldOutputs, char> held[Shape::kStages];
 
   __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {
     const uint32_t index = number % Shape::kStages;

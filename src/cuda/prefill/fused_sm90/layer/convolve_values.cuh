@@ -9,13 +9,15 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // The layer's code must fit the instruction cache beside the other roles', so its strides have 32
 // bits and its loops are short.
+__device__ __forceinline__ int64_t add_stride(int64_t offset, int count, int64_t stride) {
+  return ptx::multiply_add_wide(count, static_cast<int32_t>(stride), offset);
+}
+
 __device__ __forceinline__ int64_t narrow_offset(const TokenView& view, int batch, int row,
-                                                 int head) {
-  const auto term = [](int index, int64_t stride) {
-    return int64_t{index} * static_cast<int32_t>(stride);
-  };
-  return term(batch, view.batch_stride) + term(row, view.token_stride) +
-         term(head, view.head_stride);
+                                                 int head, unsigned column = 0) {
+  const int64_t in_entry =
+      add_stride(add_stride(column, head, view.head_stride), row, view.token_stride);
+  return add_stride(in_entry, batch, view.batch_stride);
 }
 
 // Of FusedLayer's tables.
@@ -38,11 +40,11 @@ class ValueFilter {
     }
     // The rows before come from the caller's tensor, since another warp or block overwrites theirs.
     const int row = chunk.row + min(first_row, chunk.count);
-    const Bf16* values = static_cast<const Bf16*>(problem.v.data) +
-                         narrow_offset(problem.v, chunk.batch, row, chunk.head) + within;
+    const int64_t first = narrow_offset(problem.v, chunk.batch, row, chunk.head, within);
     const auto input = [&](int back) {
       return unpack<Bf16>(
-          *reinterpret_cast<const uint32_t*>(values + narrow_offset(problem.v, 0, -back, 0)));
+          *reinterpret_cast<const uint32_t*>(static_cast<const Bf16*>(problem.v.data) +
+                                             add_stride(first, -back, problem.v.token_stride)));
     };
     const int position = row - chunk.first_row;
     if (__builtin_expect(position >= kHistoryRows, 1)) {
@@ -114,9 +116,9 @@ __device__ __forceinline__ void convolve_values(const Arguments& arguments,
       if constexpr (Shape::kChannelGates) {
         const TokenView& w = arguments.problem.w;
         gates[row] = __ldg(reinterpret_cast<const uint32_t*>(
-            static_cast<const Bf16*>(w.data) + chunk.column + 2 * lane.index +
-            narrow_offset(w, chunk.batch, chunk.row + min(base + row, count - 1),
-                          chunk.write_head)));
+            static_cast<const Bf16*>(w.data) +
+            narrow_offset(w, chunk.batch, chunk.row + min(base + row, count - 1), chunk.write_head,
+                          chunk.column + 2 * lane.index)));
       }
     }
 #pragma unroll

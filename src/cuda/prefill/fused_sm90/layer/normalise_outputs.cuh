@@ -1,5 +1,5 @@
-// The gated norm, on a chunk's way from its stage to the caller's tensor. The two blocks of a head
-// exchange one sum of squares for each row. Two lanes take a row, 16 columns in each round.
+// The gated norm, on a chunk's way from its stage to the caller's tensor. A row lies half in each
+// block of the cluster, and a thread takes 32 of its columns, in four rounds.
 #pragma once
 
 #include "cuda/ops/gated_norm.cuh"
@@ -9,8 +9,18 @@
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kLaneColumns = 8;
-inline constexpr int kRoundColumns = 2 * kLaneColumns;
-inline constexpr int kRounds = kGroupColumns / kRoundColumns;
+inline constexpr int kRounds = 4;
+
+struct OutputPlace {
+  int32_t count = 0;  // of rows with outputs
+  int32_t batch = 0;
+  int32_t row = 0;
+  int32_t head = 0;
+
+  __device__ __forceinline__ static OutputPlace of(const Chunk& chunk) {
+    return {chunk.has(Chunk::kSilent) ? 0 : chunk.count, chunk.batch, chunk.row, chunk.head};
+  }
+};
 
 // The roundings of these short sums average out over a row.
 __device__ __forceinline__ float add_squares(float sum, const uint4& outputs) {
@@ -31,153 +41,154 @@ __device__ __forceinline__ uint32_t gated(uint32_t outputs, uint32_t gates, floa
   const float2 half =
       unpack<Bf16>(pair_bits(__hmul2(as_pair<Bf16>(gates), as_pair<Bf16>(kHalves))));
   const auto finish = [&](float value, float own_half, float weight) {
-    const float scaled = value * factor * weight * (kSilu ? own_half : 0.5F);
-    return fmaf(scaled, ptx::tanh(own_half), scaled);
+    const float scaled = value * factor * (kSilu ? own_half : 0.5F);
+    return fmaf(scaled, ptx::tanh(own_half), scaled) * weight;
   };
   return pack<Bf16>(finish(output.x, half.x, weights.x), finish(output.y, half.y, weights.y));
 }
 
-template <bool kSilu>
-__device__ __forceinline__ uint4 gated(const uint4& outputs, const uint4& gates, float factor,
-                                       const float* weights) {
-  const float4 low = reinterpret_cast<const float4*>(weights)[0];
-  const float4 high = reinterpret_cast<const float4*>(weights)[1];
-  return {gated<kSilu>(outputs.x, gates.x, factor, {low.x, low.y}),
-          gated<kSilu>(outputs.y, gates.y, factor, {low.z, low.w}),
-          gated<kSilu>(outputs.z, gates.z, factor, {high.x, high.y}),
-          gated<kSilu>(outputs.w, gates.w, factor, {high.z, high.w})};
-}
+// A thread's share of a row, which kLanes neighbours take together.
+template <int kLanes>
+class RowShare {
+ public:
+  static constexpr int kRoundColumns = kLanes * kLaneColumns;
 
-// Calls body(whether the gate is SiLU, as a constant). Only one of the two copies ever runs.
-template <typename Body>
-__device__ __forceinline__ void with_activation(const Problem& problem, const Body& body) {
-  problem.serving.norm.activation == DELTARULE_NORM_SILU ? body(std::true_type{})
-                                                         : body(std::false_type{});
-}
-
-// One chunk's exchange of squares between the two blocks.
-struct SquaresExchange {
-  const RowSquares& received;
-  const RowSquares& sent_to;  // as this block would address it
-  ptx::Mbarrier& arrived;
-  uint32_t phase;
-};
-
-// Returns the other block's sum for the thread's row.
-__device__ __forceinline__ float trade(float squares, const SquaresExchange& exchange,
-                                       unsigned thread) {
-  const uint32_t two_rows = pack<Bf16>(squares, __shfl_xor_sync(kFullWarp, squares, 2));
-  if (thread % 4 == 0) {
-    other_block().store(ptx::shared_address(&exchange.sent_to[thread / 2]),
-                        __uint_as_float(two_rows), exchange.arrived);
-  }
-  if (thread == 0) {
-    exchange.arrived.expect_bytes(sizeof(RowSquares));
-    exchange.arrived.arrive();
-  }
-  exchange.arrived.wait(exchange.phase);
-  return unpack<Bf16>(exchange.received[thread / 2]).x;
-}
-
-// By a warpgroup. It calls await() before it reads the panel, and release() once it holds the rows.
-template <typename Await, typename Release>
-__device__ __forceinline__ void normalise_chunk(const Arguments& arguments,
-                                                const OutputPlace& place, ChunkPanel& panel,
-                                                const SquaresExchange& exchange, const Lane& lane,
-                                                const Await& await, const Release& release) {
-  const Problem& problem = arguments.problem;
-  const auto thread = static_cast<unsigned>(lane.thread());
-  const auto row = static_cast<int>(thread / 2);
-  const auto within = static_cast<int>(thread % 2 * kLaneColumns);
-  const int column = ptx::cluster_rank() * kGroupColumns + within;
-  const auto first_in = [&](const TokenView& view) {
-    const int own_row = place.row + min(row, place.count - 1);
-    return reinterpret_cast<uint4*>(static_cast<Bf16*>(view.data) + column +
-                                    narrow_offset(view, place.batch, own_row, place.head));
-  };
-  uint4 gates[kRounds];
-  uint4 outputs[kRounds];
+  // Starts the loads of the gates. `column` is the thread's first.
+  __device__ __forceinline__ RowShare(const Arguments& arguments, const OutputPlace& place, int row,
+                                      int column)
+      : problem_(arguments.problem),
+        weights_(reinterpret_cast<const float4*>(
+            arguments.layer.filters + (FusedLayer::kNormRow * table_width(problem_) + column))),
+        exists_(row < place.count) {
+    const auto first_in = [&](const TokenView& view) {
+      const int own_row = place.row + min(row, place.count - 1);
+      return reinterpret_cast<uint4*>(
+          static_cast<Bf16*>(view.data) +
+          narrow_offset(view, place.batch, own_row, place.head, column));
+    };
+    const uint4* gates = first_in(problem_.serving.norm.gate);
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    gates[round] = __ldcs(first_in(problem.serving.norm.gate) + 2 * round);
+    for (int round = 0; round < kRounds; ++round) {
+      gates_[round] = __ldcs(gates + round * kLanes);
+    }
+    load_weights();
+    results_ = first_in(problem_.out);
   }
-  await();
-  float squares = 0.0F;
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    outputs[round] = panel.at<uint4>(row, round * kRoundColumns + within);
-    squares = add_squares(squares, outputs[round]);
-  }
-  release();
-  squares = sum_lanes<1, 1>(squares);
-  const float factor = inverse_rms(problem, squares + trade(squares, exchange, thread));
 
-  const float* weights =
-      arguments.layer.filters + (FusedLayer::kNormRow * table_width(problem) + column);
-  uint4* results = first_in(problem.out);
-  with_activation(problem, [&](auto is_silu) {
+  // Takes load(round) for each round. Returns the sum of the squares that the kLanes hold.
+  template <typename Load>
+  __device__ __forceinline__ float take_outputs(const Load& load) {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      outputs_[round] = load(round);
+    }
+    float squares = 0.0F;
+#pragma unroll
+    for (const uint4& outputs : outputs_) {
+      squares = add_squares(squares, outputs);
+    }
+    return sum_lanes<1, kLanes / 2>(squares);
+  }
+
+  // `squares` is the whole row's sum.
+  __device__ __forceinline__ void store(float squares) {
+    const float factor = inverse_rms(problem_, squares);
+    problem_.serving.norm.activation == DELTARULE_NORM_SILU ? store_rounds<true>(factor)
+                                                            : store_rounds<false>(factor);
+  }
+
+ private:
+  __device__ __forceinline__ void load_weights() {
+    low_ = weights_[0];
+    high_ = weights_[1];
+    weights_ += kRoundColumns / 4;
+  }
+
+  template <bool kSilu>
+  __device__ __forceinline__ void store_rounds(float factor) {
 #pragma unroll 1
-    for (int round = 0; round < kRounds; ++round, results += 2, weights += kRoundColumns) {
-      const uint4 result = gated<is_silu()>(outputs[0], gates[0], factor, weights);
-      if (row < place.count) {
-        *results = result;
+    for (int round = 0; round < kRounds; ++round, results_ += kLanes) {
+      const uint4 result{gated<kSilu>(outputs_[0].x, gates_[0].x, factor, {low_.x, low_.y}),
+                         gated<kSilu>(outputs_[0].y, gates_[0].y, factor, {low_.z, low_.w}),
+                         gated<kSilu>(outputs_[0].z, gates_[0].z, factor, {high_.x, high_.y}),
+                         gated<kSilu>(outputs_[0].w, gates_[0].w, factor, {high_.z, high_.w})};
+      if (round + 1 < kRounds) {
+        load_weights();
+      }
+      if (exists_) {
+        *results_ = result;
       }
 #pragma unroll
       for (int later = 1; later < kRounds; ++later) {
-        outputs[later - 1] = outputs[later];
-        gates[later - 1] = gates[later];
+        outputs_[later - 1] = outputs_[later];
+        gates_[later - 1] = gates_[later];
       }
     }
-  });
-}
+  }
 
-// Where block `rank` receives the squares for stage `index`: in a vector that it has no use for, of
-// a stage whose chunks the other block prepares.
-template <typename Shape>
-__device__ __forceinline__ const RowSquares& borrowed_squares(Pipeline<Shape>& pipeline,
-                                                              uint32_t index, int rank) {
-  ScalarDecay& decay = pipeline.notes[(index & ~1U) | (rank ^ 1)].decay;
-  return reinterpret_cast<const RowSquares&>(index % 2 == 0 ? decay.sums : decay.column_exponent);
-}
+  const Problem& problem_;
+  const float4* weights_;
+  bool exists_;
+  uint4* results_;
+  float4 low_, high_;  // the round's weights
+  uint4 gates_[kRounds];
+  uint4 outputs_[kRounds];
+};
 
-// By a preparing warpgroup, for any chunk, even one past the last.
+// By the two warpgroups that prepared the chunk. They read both blocks' halves of every row.
 template <typename Shape>
 __device__ __forceinline__ void drain_and_normalise(const Arguments& arguments,
-                                                    Pipeline<Shape>& pipeline, uint32_t number,
-                                                    const Lane& lane) {
-  const Stage<Shape> stage = pipeline.stage(number);
-  const uint32_t index = number % Shape::kStages;
-  HeldOutputs& held = pipeline.held[index];
-  stage.notes.values_loaded.wait(stage.phase);
-  const OutputPlace place = held.place;
-  if (place.count <= 0) {
-    held.drained.arrive();
-    if (lane.thread() == 0) {
-      stage.notes.squared.arrive();
-    }
-    return;
+                                                    const OutputPlace& place,
+                                                    const Stage<Shape>& stage, const Lane& lane) {
+  using Share = RowShare<4>;
+  const auto thread =
+      static_cast<unsigned>((lane.group - Shape::kStateGroups) * kGroupThreads + lane.thread());
+  const auto row = static_cast<int>(thread / 4);
+  const auto column = static_cast<int>(thread % 4 * kLaneColumns);
+  Share share(arguments, place, row, column);
+  stage.notes.consumed.wait(stage.phase);
+  ptx::acquire_shared_from_cluster();
+  const float squares = share.take_outputs([&](int round) {
+    return ptx::RemoteBlock(round / 2).load(
+        stage.tiles.values[0].template at<uint4>(row, round % 2 * Share::kRoundColumns + column));
+  });
+  if (lane.index < Shape::kClusterBlocks) {
+    ptx::RemoteBlock(lane.index).arrive(stage.notes.normalised);
   }
-  const int rank = ptx::cluster_rank();
-  normalise_chunk(
-      arguments, place, stage.tiles.values[0],
-      {borrowed_squares(pipeline, index, rank), borrowed_squares(pipeline, index, rank ^ 1),
-       stage.notes.squared, stage.phase},
-      lane, [&] { stage.notes.consumed.wait(stage.phase); }, [&] { held.drained.arrive(); });
+  share.store(squares);
 }
 
-// By the state warpgroup, for a chunk with outputs. `turn` counts those that it has normalised.
+// By the state warpgroup, for a chunk with outputs. It takes its own block's columns, and the
+// blocks exchange a sum of squares for each row. `turn` counts the chunks that it has normalised.
 template <typename Shape>
 __device__ __forceinline__ void release_and_normalise(const Arguments& arguments,
                                                       Pipeline<Shape>& pipeline,
                                                       const Stage<Shape>& stage, uint32_t turn,
                                                       const Lane& lane) {
-  const uint32_t index = turn % Shape::kStages;
-  const RowSquares& squares = pipeline.output_squares[index];
-  normalise_chunk(
-      arguments, OutputPlace::of(stage.notes.chunk), stage.tiles.values[0],
-      {squares, squares, pipeline.notes[index].squared, turn / Shape::kStages}, lane,
-      [] { sync_group(); },  // every warp's columns are staged
-      [&] { stage.release(); });
+  using Share = RowShare<2>;
+  const auto thread = static_cast<unsigned>(lane.thread());
+  const auto row = static_cast<int>(thread / 2);
+  const auto column = static_cast<int>(thread % 2 * kLaneColumns);
+  Share share(arguments, OutputPlace::of(stage.notes.chunk), row,
+              ptx::cluster_rank() * kGroupColumns + column);
+  sync_group();  // every warp's columns are staged
+  const float squares = share.take_outputs([&](int round) {
+    return stage.tiles.values[0].template at<uint4>(row, round * Share::kRoundColumns + column);
+  });
+  stage.release();
+
+  ptx::Mbarrier& arrived = pipeline.notes[turn % Shape::kStages].normalised;
+  const uint16_t& others = pipeline.output_squares[turn % Shape::kStages][row];
+  const uint32_t two_rows = pack<Bf16>(squares, __shfl_xor_sync(kFullWarp, squares, 2));
+  if (thread % 4 == 0) {
+    other_block().store(ptx::shared_address(&others), __uint_as_float(two_rows), arrived);
+  }
+  if (thread == 0) {
+    arrived.expect_bytes(sizeof(RowSquares));
+    arrived.arrive();
+  }
+  arrived.wait(turn / Shape::kStages);
+  share.store(squares + unpack<Bf16>(others).x);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

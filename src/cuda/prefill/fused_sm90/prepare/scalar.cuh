@@ -126,18 +126,18 @@ __device__ __forceinline__ bool await_chunk(const Stage<Shape>& stage) {
   return !stage.notes.chunk.has(Chunk::kNoMore);
 }
 
-// Returns whether the chunk needs this result.
 template <typename Shape>
-__device__ __forceinline__ bool open_chunk(Result result, const Stage<Shape>& stage,
-                                           const Lane& lane) {
+__device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<Shape>& pipeline,
+                                              uint32_t number, Result result, const Lane& lane) {
+  const Stage<Shape> stage = pipeline.stage(number);
   const Chunk chunk = stage.notes.chunk;
   zero_key_tail(chunk.count, stage, lane);
-  return result == Result::kUpdate || !chunk.has(Chunk::kSilent);
-}
-
-template <typename Shape>
-__device__ __forceinline__ void close_chunk(Result result, bool wanted, const Stage<Shape>& stage,
-                                            const Lane& lane) {
+  const bool wanted = result == Result::kUpdate || !chunk.has(Chunk::kSilent);
+  if (wanted) {
+    TokenSums gram;
+    weighted_gram(gram, problem, result, stage, lane.afresh());
+    store_result(gram, pipeline, number, result, lane.afresh());
+  }
   stage.hand_over();
   if (Shape::kTakesTurns && wanted) {
     sync_group();  // the whole result is stored
@@ -145,19 +145,6 @@ __device__ __forceinline__ void close_chunk(Result result, bool wanted, const St
       send_result(result, stage);
     }
   }
-}
-
-template <typename Shape>
-__device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<Shape>& pipeline,
-                                              uint32_t number, Result result, const Lane& lane) {
-  const Stage<Shape> stage = pipeline.stage(number);
-  const bool wanted = open_chunk(result, stage, lane);
-  if (wanted) {
-    TokenSums gram;
-    weighted_gram(gram, problem, result, stage, lane.afresh());
-    store_result(gram, pipeline, number, result, lane.afresh());
-  }
-  close_chunk(result, wanted, stage, lane);
 }
 
 // In a block of half a head. T takes longer than P, so the two warpgroups swap after each chunk.
@@ -176,35 +163,27 @@ __device__ __forceinline__ void prepare_in_turn(const Problem& problem, Pipeline
   }
 }
 
-// The same with the layer. The warpgroup that finds P for chunk n has time to normalise two earlier
-// ones: n - 3 while P waits for its place, and n - 2, which frees that place.
+// The same with the layer. A result can be stored only once this block's last chunk is consumed, so
+// that one's outputs are then ready for the norm.
 template <typename Shape>
 __device__ __forceinline__ void prepare_and_normalise(const Arguments& arguments,
                                                       Pipeline<Shape>& pipeline, const Lane& lane) {
+  OutputPlace last;
   for (uint32_t number = Shape::own_panel();; number += Shape::kClusterBlocks) {
-    const Stage<Shape> stage = pipeline.stage(number);
-    const Result result = result_in_turn<Shape>(number, lane);
-    const bool exists = await_chunk(stage);
-    const bool wanted = exists && open_chunk(result, stage, lane.afresh());
-    TokenSums gram = {};
-    if (wanted) {
-      weighted_gram(gram, arguments.problem, result, stage, lane.afresh());
+    const bool exists = await_chunk(pipeline.stage(number));
+    const OutputPlace place = OutputPlace::of(pipeline.stage(number).notes.chunk);
+    if (exists) {
+      prepare_chunk(arguments.problem, pipeline, number, result_in_turn<Shape>(number, lane),
+                    lane.afresh());
     }
-#pragma unroll 1
-    for (uint32_t behind = 3; behind >= 2; --behind) {
-      if (behind == 2 && exists) {
-        if (wanted) {
-          store_result(gram, pipeline, number, result, lane.afresh());
-        }
-        close_chunk(result, wanted, stage, lane.afresh());
-      }
-      if (result == Result::kReadout && number >= behind) {
-        drain_and_normalise(arguments, pipeline, number - behind, lane.afresh());
-      }
+    if (last.count > 0) {
+      drain_and_normalise(arguments, last, pipeline.stage(number - Shape::kClusterBlocks),
+                          lane.afresh());
     }
-    if (!exists && result == Result::kReadout) {
+    if (!exists) {
       return;
     }
+    last = place;
   }
 }
 

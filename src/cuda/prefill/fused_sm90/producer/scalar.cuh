@@ -3,7 +3,7 @@
 
 #include "cuda/ops/gate_range.cuh"
 #include "cuda/ops/gates.cuh"
-#include "cuda/prefill/fused_sm90/layer/convolve_values.cuh"
+#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
 #include "cuda/tile/reduce.cuh"
 #include "cuda/tile/row.cuh"
@@ -201,13 +201,12 @@ struct RawGate {
 
   __device__ __forceinline__ RawGate(const TokenView& view, int head, const Chunk& chunk,
                                      bool wanted, const Lane& lane) {
-#pragma unroll
-    for (int token = 0; token < 2; ++token) {
-      const int row = 2 * lane.index + token;
-      tokens[token] = RawScalar(
-          row_at(view.data, view.dtype, narrow_offset(view, chunk.batch, chunk.row + row, head)),
-          wanted && row < chunk.count);
-    }
+    const int row = 2 * lane.index;
+    const int count = wanted ? chunk.count : 0;
+    const int64_t first = narrow_offset(view, chunk.batch, chunk.row + row, head);
+    tokens[0] = RawScalar(row_at(view.data, view.dtype, first), row < count);
+    tokens[1] = RawScalar(row_at(view.data, view.dtype, add_stride(first, 1, view.token_stride)),
+                          row + 1 < count);
   }
   [[nodiscard]] __device__ __forceinline__ float2 values() const {
     return {tokens[0].value(), tokens[1].value()};
@@ -221,7 +220,7 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
                                                    Pipeline<Shape>& pipeline, const Lane& lane) {
   const Problem& problem = arguments.problem;
   const bool own = lane.warp % 2 == ptx::cluster_rank();
-  HeldOutputs& held = pipeline.held[lane.warp];
+  uint32_t drained = 0;  // of this stage's chunks
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
     const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
@@ -244,15 +243,12 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
       gates = {sum_decays(g.values(), problem, chunk, lane.afresh()),
                activate_betas(betas, problem, chunk, lane.afresh())};
     }
+    const bool holds_outputs = stage.phase > 0 && OutputPlace::of(stage.notes.chunk).count > 0;
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
-    if (stage.phase > 0) {
-      held.drained.wait(stage.phase - 1);
+    if (holds_outputs) {
+      stage.notes.normalised.wait(drained++);
+      ptx::fence_async_proxy();
     }
-    if (lane.index == 0) {
-      held.place = OutputPlace::of(chunk);
-    }
-    ptx::fence_async_proxy();
-    __syncwarp();
     load_values(arguments, stage, chunk);
     if (chunk.has(Chunk::kNoMore)) {
       return;

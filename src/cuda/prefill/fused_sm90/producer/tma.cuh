@@ -137,7 +137,9 @@ template <typename Shape>
 __device__ __forceinline__ void load_values(const Arguments& arguments, const Stage<Shape>& stage,
                                             const Chunk& next) {
   if (ptx::elect_one()) {
-    ptx::wait_box_stores();
+    if constexpr (!Shape::kLayer) {
+      ptx::wait_box_stores();
+    }
     if (next.count > 0 && !next.has(Chunk::kTransition)) {
       load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
                                        next.box(next.head, next.column), stage.notes.values_loaded);
