@@ -3,7 +3,7 @@
 #   make demo            Qwen3.5, plain and patched; MODEL=<hub name or folder> for a checkpoint
 #   make test            the C++ and Python tests
 #   make test-oldest     the tests of `patch` on the oldest supported transformers
-#   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama adds llama.cpp
+#   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama or --cuda for llama.cpp
 #   make test-engines    the plugins in vLLM and SGLang, against the plain engines
 #   make test-rust       the Rust crates: their tests, clippy and rustfmt
 #   make bench           the benchmark

@@ -4,6 +4,7 @@
 #include <new>
 #include <string_view>
 
+#include "deltarule/deltarule.hpp"
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
 #include "operation.hpp"
@@ -19,7 +20,6 @@ std::atomic<uint64_t> computed_ops = 0;
 struct Backend {
   ggml_backend handle{};
   int threads = GGML_DEFAULT_N_THREADS;
-  Runner runner;
 };
 
 Backend& backend_of(ggml_backend_t handle) { return *static_cast<Backend*>(handle->context); }
@@ -29,19 +29,25 @@ bool only_renames(const ggml_tensor& node) {
          node.op == GGML_OP_PERMUTE || node.op == GGML_OP_TRANSPOSE;
 }
 
+bool supports(const ggml_tensor& node) {
+  return node.op == GGML_OP_GATED_DELTA_NET &&
+         Operation(node, snapshots_in(node)).plan(cpu_context()).has_value();
+}
+
 ggml_status compute(ggml_backend_t handle, ggml_cgraph* graph) try {
-  Backend& backend = backend_of(handle);
+  const deltarule_context context = cpu_context(backend_of(handle).threads);
   for (int index = 0; index < graph->n_nodes; ++index) {
     const ggml_tensor& node = *graph->nodes[index];
     if (only_renames(node) || ggml_is_empty(&node) ||
         (node.flags & GGML_TENSOR_FLAG_COMPUTE) == 0) {
       continue;
     }
-    if (!supports(node)) {
+    const Operation operation(node, snapshots_in(node));
+    if (!operation.plan(context)) {
       GGML_LOG_ERROR("deltarule: cannot compute %s (%s)\n", node.name, ggml_op_desc(&node));
       return GGML_STATUS_FAILED;
     }
-    if (backend.runner.run(node, backend.threads) != DELTARULE_OK) {
+    if (operation.run(context) != DELTARULE_OK) {
       GGML_LOG_ERROR("deltarule: %s\n", deltarule_last_error());
       return GGML_STATUS_FAILED;
     }

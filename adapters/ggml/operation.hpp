@@ -1,27 +1,40 @@
-// ggml's GATED_DELTA_NET as a call of deltarule_forward.
+// ggml's GATED_DELTA_NET as calls of deltarule_forward, on either device. ggml's CUDA back end
+// includes this as C++17.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <cstdint>
-#include <vector>
+#include <optional>
 
 #include "deltarule/deltarule.h"
 #include "ggml.h"
 
 namespace deltarule::ggml {
 
-// Whether we compute this node. What we decline stays with ggml's own kernel.
-bool supports(const ggml_tensor& node);
+// Where a node's states go: the final one at `data`, and each earlier one `stride` floats later.
+struct Snapshots {
+  float* data;
+  int64_t stride;
+};
 
-class Runner {
+// The end of the node's own result.
+Snapshots snapshots_in(const ggml_tensor& node);
+
+class Operation {
  public:
-  deltarule_status run(const ggml_tensor& node, int threads);
+  Operation(const ggml_tensor& node, Snapshots snapshots);
+
+  // The bytes of workspace that it needs. None if we leave the node to ggml's own kernel, and then
+  // deltarule_last_error() says why.
+  [[nodiscard]] std::optional<size_t> plan(const deltarule_context& context) const;
+
+  // Only once it has a plan.
+  [[nodiscard]] deltarule_status run(const deltarule_context& context) const;
 
  private:
-  void ask_for_snapshots(const ggml_tensor& node, deltarule_args& args);
-
-  // Kept from call to call, so that decoding allocates nothing.
-  std::vector<int64_t> snapshot_positions_;
-  std::vector<int64_t> snapshot_slots_;
+  std::array<deltarule_args, 2> calls_;
+  size_t count_ = 0;
 };
 
 }  // namespace deltarule::ggml

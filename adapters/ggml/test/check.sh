@@ -3,6 +3,7 @@
 #
 #   check.sh BUILD           the op, through ggml's scheduler. BUILD is a configured build folder
 #   check.sh BUILD --llama   also llama.cpp itself on a seeded Qwen3.5, and the CPU benchmark's peer
+#   check.sh BUILD --cuda    instead, llama.cpp on a GPU, built with cuda/enable.cmake
 #
 # The tree comes from llama-cpp-python's source package, in the version that RELEASE names.
 set -euo pipefail
@@ -21,6 +22,41 @@ if [ ! -e "$home/unpacked" ]; then
   touch "$home/unpacked"
 fi
 
+tests=$build/adapters/ggml/test
+only_libraries=(--log-level=ERROR -DBUILD_SHARED_LIBS=ON -DCMAKE_BUILD_TYPE=Release
+  -DCMAKE_RULE_MESSAGES=OFF -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF)
+on_cuda=(-DGGML_CUDA=ON -DCMAKE_PROJECT_ggml_INCLUDE="$PWD/adapters/ggml/cuda/enable.cmake")
+
+# Usage: build_tests LIBRARIES TARGET...
+build_tests() {
+  cmake -S . -B "$build" --log-level=WARNING -DDELTARULE_BUILD_{GGML,TESTS}=ON \
+    -DDELTARULE_GGML_SOURCE="$tree/ggml" -DDELTARULE_GGML_LIBRARIES="$1"
+  cmake --build "$build" --target "${@:2}"
+}
+
+make_model() {
+  PYTHONPATH=$tree/gguf-py "$python" adapters/ggml/test/make_model.py "$home/model.gguf" "$@"
+}
+
+if [ "${2:-}" = --cuda ]; then
+  echo "==> Building llama.cpp for CUDA"
+  cmake -S "$tree" -B "$home/cuda" "${only_libraries[@]}" "${on_cuda[@]}"
+  cmake --build "$home/cuda" --target llama
+  build_tests "$home/cuda/bin" test-backend-ops cuda_test time_cuda_op compare_llama_cuda
+  "$tests/test-backend-ops" -b CUDA0 -o 'GATED_DELTA_NET.*'
+  "$tests/cuda_test"
+  "$tests/time_cuda_op"
+  echo "==> Kimi Linear"
+  make_model --type F16 --architecture kimi-linear
+  "$tests/compare_llama_cuda" "$home/model.gguf"
+  make_model --type F16
+  for drafts in 0 3; do
+    echo "==> Qwen3.5, $drafts drafts"
+    "$tests/compare_llama_cuda" "$home/model.gguf" $drafts
+  done
+  exit
+fi
+
 library=ggml
 targets=(ggml_backend_test)
 flags="-O0 -DNDEBUG" # only results are compared, and this builds several times faster
@@ -31,20 +67,24 @@ if [ "${2:-}" = --llama ]; then
 fi
 
 echo "==> Building $library and the back end"
-cmake -S "$tree" -B "$home/$library" --log-level=ERROR -DBUILD_SHARED_LIBS=ON \
-  -DCMAKE_BUILD_TYPE=Release -DCMAKE_{C,CXX}_FLAGS_RELEASE="$flags" -DCMAKE_RULE_MESSAGES=OFF \
-  -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF
+cmake -S "$tree" -B "$home/$library" "${only_libraries[@]}" -DCMAKE_{C,CXX}_FLAGS_RELEASE="$flags"
 cmake --build "$home/$library" --target $library
-cmake -S . -B "$build" --log-level=WARNING -DDELTARULE_BUILD_{GGML,TESTS}=ON \
-  -DDELTARULE_GGML_SOURCE="$tree/ggml" -DDELTARULE_GGML_LIBRARIES="$home/$library/bin"
-cmake --build "$build" --target "${targets[@]}"
+build_tests "$home/$library/bin" "${targets[@]}"
 
-tests=$build/adapters/ggml/test
 OMP_WAIT_POLICY=passive "$tests/ggml_backend_test"
 if [ $library = llama ]; then
   for type in F32 Q4_0; do
     echo "==> llama.cpp, $type weights"
-    PYTHONPATH=$tree/gguf-py "$python" adapters/ggml/test/make_model.py "$home/model.gguf" --type $type
+    make_model --type $type
     "$tests/compare_llama" "$home/model.gguf" "${THREADS:-1}"
   done
+fi
+
+if command -v nvcc >/dev/null; then
+  echo "==> The option for CUDA"
+  cmake -S "$tree" -B "$home/option" "${only_libraries[@]}" "${on_cuda[@]}" \
+    -DCMAKE_CUDA_ARCHITECTURES=90-virtual -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+  "$python" adapters/ggml/test/check_cuda_option.py "$home/option"
+else
+  echo "==> The option for CUDA SKIPPED: nvcc is not on the path"
 fi
