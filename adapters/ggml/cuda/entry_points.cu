@@ -8,17 +8,18 @@
 #include "../operation.hpp"
 #include "deltarule/deltarule.hpp"
 #include "gated_delta_net.cuh"
+#include "op_count.h"
 
 decltype(ggml_cuda_op_gated_delta_net) own_gated_delta_net;
 decltype(ggml_cuda_op_gated_delta_net_fused_cache) own_gated_delta_net_fused_cache;
 
 namespace deltarule::ggml {
-namespace {
 
-std::atomic<uint64_t> computed_ops = 0;
+static std::atomic<uint64_t> computed_ops = 0;
 
 // False if the node is left to ggml, with nothing written.
-bool compute(ggml_backend_cuda_context& backend, const ggml_tensor& node, Snapshots snapshots) {
+static bool compute(ggml_backend_cuda_context& backend, const ggml_tensor& node,
+                    Snapshots snapshots) {
   if (std::getenv("GGML_CUDA_DISABLE_DELTARULE") != nullptr) {
     return false;
   }
@@ -48,7 +49,6 @@ bool compute(ggml_backend_cuda_context& backend, const ggml_tensor& node, Snapsh
   return true;
 }
 
-}  // namespace
 }  // namespace deltarule::ggml
 
 void ggml_cuda_op_gated_delta_net(ggml_backend_cuda_context& backend, ggml_tensor* node) {
@@ -64,7 +64,4 @@ void ggml_cuda_op_gated_delta_net_fused_cache(ggml_backend_cuda_context& backend
   }
 }
 
-// The replays of a CUDA graph do not count.
-extern "C" DELTARULE_API uint64_t ggml_cuda_deltarule_op_count() {
-  return deltarule::ggml::computed_ops;
-}
+uint64_t ggml_cuda_deltarule_op_count() { return deltarule::ggml::computed_ops; }

@@ -1,10 +1,9 @@
 // Turns us on and off in a CUDA back end that was built with cuda/enable.cmake.
 #pragma once
 
-#include <cstdint>
 #include <cstdlib>
 
-extern "C" uint64_t ggml_cuda_deltarule_op_count();
+#include "../cuda/op_count.h"
 
 // A back end replays the CUDA graphs that it has captured, so each setting needs its own.
 inline void use_deltarule(bool on) {

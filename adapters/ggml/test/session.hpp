@@ -94,7 +94,7 @@ class Session {
       }
       const float* last = llama_get_logits_ith(context_.get(), -1);
       logits_.insert(logits_.end(), last, last + vocabulary_);
-      if (!roll_back((call + 1) % (1 + drafts_))) {
+      if (!roll_back(call % (1 + drafts_))) {
         return false;
       }
     }
