@@ -56,10 +56,9 @@ class RowShare {
   // Starts the loads of the gates. `column` is the thread's first.
   __device__ __forceinline__ RowShare(const Arguments& arguments, const OutputPlace& place, int row,
                                       int column)
-      : problem_(arguments.problem),
-        weights_(reinterpret_cast<const float4*>(
-            arguments.layer.filters + (FusedLayer::kNormRow * table_width(problem_) + column))),
-        exists_(row < place.count) {
+      : problem_(arguments.problem), exists_(row < place.count) {
+    const int first_weight = FusedLayer::kNormRow * table_width(problem_) + column;
+    weights_ = reinterpret_cast<const float4*>(arguments.layer.filters + first_weight);
     const auto first_in = [&](const TokenView& view) {
       const int own_row = place.row + min(row, place.count - 1);
       return reinterpret_cast<uint4*>(
@@ -169,12 +168,13 @@ __device__ __forceinline__ void release_and_normalise(const Arguments& arguments
   const auto thread = static_cast<unsigned>(lane.thread());
   const auto row = static_cast<int>(thread / 2);
   const auto column = static_cast<int>(thread % 2 * kLaneColumns);
-  Share share(arguments, OutputPlace::of(stage.notes.chunk), row,
-              ptx::cluster_rank() * kGroupColumns + column);
+  const OutputPlace place = OutputPlace::of(stage.notes.chunk);
+  Share share(arguments, place, row, ptx::cluster_rank() * kGroupColumns + column);
   sync_group();  // every warp's columns are staged
-  const float squares = share.take_outputs([&](int round) {
+  const auto load = [&](int round) {
     return stage.tiles.values[0].template at<uint4>(row, round * Share::kRoundColumns + column);
-  });
+  };
+  const float squares = share.take_outputs(load);
   stage.release();
 
   ptx::Mbarrier& arrived = pipeline.notes[turn % Shape::kStages].normalised;
