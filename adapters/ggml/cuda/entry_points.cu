@@ -17,10 +17,18 @@ namespace deltarule::ggml {
 
 static std::atomic<uint64_t> computed_ops = 0;
 
+// ggml's token loop is the faster one below about this many tokens a sequence.
+static int64_t fewest_tokens() {
+  constexpr int64_t kDefault = 80;
+  const char* chosen = std::getenv("GGML_CUDA_DELTARULE_MIN_TOKENS");
+  return chosen != nullptr ? std::strtoll(chosen, nullptr, 10) : kDefault;
+}
+
 // False if the node is left to ggml, with nothing written.
 static bool compute(ggml_backend_cuda_context& backend, const ggml_tensor& node,
                     Snapshots snapshots) {
-  if (std::getenv("GGML_CUDA_DISABLE_DELTARULE") != nullptr) {
+  const int64_t tokens = node.src[0]->ne[2];
+  if (tokens < fewest_tokens() || std::getenv("GGML_CUDA_DISABLE_DELTARULE") != nullptr) {
     return false;
   }
   // `backend.device` may be a virtual device.

@@ -43,6 +43,7 @@ if [ "${2:-}" = --cuda ]; then
   cmake -S "$tree" -B "$home/cuda" "${only_libraries[@]}" "${on_cuda[@]}"
   cmake --build "$home/cuda" --target llama
   build_tests "$home/cuda/bin" test-backend-ops cuda_test time_cuda_op compare_llama_cuda
+  export GGML_CUDA_DELTARULE_MIN_TOKENS=1 # so that every length is tested and timed
   "$tests/test-backend-ops" -b CUDA0 -o 'GATED_DELTA_NET.*'
   "$tests/cuda_test"
   "$tests/time_cuda_op"

@@ -65,8 +65,7 @@ class ValueFilter {
   }
 
   // With h = x / 2, silu(x) = h + h tanh(h).
-  __device__ __forceinline__ float2 push(uint32_t pair) {
-    const float2 input = unpack<Bf16>(pair);
+  __device__ __forceinline__ float2 push(float2 input) {
     float2 half = halves_[FusedLayer::kBiasRow];
 #pragma unroll
     for (int tap = 0; tap <= kHistoryRows; ++tap) {
@@ -103,16 +102,24 @@ __device__ __forceinline__ void convolve_values(const Arguments& arguments,
   }
   ValueFilter filter(arguments, chunk, first_row, lane);
   stage.notes.values_loaded.wait(stage.phase);
+  const auto pair_in = [&](int row) -> uint32_t& {
+    return stage.tiles.values[0].template at<uint32_t>(row, 2 * lane.index);
+  };
+  uint32_t pairs[kRowsInFlight];
+#pragma unroll
+  for (int row = 0; row < kRowsInFlight; ++row) {
+    pairs[row] = pair_in(first_row + row);
+  }
 #pragma unroll 1
   for (int base = first_row; base < first_row + kRows; base += kRowsInFlight) {
-    const auto pair_in = [&](int row) -> uint32_t& {
-      return stage.tiles.values[0].template at<uint32_t>(base + row, 2 * lane.index);
-    };
-    uint32_t pairs[kRowsInFlight];
     [[maybe_unused]] uint32_t gates[kRowsInFlight];
+    float2 values[kRowsInFlight];
 #pragma unroll
     for (int row = 0; row < kRowsInFlight; ++row) {
-      pairs[row] = pair_in(row);
+      values[row] = unpack<Bf16>(pairs[row]);
+      if (base + kRowsInFlight < first_row + kRows) {
+        pairs[row] = pair_in(base + kRowsInFlight + row);
+      }
       if constexpr (Shape::kChannelGates) {
         const TokenView& w = arguments.problem.w;
         gates[row] = __ldg(reinterpret_cast<const uint32_t*>(
@@ -123,11 +130,11 @@ __device__ __forceinline__ void convolve_values(const Arguments& arguments,
     }
 #pragma unroll
     for (int row = 0; row < kRowsInFlight; ++row) {
-      float2 value = filter.push(pairs[row]);
+      float2 value = filter.push(values[row]);
       if constexpr (Shape::kChannelGates) {
         value = {value.x * unpack<Bf16>(gates[row]).x, value.y * unpack<Bf16>(gates[row]).y};
       }
-      pair_in(row) = pack<Bf16>(value.x, value.y);
+      pair_in(base + row) = pack<Bf16>(value.x, value.y);
     }
   }
 #pragma unroll 1

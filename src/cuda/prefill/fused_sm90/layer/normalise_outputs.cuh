@@ -53,7 +53,7 @@ class RowShare {
  public:
   static constexpr int kRoundColumns = kLanes * kLaneColumns;
 
-  // Starts the loads of the gates. `column` is the thread's first.
+  // `column` is the thread's first.
   __device__ __forceinline__ RowShare(const Arguments& arguments, const OutputPlace& place, int row,
                                       int column)
       : problem_(arguments.problem), exists_(row < place.count) {
@@ -65,22 +65,28 @@ class RowShare {
           static_cast<Bf16*>(view.data) +
           narrow_offset(view, place.batch, own_row, place.head, column));
     };
-    const uint4* gates = first_in(problem_.serving.norm.gate);
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      gates_[round] = __ldcs(gates + round * kLanes);
-    }
-    load_weights();
+    raw_gates_ = first_in(problem_.serving.norm.gate);
     results_ = first_in(problem_.out);
   }
 
-  // Takes load(round) for each round. Returns the sum of the squares that the kLanes hold.
+  __device__ __forceinline__ void load_gates() {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      gates_[round] = __ldcs(raw_gates_ + round * kLanes);
+    }
+    load_weights();
+  }
+
   template <typename Load>
-  __device__ __forceinline__ float take_outputs(const Load& load) {
+  __device__ __forceinline__ void load_outputs(const Load& load) {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       outputs_[round] = load(round);
     }
+  }
+
+  // Of the outputs that the kLanes hold.
+  [[nodiscard]] __device__ __forceinline__ float sum_squares() const {
     float squares = 0.0F;
 #pragma unroll
     for (const uint4& outputs : outputs_) {
@@ -128,6 +134,7 @@ class RowShare {
   const Problem& problem_;
   const float4* weights_;
   bool exists_;
+  const uint4* raw_gates_;
   uint4* results_;
   float4 low_, high_;  // the round's weights
   uint4 gates_[kRounds];
@@ -147,10 +154,13 @@ __device__ __forceinline__ void drain_and_normalise(const Arguments& arguments,
   Share share(arguments, place, row, column);
   stage.notes.consumed.wait(stage.phase);
   ptx::acquire_shared_from_cluster();
-  const float squares = share.take_outputs([&](int round) {
+  share.load_outputs([&](int round) {
     return ptx::RemoteBlock(round / 2).load(
         stage.tiles.values[0].template at<uint4>(row, round % 2 * Share::kRoundColumns + column));
   });
+  share.load_gates();  // second, since loads return in order and the producers wait for the first
+  const float squares = share.sum_squares();
+  __syncwarp();
   if (lane.index < Shape::kClusterBlocks) {
     ptx::RemoteBlock(lane.index).arrive(stage.notes.normalised);
   }
@@ -170,12 +180,13 @@ __device__ __forceinline__ void release_and_normalise(const Arguments& arguments
   const auto column = static_cast<int>(thread % 2 * kLaneColumns);
   const OutputPlace place = OutputPlace::of(stage.notes.chunk);
   Share share(arguments, place, row, ptx::cluster_rank() * kGroupColumns + column);
+  share.load_gates();
   sync_group();  // every warp's columns are staged
-  const auto load = [&](int round) {
+  share.load_outputs([&](int round) {
     return stage.tiles.values[0].template at<uint4>(row, round * Share::kRoundColumns + column);
-  };
-  const float squares = share.take_outputs(load);
+  });
   stage.release();
+  const float squares = share.sum_squares();
 
   ptx::Mbarrier& arrived = pipeline.notes[turn % Shape::kStages].normalised;
   const uint16_t& others = pipeline.output_squares[turn % Shape::kStages][row];

@@ -213,29 +213,21 @@ struct RawGate {
   }
 };
 
-// The same with the layer, which leaves the warp no time to wait. So it finds the next chunk while
-// the values are on their way, and convolves those while that chunk's gates are.
+// The same with the layer. The warp finds its next chunk while the state runs this one.
 template <typename Shape>
 __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
                                                    Pipeline<Shape>& pipeline, const Lane& lane) {
   const Problem& problem = arguments.problem;
   const bool own = lane.warp % 2 == ptx::cluster_rank();
   uint32_t drained = 0;  // of this stage's chunks
+  bool holds_outputs = false;
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
     const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
-    if (ptx::elect_one()) {
-      prefetch_tiles<Shape>(arguments.maps, chunk);
-    }
     const RawGate g(problem.g, chunk.decay_head, chunk, own, lane.afresh());
     const RawGate beta(problem.beta, chunk.erase_head, chunk, own, lane.afresh());
-    if (stage.phase > 0) {
-      const Stage<Shape> before = pipeline.stage(number - Shape::kStages);
-      convolve_values<kChunk>(arguments, before, 0, lane.afresh());
-      if (!own) {
-        receive_solution(before, lane.afresh());
-      }
-      before.notes.prepared.arrive();
+    if (ptx::elect_one()) {
+      prefetch_tiles<Shape>(arguments.maps, chunk);
     }
     TokenGates gates = {};
     if (own) {
@@ -243,16 +235,21 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
       gates = {sum_decays(g.values(), problem, chunk, lane.afresh()),
                activate_betas(betas, problem, chunk, lane.afresh())};
     }
-    const bool holds_outputs = stage.phase > 0 && OutputPlace::of(stage.notes.chunk).count > 0;
     fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
     if (holds_outputs) {
       stage.notes.normalised.wait(drained++);
       ptx::fence_async_proxy();
     }
-    load_values(arguments, stage, chunk);
     if (chunk.has(Chunk::kNoMore)) {
       return;
     }
+    holds_outputs = OutputPlace::of(chunk).count > 0;
+    load_values(arguments, stage, chunk);
+    convolve_values<kChunk>(arguments, stage, 0, lane.afresh());
+    if (!own) {
+      receive_solution(stage, lane.afresh());
+    }
+    stage.notes.prepared.arrive();
   }
 }
 
