@@ -45,8 +45,6 @@ Status plan_drafts(const Problem& recurrence, const Chip& chip, deltarule_algori
 // The convolution waits for memory, and one of its warps holds a head of 128 keys. A rounded key is
 // not quite a unit vector, which a beta near 2 would make unstable.
 bool normalises_while_convolving(const Problem& problem) {
-  if (getenv("X_NO_UNIT"))
-    return false;
   return problem.l2_norm && problem.beta_activation == DELTARULE_BETA_SIGMOID &&
          problem.key_dim == fused::kHeadDim && is_vectorised(problem);
 }

@@ -204,7 +204,8 @@ TEST(Abi, ShorterStructsGetTheDefaults) {
 
 TEST(Abi, ImpossibleSizesAreRefused) {
   Call call;
-  for (const uint32_t bytes : {0U, 8U, 2084U, 2096U, 0xFFFFFFF8U}) {
+  constexpr uint32_t kSize = sizeof(deltarule_args);
+  for (const uint32_t bytes : {0U, 8U, kSize - 4, kSize + 8, 0xFFFFFFF8U}) {
     call.args.struct_size = bytes;
     EXPECT_EQ(deltarule_forward(&call.args, nullptr), DELTARULE_INVALID_VALUE);
     EXPECT_TRUE(std::string(deltarule_last_error()).starts_with("args.struct_size: expected"));

@@ -61,8 +61,8 @@ TEST(Checks, Types) {
        {"v: expected type f32, got type code -7", [](Args& a) { a.v.dtype = -7; }},
        {"out: expected type f32, got type code 99", [](Args& a) { a.out.dtype = 99; }},
        {"g: expected type f32, got f16", [](Args& a) { a.g.dtype = DELTARULE_F16; }},
-       {"final_state: expected type f32 or bf16, got f16",
-        [](Args& a) { a.final_state.dtype = DELTARULE_F16; }},
+       {"final_state: expected type f32 or bf16 or f16, got i32",
+        [](Args& a) { a.final_state.dtype = DELTARULE_I32; }},
        {"read_slots: expected type i32 or i64, got f32",
         [](Args& a) { a.read_slots = floats({2}); }},
        {"faults: expected type i32, got f32", [](Args& a) { a.faults = floats({1}); }}});

@@ -44,8 +44,9 @@ std::string kernel_for(const Args& args, const Chip& chip, deltarule_isa isa = D
   deltarule_context context{};
   context.isa = isa;
   detail::ForwardPlan plan;
-  const detail::Status status = plan_forward(checked(args), limited(chip, context),
-                                             static_cast<deltarule_algorithm>(args.algorithm), plan);
+  const detail::Status status =
+      plan_forward(checked(args), limited(chip, context),
+                   static_cast<deltarule_algorithm>(args.algorithm), plan);
   return status.ok() ? kernel_name(plan) : status.message;
 }
 
@@ -131,6 +132,11 @@ TEST(Plan, TheLayerIsFusedWhereTheChipCan) {
   EXPECT_EQ(kernel(qwen(4, 1), kA100), "cuda_step");
   EXPECT_EQ(kernel(packed(9, 3000), kH100), "sm90_layer");
   EXPECT_EQ(kernel(packed(9, 3000), kRtx5090), "sm80_chunked");
+  EXPECT_EQ(kernel(qwen(4, 3), kH100), "cuda_step");
+  Args far_apart = qwen(2, 3000);
+  EXPECT_EQ(kernel(far_apart, kH100), "sm90_layer");
+  far_apart.g.stride[0] = int64_t{1} << 31;
+  EXPECT_EQ(kernel(far_apart, kH100), "sm90_chunked");
 }
 
 TEST(Plan, APrefillsLayerAddsOneCopyOfQAndKToTheWorkspace) {

@@ -9,8 +9,6 @@ import deltarule
 from harness import BF16, BOUND, make_call, relative_error, to_device, with_poisoned_results
 from serving_harness import advance
 
-# The convolved q, k and v, and the output before its norm, may each be rounded to the input type.
-LAYER_BOUND = {dtype: 1.5 * bound for dtype, bound in BOUND.items()}
 WRITTEN = (
     *("out", "final_state", "token_states", "checkpoints"),
     *("conv_state", "conv_token_states", "conv_checkpoints"),
@@ -94,8 +92,8 @@ def run_layer(backend, call):
 
 
 def assert_matches(actual, expected, dtype):
-    assert relative_error(actual["out"], expected["out"]) < LAYER_BOUND[dtype]
-    assert relative_error(actual["final_state"], expected["final_state"]) < LAYER_BOUND[dtype]
+    assert relative_error(actual["out"], expected["out"]) < BOUND[dtype]
+    assert relative_error(actual["final_state"], expected["final_state"]) < BOUND[dtype]
     if "conv_state" in actual:
         assert torch.equal(actual["conv_state"].double(), expected["conv_state"])
 

@@ -29,6 +29,7 @@ from harness import (
     to_device,
     with_poisoned_results,
 )
+from layer_harness import make_layer
 
 REFERENCE = Backend("cpu", "best", "reference")
 BACKENDS = [CPU, REFERENCE, CUDA, *CUDA_BACKENDS]
@@ -288,6 +289,25 @@ def test_faults_far_apart_in_a_large_batch(sequences, length, backend):
         results = run(backend, call | {"read_slots": slots})
         assert results["faults"].item() == Fault.SLOT
         assert same_bits(results["final_state"][0], call["final_state"][0])
+
+
+@on([CPU, CUDA])
+@pytest.mark.parametrize("way", ["decode", "drafts", "log", "layer"])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_conflict_far_apart_in_a_dense_batch(dtype, way, backend):
+    count, make = 300, make_layer if way == "layer" else make_call
+    call = make(batch=count, tokens=3 if way == "drafts" else 1, heads=(1, 1), dims=(128, 32))
+    call["final_state"] = call["initial_state"]
+    if way == "log":
+        call |= {"log": deltarule.new_log(call["final_state"], 1), "log_mode": "decode"}
+    slots = torch.randperm(count).to(dtype)
+    slots[-1] = slots[1]
+    results = run(backend, call | {"read_slots": slots, "faults": no_faults()})
+    assert results["faults"].item() == Fault.SLOT
+    slots[[1, -1]] = -1
+    padded = run(backend, call | {"read_slots": slots})
+    assert padded["out"][0].any() and not padded["out"][1].any()
+    assert all(same_bits(results[name], padded[name]) for name in ("out", "final_state"))
 
 
 def expected_skips(bounds, reads, writes, tokens):

@@ -8,6 +8,7 @@ import torch
 import deltarule
 from harness import (
     BF16,
+    BOUND,
     F32,
     poison,
     relative_error,
@@ -16,7 +17,6 @@ from harness import (
     to_device,
 )
 from layer_harness import (
-    LAYER_BOUND,
     assert_matches,
     check_layer,
     expected_layer,
@@ -45,7 +45,7 @@ def test_a_short_call_keeps_rows_whose_query_and_key_nearly_cancel(tokens, backe
         results["out"][:, 0].flatten(0, 1)
         for results in (run_layer(backend, call), expected_layer(call))
     )
-    assert max(map(relative_error, actual, expected)) < LAYER_BOUND[BF16]
+    assert max(map(relative_error, actual, expected)) < 1.5 * BOUND[BF16]  # the worst short row
 
 
 @on_each_isa
@@ -120,7 +120,7 @@ def test_histories_follow_the_slots_of_the_states(tokens, backend):
     call |= {"read_slots": [0, -1, 3], "write_slots": [2, 1, 3], "has_initial_state": [1, 1, 0]}
     actual = run_layer(backend, call)
     for name, tensor in actual.items():
-        assert relative_error(tensor, expected[name]) < LAYER_BOUND[F32]
+        assert relative_error(tensor, expected[name]) < BOUND[F32]
 
 
 @on_each_isa
@@ -185,3 +185,29 @@ def test_any_arrangement_of_the_projections(projections, tokens, backend):
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         deltarule.gated_delta_rule(**make_layer(tokens=2, dims=(8, 8)) | options)
+
+
+# The noise around one token's key, beta, the tokens, and the layer's bounds in docs/numerics.md on
+# the output and the state.
+HARD_LAYERS = {
+    "repeated_key": (0, 0.99, 500, 2e-2, 3e-2),
+    "similar_keys": (0.3, 0.99, 500, 8e-3, 8e-3),
+    "beta_1.9": (0.3, 1.9, 500, 1.8e-2, 1.8e-2),
+    "long_memory": (None, 0.01, 2048, 5e-3, 5e-3),
+}
+
+
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+@pytest.mark.parametrize("case", HARD_LAYERS)
+def test_hard_cases(case, variant, backend):
+    noise, beta, tokens, *bounds = HARD_LAYERS[case]
+    call = make_layer(variant, tokens=tokens, heads=(1, 1))
+    if noise is not None:
+        call["k"].copy_(call["k"][:, :1] + noise * torch.randn(call["k"].shape))
+    if beta > 1:
+        call["beta_activation"], beta = "double_sigmoid", beta / 2
+    call["beta"].fill_(torch.tensor(beta).logit())
+    call["a_log"] -= 7  # a thousandth of the decay
+    actual, expected = run_layer(backend, call), expected_layer(call)
+    for name, bound in zip(("out", "final_state"), bounds, strict=True):
+        assert relative_error(actual[name], expected[name]) < bound

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import deltarule
-from harness import BF16, F32, poison, relative_error, select_tokens, to_device
-from layer_harness import LAYER_BOUND, expected_layer, make_layer, run_layer, without
+from harness import BF16, BOUND, F32, poison, relative_error, select_tokens, to_device
+from layer_harness import expected_layer, make_layer, run_layer, without
 from serving_harness import chain, on_each_isa, path_to
 
 TOKENS = ("q", "k", "v", "g", "beta")
@@ -19,7 +19,7 @@ def rows_of(call, rows):
 
 
 def assert_state(state, history, expected, dtype=F32):
-    assert relative_error(state, expected["final_state"][0]) < LAYER_BOUND[dtype]
+    assert relative_error(state, expected["final_state"][0]) < BOUND[dtype]
     assert torch.equal(history.cpu().double(), expected["conv_state"][0])
 
 
@@ -43,7 +43,7 @@ def test_checkpoints_save_the_history(dtype, variant, positions, own_pool, backe
         call |= dict.fromkeys(("initial_state", "final_state", "checkpoints"), states)
         call |= {"conv_state": histories, "read_slots": [0]}
     actual = run_layer(backend, call)
-    assert relative_error(actual["out"], expected_layer(alone)["out"]) < LAYER_BOUND[dtype]
+    assert relative_error(actual["out"], expected_layer(alone)["out"]) < BOUND[dtype]
     for position, slot in zip(positions, call["checkpoint_slots"][0], strict=True):
         saved = (
             actual["checkpoints"][slot],
@@ -106,7 +106,7 @@ def test_drafts_roll_back(form, logged, parents, variant, device):
         for token in range(count):
             path = kept + [first + draft for draft in path_to(token, tree)]
             expected = expected_layer(rows_of(call, path))["out"][0, -1]
-            assert relative_error(out[0, token], expected) < LAYER_BOUND[F32]
+            assert relative_error(out[0, token], expected) < BOUND[F32]
         kept += [first + draft for draft in path_to(chosen - 1, tree)]
         first, accepted = first + count, chosen
 

@@ -60,9 +60,16 @@ def test_packed_decodes(lengths, dtype, backend):
 
 @each_variant
 @pytest.mark.parametrize("layout", ["kv", "vk"])
-def test_a_few_tokens_are_one_kernel_too(layout, variant, backend):
+def test_a_few_tokens_take_the_short_convolution(layout, variant, backend):
     call = make_layer(variant, batch=3, tokens=7, heads=(2, 4), state_layout=layout)
-    assert len(check_traced(backend, call).kernels) == 1
+    assert check_traced(backend, call).launched("short_convolution_kernel") == 1
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+@pytest.mark.parametrize("dims", [(128, 128), (30, 18)])
+def test_the_short_convolution_takes_every_type_and_size(dims, dtype, backend):
+    call = make_layer(dtype=dtype, lengths=[3, 0, 5, 1], dims=dims)
+    assert check_traced(backend, call).launched("short_convolution_kernel") == 1
 
 
 @each_variant
