@@ -262,6 +262,12 @@ impl Default for deltarule_tensor {
     }
 }
 
+impl Default for deltarule_trace {
+    fn default() -> Self {
+        Self { on_launch: None, user: core::ptr::null_mut(), splits: core::ptr::null_mut() }
+    }
+}
+
 macro_rules! sized_by_default {
     ($($name:ident),*) => {$(
         impl Default for $name {
