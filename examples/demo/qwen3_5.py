@@ -125,7 +125,8 @@ def kernel_for(layer: Any, tokens: int) -> str:
     q = weight.new_empty(1, tokens, layer.num_k_heads, layer.head_k_dim)
     v = weight.new_empty(1, tokens, layer.num_v_heads, layer.head_v_dim)
     gate = weight.new_empty(1, tokens, layer.num_v_heads)
-    return deltarule.plan(q, q, v, gate.float(), gate, l2_norm=True, output_final_state=True).kernel
+    whole_layer = {"conv_weight": weight.squeeze(1), "norm_gate": v, "l2_norm": True}
+    return deltarule.plan(q, q, v, gate, gate, output_final_state=True, **whole_layer).kernel
 
 
 def parse_arguments(command_line: list[str] | None) -> argparse.Namespace:

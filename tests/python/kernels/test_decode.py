@@ -46,6 +46,7 @@ def test_one_token(dims, variant, dtype, layout, backend):
 def test_a_batch_that_fetches_states_ahead(packed, variant, layout, backend):
     shape = {"lengths": [1, 1, 0, 2] * 5} if packed else {"batch": 20, "tokens": 1}
     call = make_call(variant, F32, heads=(16, 32), dims=(128, 104), state_layout=layout, **shape)
+    check(backend, call)
     check(backend, on_a_pool(call))
 
 

@@ -156,7 +156,7 @@ def test_sizes(dims, variant, dtype, backend):
 @each_device
 @gated
 def test_gates_in_the_inputs_type(variant, backend):
-    case = make_case(variant, BF16)
+    case = make_case(variant, BF16, heads=(2, 2))
     check_backward(backend, case | {name: case[name].to(BF16) for name in ("g", "beta")})
 
 
