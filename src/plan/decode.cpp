@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "core/sequence.hpp"
 
@@ -12,11 +13,14 @@ constexpr int32_t kStripWarps = 4;
 // How much state is on its way to L2 before the blocks that read it start. More evicts itself.
 constexpr int64_t kFirstKiB = 4096;
 constexpr int64_t kDirectAheadKiB = 2048;
+constexpr int64_t kLayerAheadKiB = 4096;
 constexpr int64_t kStripAheadKiB = 8192;
 constexpr int64_t kSnapshotAheadKiB = 4096;
 // Up to this much state, a call is bound by latency.
 constexpr int64_t kSmallKiB = 4096;
 constexpr int64_t kLargeKiB = 32768;
+// The layer's blocks leave memory idle for longer, and so gain from looking ahead in less.
+constexpr int64_t kLargeLayerKiB = 8192;
 
 // Every row starts at a multiple of four elements.
 bool is_aligned(const void* data, int32_t dtype, int64_t strides) {
@@ -51,7 +55,8 @@ bool stores_states_on_the_way(const Problem& problem) {
 
 DirectPlan plan_direct_with(const Problem& problem, int32_t columns) {
   const int32_t strips = ceil_div(problem.value_dim, columns);
-  return {.prefetch = plan_prefetch(problem, strips, kDirectAheadKiB),
+  return {.prefetch = plan_prefetch(problem, strips,
+                                    problem.serving.has_layer() ? kLayerAheadKiB : kDirectAheadKiB),
           .columns = columns,
           .strips = strips,
           .scale = static_cast<float>(problem.scale),
@@ -126,7 +131,8 @@ Prefetch plan_prefetch(const Problem& problem, int32_t parts, int64_t ahead_kib)
   };
   prefetch.first = static_cast<int32_t>(
       std::min<int64_t>(sequences_in(std::max<int64_t>(kFirstKiB, ahead_kib)), problem.sequences));
-  prefetch.ahead = state_kib(problem) > kLargeKiB ? sequences_in(ahead_kib) : 0;
+  const int64_t large_kib = problem.serving.has_layer() ? kLargeLayerKiB : kLargeKiB;
+  prefetch.ahead = state_kib(problem) > large_kib ? sequences_in(ahead_kib) : 0;
   prefetch.bytes = static_cast<uint32_t>(head_bytes / parts / kGranule * kGranule);
   return prefetch;
 }
@@ -184,9 +190,14 @@ DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip) {
 }
 
 bool prefers_direct_layer(const Problem& problem, const Chip& chip, int64_t longest) {
-  return problem.serving.convolution.present() && !problem.serving.logs_or_branches() &&
-         has_single_tokens(problem, longest) && suits_direct(problem) &&
-         plan_direct_layer(problem, chip).cluster_blocks > 0;
+  if (!problem.serving.convolution.present() || problem.serving.logs_or_branches() ||
+      !has_single_tokens(problem, longest) || !suits_direct(problem)) {
+    return false;
+  }
+  // Other sizes of cluster pack the chip so badly that three kernels run a large batch faster.
+  const auto blocks = static_cast<uint32_t>(plan_direct_layer(problem, chip).cluster_blocks);
+  return std::has_single_bit(blocks) ||
+         (blocks > 0 && (longest < INT64_MAX || state_kib(problem) <= 2 * kLargeKiB));
 }
 
 }  // namespace deltarule::detail

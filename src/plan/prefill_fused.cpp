@@ -76,7 +76,7 @@ CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_g
     model.outputs[0] = outputs(1, 1.2F, 4.0F);
     model.summaries = {heads * 4, 0.9F, 4.0F};
   } else if (problem.variant == Variant::kScalar && problem.serving.has_layer()) {
-    model.outputs[0] = outputs(1, 2.1F, 4.0F);
+    model.outputs[0] = outputs(1, 2.3F, 4.0F);
     model.summaries = {heads * 4, 1.4F, 4.0F};
   } else if (problem.variant == Variant::kScalar) {
     model.outputs[0] = outputs(1, 1.5F, 4.0F);

@@ -133,10 +133,25 @@ TEST(Plan, TheLayerIsFusedWhereTheChipCan) {
   EXPECT_EQ(kernel(packed(9, 3000), kH100), "sm90_layer");
   EXPECT_EQ(kernel(packed(9, 3000), kRtx5090), "sm80_chunked");
   EXPECT_EQ(kernel(qwen(4, 3), kH100), "cuda_step");
+  EXPECT_EQ(kernel(qwen(256, 1), kH100), "cuda_layer");
   Args far_apart = qwen(2, 3000);
   EXPECT_EQ(kernel(far_apart, kH100), "sm90_layer");
   far_apart.g.stride[0] = int64_t{1} << 31;
   EXPECT_EQ(kernel(far_apart, kH100), "sm90_chunked");
+}
+
+TEST(Plan, ALargeDecodeAvoidsClustersOfSix) {
+  const auto kernel = [](int64_t batch) {
+    const View<Bfloat16, 4> keys(nullptr, {batch, 1, 16, 128});
+    const View<Bfloat16, 4> values(nullptr, {batch, 1, 48, 128});
+    Args args(keys, keys, values, values);
+    deltarule_layer layer = layer_for(args);
+    layer.conv_weight = View<Bfloat16, 2>(nullptr, {10240, 4});
+    args.layer = &layer;
+    return kernel_for(args, kH100);
+  };
+  EXPECT_EQ(kernel(8), "cuda_layer");
+  EXPECT_EQ(kernel(64), "cuda_step");
 }
 
 TEST(Plan, APrefillsLayerAddsOneCopyOfQAndKToTheWorkspace) {
