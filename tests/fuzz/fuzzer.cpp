@@ -16,7 +16,8 @@
 namespace deltarule::test {
 namespace {
 
-constexpr detail::Chip kChips[] = {{108, 166912}, {1, 101376, true, true}, {132, 232448, true, true, true}};
+constexpr detail::Chip kChips[] = {
+    {108, 166912}, {1, 101376, true, true}, {132, 232448, true, true, true}};
 
 void require(bool holds, const char* claim) {
   if (!holds) {

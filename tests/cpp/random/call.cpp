@@ -252,9 +252,9 @@ void RandomCall::add_log() {
            .padding_slot = args.padding_slot,
            .state_layout = args.state_layout,
            .reserved = 0,
- .conv_weight = {},
- .conv_state = {},
- .rounding_seed = {}};
+           .conv_weight = {},
+           .conv_state = {},
+           .rounding_seed = {}};
   if (drafts.log_mode == DELTARULE_LOG_DECODE && choices_.maybe()) {
     add_layer();
   }
