@@ -94,7 +94,7 @@ Status describe_conflict(const Problem& problem, int64_t index, const Rule& rule
 }
 
 std::string found_text(const Problem& problem, int64_t sequence, Fault fault) {
-  const std::string tokens = std::to_string(read_sequence(problem, sequence).length) + " tokens";
+  std::string tokens = std::to_string(read_sequence(problem, sequence).length) + " tokens";
   switch (fault) {
     case kBadOffsets:
     case kOverlappingRows:

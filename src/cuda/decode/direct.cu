@@ -9,7 +9,13 @@
 namespace deltarule::detail::gpu {
 namespace {
 
-using namespace direct;
+using direct::BlockTile;
+using direct::CellShare;
+using direct::doubts_plain_decode;
+using direct::LaneToken;
+using direct::own_slots;
+using direct::RawToken;
+using direct::take_step;
 
 template <typename Tile>
 __device__ __forceinline__ CellShare<Tile> share_of_block(const Problem& problem,

@@ -10,7 +10,17 @@
 namespace deltarule::detail::gpu {
 namespace {
 
-using namespace direct;
+using direct::BlockTile;
+using direct::CellShare;
+using direct::doubts_plain_decode;
+using direct::kMostThreads;
+using direct::kQuads;
+using direct::LayerBlock;
+using direct::LayerParameters;
+using direct::LayerToken;
+using direct::mailbox;
+using direct::own_slots;
+using direct::settle;
 
 // Any sequence, if it has at most `longest` tokens.
 template <typename Tile, bool kChannelGates>

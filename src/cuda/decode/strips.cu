@@ -91,6 +91,12 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
   }
 }
 
+// A __shared__ variable must have an empty constructor.
+union SharedSequence {
+  __device__ SharedSequence() {}
+  Sequence value;
+};
+
 template <typename Tile>
 __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     strip_kernel(const __grid_constant__ Problem problem, const __grid_constant__ StripPlan plan,
@@ -113,7 +119,8 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     return;
   }
   // In shared memory, since the token loop has no register to spare.
-  __shared__ Sequence sequence;
+  __shared__ SharedSequence shared;
+  Sequence& sequence = shared.value;
   const Sequence found = find_sequence(problem, plan.indices, index);
   if (threadIdx.x == 0) {
     sequence = found;
