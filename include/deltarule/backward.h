@@ -31,6 +31,15 @@ typedef struct deltarule_gradients {
   deltarule_tensor dt_bias;
   /* f32 or bf16, whether or not the forward had an initial state. Alone, it costs far less. */
   deltarule_tensor initial_state;
+
+  /* For the fields of deltarule_layer. Overwritten, as above. */
+  deltarule_tensor conv_weight;
+  deltarule_tensor conv_bias;
+  deltarule_tensor conv_state; /* of the starting history; zero without an initial state */
+  deltarule_tensor norm_gate;
+  deltarule_tensor norm_weight;
+  /* Read: absent (zero), or that of the history which the forward left. Any float type. */
+  deltarule_tensor final_conv_state;
 } deltarule_gradients;
 
 /* Checks the arguments, and says which kernel would run and how much workspace it needs. */
@@ -41,7 +50,10 @@ DELTARULE_API deltarule_status deltarule_plan_backward(const deltarule_args* arg
 
 /* `args` are the forward's. The states between are computed again, so nothing else need be kept:
  * `args.out` and `args.final_state` are not read and may be absent. Slots, token states,
- * checkpoints, drafts, the fused layer and the state limit are refused.
+ * checkpoints, drafts and the state limit are refused, and on a GPU so is the layer.
+ *
+ * The layer's `conv_state` is [N, C, L], the history that the forward started from. A forward with
+ * both states overwrites that, so keep a copy, and pass it here with `args.final_state` absent.
  *
  * Every run gives the same bits. A refused call has written nothing. A CUDA call only enqueues
  * work: it does not allocate or synchronise, and a CUDA graph can capture it. */

@@ -20,6 +20,7 @@ struct GradientField {
 constexpr GradientField kGradients[] = {
     {"gradients.out", &deltarule_gradients::out, Use::kChannels},
     {"gradients.final_state", &deltarule_gradients::final_state, Use::kChannels},
+    {"gradients.final_conv_state", &deltarule_gradients::final_conv_state, Use::kRead},
     {"gradients.q", &deltarule_gradients::q, Use::kWrite},
     {"gradients.k", &deltarule_gradients::k, Use::kWrite},
     {"gradients.v", &deltarule_gradients::v, Use::kWrite},
@@ -29,9 +30,14 @@ constexpr GradientField kGradients[] = {
     {"gradients.a_log", &deltarule_gradients::a_log, Use::kWrite},
     {"gradients.dt_bias", &deltarule_gradients::dt_bias, Use::kWrite},
     {"gradients.initial_state", &deltarule_gradients::initial_state, Use::kWrite},
+    {"gradients.conv_weight", &deltarule_gradients::conv_weight, Use::kWrite},
+    {"gradients.conv_bias", &deltarule_gradients::conv_bias, Use::kWrite},
+    {"gradients.conv_state", &deltarule_gradients::conv_state, Use::kWrite},
+    {"gradients.norm_gate", &deltarule_gradients::norm_gate, Use::kWrite},
+    {"gradients.norm_weight", &deltarule_gradients::norm_weight, Use::kWrite},
 };
 
-// `arrays` are in the order of deltarule_gradients. Returns the kernel's name.
+// `arrays` are in the order of kGradients. Returns the kernel's name.
 const char* backward(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& arrays) {
   if (arrays.size() != std::size(kGradients)) {
     raise_value("gradients", "one for each field", std::to_string(arrays.size()) + " items");

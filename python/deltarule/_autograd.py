@@ -15,6 +15,8 @@ from deltarule._options import (
     INDICES,
     INPUTS,
     KEYWORDS,
+    LAYER,
+    MAX_CONV_WIDTH,
     SCALARS,
     SETTINGS,
     TENSORS,
@@ -55,20 +57,59 @@ def call(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
     compiling = _is_recorded(inputs[0])
     if records:
         refuse_all_but(given, () if compiling else FORWARD_ONLY)
+        _check_trained_layer(given)
     transformed = not compiling and torch._C._are_functorch_transforms_active()
     if not compiling and not transformed and inputs[0].is_cuda:
         _check_lists(given, options)
-    tensors = [given.get(name) for name in TENSORS]
-    if compiling and all(name in _PURE for name in given):
-        wants_state = bool(given.get("output_final_state"))
-        out, state = _ops.forward(*tensors, wants_state, **settings_of(given))
-        return out, state if wants_state else None
-    if records or (transformed and all(name in _PURE for name in given)):
-        extras = {name: given[name] for name in FORWARD_ONLY if name in given}
-        function = Transformed if transformed else _Differentiable
-        return function.apply(settings_of(given), extras, *tensors)  # type: ignore
+    is_pure = "conv_state" not in given and all(name in _PURE for name in given)
+    if records or (is_pure and (compiling or transformed)):
+        return _differentiable_call(given, compiling, transformed)
     q, k, v, g, beta, w = [given.pop(name, None) for name in INPUTS]
     return (_record_writes if compiling else _eager.forward)((q, k, v, g, beta, w), given)
+
+
+def _differentiable_call(
+    given: dict[str, Any], compiling: bool, transformed: bool
+) -> tuple[Any, Any]:
+    wants_state = bool(given.get("output_final_state"))
+    history = given.get("conv_state") if wants_state else None
+    if history is not None:  # it is overwritten below, and the backward needs it
+        given = given | {"conv_state": history.clone()}
+    tensors = [given.get(name) for name in TENSORS]
+    if compiling:
+        out, state, next_history = _ops.forward(*tensors, wants_state, **settings_of(given))
+    else:
+        extras = {name: given[name] for name in FORWARD_ONLY if name in given}
+        function: Any = Transformed if transformed else _Differentiable
+        out, state, next_history = function.apply(settings_of(given), extras, *tensors)
+    if history is not None:
+        history.copy_(next_history)
+    return out, state if wants_state else None
+
+
+def _check_trained_layer(given: dict[str, Any]) -> None:
+    """Refuses before the forward what would otherwise fail after it."""
+    if given["q"].is_cuda:
+        refuse_layer(given, "a GPU call that needs a gradient, since only the CPU has one for it")
+    history = given.get("conv_state")
+    if history is None:
+        return
+    if history.ndim != 3 or history.shape[-1] > MAX_CONV_WIDTH:
+        raise ValueError(
+            f"conv_state: expected shape [N, C, L] with L at most {MAX_CONV_WIDTH} in a call that "
+            f"needs a gradient, got {list(history.shape)}"
+        )
+    if given.get("output_final_state") and history.requires_grad and history.is_leaf:
+        raise ValueError(
+            "conv_state: expected a tensor that the call can overwrite, got a leaf that needs a "
+            "gradient (pass its clone)"
+        )
+
+
+def refuse_layer(given: dict[str, Any], where: str) -> None:
+    for name in LAYER:
+        if name in given:
+            raise ValueError(f"{name}: expected None in {where}")
 
 
 def given_arguments(inputs: _eager.Inputs, options: dict[str, Any]) -> dict[str, Any]:
@@ -132,7 +173,7 @@ def _autocast(given: dict[str, Any]) -> dict[str, Tensor]:
         return {}
     dtype = torch.get_autocast_dtype(device)
     casts = {}
-    for name in INPUTS:
+    for name in (*INPUTS, "norm_gate"):
         tensor = given.get(name)
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point() or tensor.itemsize == 8:
             continue
@@ -171,13 +212,13 @@ class _Differentiable(torch.autograd.Function):
         return _gradients.forward(tensors, settings | extras)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_final_state: Tensor | None) -> Any:
+    def backward(ctx: Any, *d_results: Tensor | None) -> Any:
         tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
         # With create_graph=True, the operator leaves a node that refuses to be differentiated.
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             settings = settings_of(ctx.settings)
-            gradients = _ops.recorded_backward(tensors, settings, d_out, d_final_state, wanted)
+            gradients = _ops.recorded_backward(tensors, settings, d_results, wanted)
         else:
             gradients = _gradients.allocate_gradients(tensors, wanted)
-            _gradients.backward(tensors, ctx.settings, d_out, d_final_state, gradients)
+            _gradients.backward(tensors, ctx.settings, d_results, gradients)
         return None, None, *gradients, None

@@ -12,6 +12,8 @@ from deltarule import _eager, _native
 from deltarule._options import INPUTS, TENSORS
 
 Tensors = Sequence[Any]  # a tensor or None for each of TENSORS
+# The output, the final state, and the history that goes with that state.
+Results = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def _split(tensors: Tensors, settings: dict[str, Any]) -> tuple[_eager.Inputs, dict[str, Any]]:
@@ -19,8 +21,17 @@ def _split(tensors: Tensors, settings: dict[str, Any]) -> tuple[_eager.Inputs, d
     return (q, k, v, g, beta, w), dict(zip(TENSORS[len(INPUTS) :], rest, strict=True)) | settings
 
 
-def forward(tensors: Tensors, settings: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-    return _eager.forward(*_split(tensors, settings))
+def _run(run: Any, tensors: Tensors, settings: dict[str, Any]) -> Results:
+    """No argument changes: the call updates a copy of the history."""
+    inputs, options = _split(tensors, settings)
+    if (history := options["conv_state"]) is not None:
+        history = options["conv_state"] = history.clone(memory_format=torch.contiguous_format)
+    out, state = run(inputs, options)
+    return out, state, None if state is None else history
+
+
+def forward(tensors: Tensors, settings: dict[str, Any]) -> Results:
+    return _run(_eager.forward, tensors, settings)
 
 
 def backward_settings(settings: dict[str, Any], extras: dict[str, Any]) -> dict[str, Any]:
@@ -28,8 +39,8 @@ def backward_settings(settings: dict[str, Any], extras: dict[str, Any]) -> dict[
     return settings | {"faults": extras["faults"]} if "faults" in extras else settings
 
 
-def allocate_results(tensors: Tensors, settings: dict[str, Any]) -> tuple[Tensor, Tensor | None]:
-    return _eager.allocate_results(*_split(tensors, settings))
+def allocate_results(tensors: Tensors, settings: dict[str, Any]) -> Results:
+    return _run(_eager.allocate_results, tensors, settings)
 
 
 def allocate_gradients(tensors: Tensors, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -42,12 +53,12 @@ def allocate_gradients(tensors: Tensors, wanted: Sequence[bool]) -> list[Tensor 
 def backward(
     tensors: Tensors,
     settings: dict[str, Any],
-    d_out: Tensor | None,
-    d_final_state: Tensor | None,
+    d_results: Sequence[Tensor | None],
     gradients: Sequence[Tensor | None],
 ) -> str:
     """Fills `gradients`, a tensor or None for each of DIFFERENTIABLE. Returns the kernel's name."""
+    d_out, *d_states = d_results
     if d_out is None:
         v = tensors[INPUTS.index("v")]
         d_out = v.new_zeros(v.shape[-1]).expand(v.shape)
-    return _native.backward(*_split(tensors, settings), (d_out, d_final_state, *gradients))
+    return _native.backward(*_split(tensors, settings), (d_out, *d_states, *gradients))

@@ -22,35 +22,36 @@ _TENSORS = ", ".join(f"Tensor{'' if name in INPUTS[:3] else '?'} {name}" for nam
 @torch.library.custom_op(
     "deltarule::forward",
     mutates_args=(),
-    schema=f"({_TENSORS}, bool output_final_state, *, {_optional(SETTINGS)}) -> (Tensor, Tensor)",
+    schema=f"({_TENSORS}, bool output_final_state, *, {_optional(SETTINGS)}) "
+    "-> (Tensor, Tensor, Tensor)",
 )
-def forward(*arguments: Any, **settings: Any) -> tuple[Tensor, Tensor]:
-    """The final state is empty if it was not asked for."""
+def forward(*arguments: Any, **settings: Any) -> tuple[Tensor, ...]:
+    """The final state and history are empty if the call has none."""
     return _run_forward(_gradients.forward, arguments, settings)
 
 
 @forward.register_fake
-def _forward_shapes(*arguments: Any, **settings: Any) -> tuple[Tensor, Tensor]:
+def _forward_shapes(*arguments: Any, **settings: Any) -> tuple[Tensor, ...]:
     return _run_forward(_gradients.allocate_results, arguments, settings)
 
 
-def _run_forward(run: Any, arguments: Sequence[Any], settings: Any) -> tuple[Tensor, Tensor]:
+def _run_forward(run: Any, arguments: Sequence[Any], settings: Any) -> tuple[Tensor, ...]:
     *tensors, output_final_state = arguments
-    out, state = run(tensors, settings | {"output_final_state": output_final_state})
-    return out, out.new_empty(0, dtype=torch.float32) if state is None else state
+    out, *states = run(tensors, settings | {"output_final_state": output_final_state})
+    return out, *(out.new_empty(0, dtype=torch.float32) if x is None else x for x in states)
 
 
 @torch.library.custom_op(
     "deltarule::backward",
     mutates_args=(),
-    schema=f"({_TENSORS}, Tensor? d_out, Tensor? d_final_state, bool[] wanted, *, "
+    schema=f"({_TENSORS}, Tensor?[] d_results, bool[] wanted, *, "
     f"{_optional(SETTINGS)}) -> Tensor[]",
 )
 def backward(*arguments: Any, **settings: Any) -> list[Tensor]:
     """Returns only the wanted gradients."""
-    *tensors, d_out, d_final_state, wanted = arguments
+    *tensors, d_results, wanted = arguments
     gradients = _gradients.allocate_gradients(tensors, wanted)
-    _gradients.backward(tensors, settings, d_out, d_final_state, gradients)
+    _gradients.backward(tensors, settings, d_results, gradients)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -63,12 +64,11 @@ def _backward_shapes(*arguments: Any, **settings: Any) -> list[Tensor]:
 def recorded_backward(
     tensors: _gradients.Tensors,
     settings: dict[str, Any],
-    d_out: Tensor | None,
-    d_final_state: Tensor | None,
+    d_results: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """A gradient or None for each of DIFFERENTIABLE, through the operator."""
-    results = iter(backward(*tensors, d_out, d_final_state, list(wanted), **settings))
+    results = iter(backward(*tensors, list(d_results), list(wanted), **settings))
     return [next(results) if needed else None for needed in wanted]
 
 
@@ -79,10 +79,13 @@ def _save(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: Any
     ctx.save_for_backward(*tensors)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, d_final_state: Tensor | None) -> Any:
-    wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
-    d_final_state = d_final_state if ctx.has_final_state else None
-    gradients = recorded_backward(ctx.saved_tensors, ctx.settings, d_out, d_final_state, wanted)
+def _differentiate(ctx: Any, d_out: Tensor | None, d_state: Any, d_history: Any) -> Any:
+    tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[: len(DIFFERENTIABLE)]
+    if not ctx.has_final_state:
+        d_state = None
+    if not ctx.has_final_state or tensors[TENSORS.index("conv_state")] is None:
+        d_history = None
+    gradients = recorded_backward(tensors, ctx.settings, (d_out, d_state, d_history), wanted)
     return *gradients, None, None
 
 

@@ -27,6 +27,8 @@ Algorithm: TypeAlias = Literal["auto", "recurrent", "chunked", "reference"]
 Isa: TypeAlias = Literal["best", "baseline", "avx2", "avx512", "sm80", "sm90"]
 StateLayout: TypeAlias = Literal["kv", "vk"]
 
+MAX_CONV_WIDTH = 4
+
 
 class Keyword(NamedTuple):
     """What a keyword is, beyond its type."""
@@ -82,15 +84,15 @@ class Options(TypedDict, total=False):
     log: Annotated[Array | None, Keyword("written", bound=True)]
     log_mode: Annotated[Literal["verify", "decode", "flush"], Keyword("str")]
 
-    conv_weight: Annotated[Array | None, Keyword("read", bound=True)]
-    conv_bias: Annotated[Array | None, Keyword("read", bound=True)]
-    conv_state: Annotated[Array | None, Keyword("written", bound=True)]
+    conv_weight: Annotated[Array | None, Keyword("read", "gradient", bound=True)]
+    conv_bias: Annotated[Array | None, Keyword("read", "gradient", bound=True)]
+    conv_state: Annotated[Array | None, Keyword("written", "gradient", bound=True)]
     conv_token_states: Annotated[Array | None, Keyword("written")]
     conv_checkpoints: Annotated[Array | None, Keyword("written")]
-    norm_gate: Annotated[Array | None, Keyword("read")]
-    norm_weight: Annotated[Array | None, Keyword("read", bound=True)]
-    norm_activation: Annotated[Literal["silu", "sigmoid"], Keyword("str", bound=True)]
-    norm_epsilon: Annotated[float | None, Keyword("float", bound=True)]
+    norm_gate: Annotated[Array | None, Keyword("read", "gradient")]
+    norm_weight: Annotated[Array | None, Keyword("read", "gradient", bound=True)]
+    norm_activation: Annotated[Literal["silu", "sigmoid"], Keyword("str", "both", bound=True)]
+    norm_epsilon: Annotated[float | None, Keyword("float", "both", bound=True)]
 
     invariant: Annotated[bool, Keyword("bool", "both", bound=True)]
     algorithm: Annotated[Algorithm, Keyword("str", "both", bound=True)]
@@ -113,6 +115,7 @@ INDICES = _names(lambda keyword: keyword.kind == "indices")
 WRITTEN = _names(lambda keyword: keyword.kind == "written")
 BOUND = _names(lambda keyword: keyword.bound)
 FORWARD_ONLY = _names(lambda keyword: keyword.training == "forward")
+LAYER = tuple(name for name in KEYWORDS if name.startswith(("conv_", "norm_")))
 # In the order of deltarule_gradients.
 DIFFERENTIABLE = (*INPUTS, *_names(lambda keyword: keyword.training == "gradient"))
 # The tensors of a differentiable call.

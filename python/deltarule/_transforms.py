@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deltarule import _gradients
-from deltarule._options import DIFFERENTIABLE
+from deltarule._options import DIFFERENTIABLE, TENSORS
 
 
 def _one_by_one(function: Any, size: int, in_dims: Sequence[Any], arguments: Sequence[Any]) -> Any:
@@ -38,9 +38,9 @@ class Transformed(torch.autograd.Function):
         ctx.save_for_backward(*inputs[2:])
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_final_state: Tensor | None) -> Any:
+    def backward(ctx: Any, *d_results: Tensor | None) -> Any:
         wanted = ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
-        gradients = _Backward.apply(ctx.settings, wanted, d_out, d_final_state, *ctx.saved_tensors)
+        gradients = _Backward.apply(ctx.settings, wanted, *d_results, *ctx.saved_tensors)
         return None, None, *gradients, None
 
     @staticmethod
@@ -51,9 +51,9 @@ class Transformed(torch.autograd.Function):
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(settings: dict[str, Any], wanted: Sequence[bool], *arguments: Any) -> Any:
-        d_out, d_final_state, *tensors = arguments
+        d_results, tensors = arguments[: -len(TENSORS)], arguments[-len(TENSORS) :]
         gradients = _gradients.allocate_gradients(tensors, wanted)
-        _gradients.backward(tensors, settings, d_out, d_final_state, gradients)
+        _gradients.backward(tensors, settings, d_results, gradients)
         return tuple(gradients)
 
     @staticmethod

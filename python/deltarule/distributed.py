@@ -58,6 +58,7 @@ def gated_delta_rule(
     keywords: dict[str, Any] = dict(options)
     offsets = keywords.pop("cu_seqlens", None)
     given = _autograd.given_arguments((q, k, v, g, beta, w), keywords)
+    _autograd.refuse_layer(given, "a call across ranks")
     _autograd.refuse_all_but(given, ())
     sequences, *state_dims = _eager.state_shape(q, v, given | {"cu_seqlens": offsets})
     if offsets is None:
@@ -194,7 +195,7 @@ def _ordered(tensors: dict[str, Any]) -> list[Any]:
 
 
 def _forward(tensors: dict[str, Any], settings: dict[str, Any]) -> tuple[Tensor, Any]:
-    return _gradients.forward(_ordered(tensors), settings | {"output_final_state": True})
+    return _gradients.forward(_ordered(tensors), settings | {"output_final_state": True})[:2]
 
 
 def _transition(tensors: dict[str, Any], settings: dict[str, Any], like: Tensor) -> Any:
@@ -219,7 +220,7 @@ class _AcrossRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, share: _Share, settings: dict[str, Any], *ordered: Any) -> Any:
         tensors = dict(zip(TENSORS, ordered, strict=True))
-        _, states = _gradients.allocate_results(ordered, {"output_final_state": True})
+        states = _gradients.allocate_results(ordered, {"output_final_state": True})[1]
         assert states is not None
         transition = written = None
         if share.sends:
@@ -256,9 +257,8 @@ class _AcrossRanks(torch.autograd.Function):
             )
             read = torch.empty_like(like[share.incoming])
             only_state = [read if name == "initial_state" else None for name in DIFFERENTIABLE]
-            _gradients.backward(
-                _ordered(head), settings, head["d_out"], head["d_final_state"], only_state
-            )
+            d_results = head["d_out"], head["d_final_state"], None
+            _gradients.backward(_ordered(head), settings, d_results, only_state)
         chains = share.outgoing_ranks[::-1], share.incoming_ranks[::-1]
         transposed = None if transition is None else transition.mT
         returned = relay(transposed, read, like[share.outgoing], *chains, share.group)
@@ -266,7 +266,8 @@ class _AcrossRanks(torch.autograd.Function):
             d_states = _with_rows(d_states, share.outgoing, returned, like)
         wanted = ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
         gradients = _gradients.allocate_gradients(ordered, wanted)
-        _gradients.backward(ordered, settings, d_out, d_states, gradients)
-        if share.receives and (d_initial_state := gradients[-1]) is not None:
+        _gradients.backward(ordered, settings, (d_out, d_states, None), gradients)
+        d_initial_state = gradients[DIFFERENTIABLE.index("initial_state")]
+        if share.receives and d_initial_state is not None:
             d_initial_state[share.incoming] = 0
         return None, None, *gradients, None

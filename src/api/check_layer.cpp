@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <cmath>
 #include <string>
+#include <utility>
 
+#include "api/boundary.hpp"
 #include "api/checks.hpp"
 
 namespace deltarule::detail {
@@ -10,18 +12,6 @@ namespace {
 
 constexpr double kDefaultNormEpsilon = 1e-6;
 constexpr const char* kHistories = "conv_state";
-
-// The axes of a checked tensor, whose channels are axis `channel_axis`.
-ChannelView channel_view(const deltarule_tensor& tensor, int channel_axis) {
-  const bool has_columns = tensor.rank > channel_axis + 1;
-  return {.data = tensor.data,
-          .slot_stride = channel_axis > 0 ? stride_of(tensor, 0) : 0,
-          .draft_stride = channel_axis > 1 ? stride_of(tensor, 1) : 0,
-          .channel_stride = stride_of(tensor, channel_axis),
-          .column_stride = has_columns ? stride_of(tensor, channel_axis + 1) : 0,
-          .columns = has_columns ? static_cast<int32_t>(tensor.shape[channel_axis + 1]) : 1,
-          .dtype = tensor.dtype};
-}
 
 Status check_columns(const char* name, const char* axis, int64_t columns, int64_t least) {
   if (columns < least || columns > DELTARULE_MAX_CONV_WIDTH) {
@@ -247,9 +237,31 @@ Status check_norm(const deltarule_layer& layer, Problem& problem, Regions& regio
 
 }  // namespace
 
+Status read_layer(const deltarule_layer* given, deltarule_layer& layer) {
+  return read_struct("layer", given, offsetof(deltarule_layer, conv_token_states), layer);
+}
+
 Status check_layer(deltarule_layer& layer, Problem& problem, Regions& regions) {
   DELTARULE_TRY(check_convolution(layer, problem, regions));
   return check_norm(layer, problem, regions);
+}
+
+Status check_trained_layer(deltarule_layer& layer, Problem& problem, Regions& regions) {
+  // Here the history needs no state to go with it, and is only read.
+  const deltarule_tensor history = std::exchange(layer.conv_state, {});
+  DELTARULE_TRY(check_layer(layer, problem, regions));
+  layer.conv_state = history;
+  if (!present(history)) {
+    return {};
+  }
+  Convolution& convolution = problem.serving.convolution;
+  DELTARULE_TRY(check_needs(kHistories, true, "conv_weight", convolution.present()));
+  DELTARULE_TRY(check_tensor(kHistories, history, kInputTypes,
+                             {{"N", problem.sequences}, {"C", convolution.channels}, {"L"}}));
+  DELTARULE_TRY(check_columns(kHistories, "L", history.shape[2], convolution.weight.columns - 1));
+  convolution.state = channel_view(history, 1);
+  regions.add(kHistories, layer.conv_state, Access::kRead);
+  return {};
 }
 
 Status check_flushed_histories(const deltarule_tensor& weight, deltarule_tensor& state,

@@ -151,10 +151,13 @@ Status check_serving(const deltarule_args& args, ServingArgs& copies, Problem& p
     DELTARULE_TRY(check_drafts(args, copies.drafts, problem, regions));
   }
   if (args.layer != nullptr) {
-    DELTARULE_TRY(read_struct("layer", args.layer, offsetof(deltarule_layer, conv_token_states),
-                              copies.layer));
+    DELTARULE_TRY(read_layer(args.layer, copies.layer));
     DELTARULE_TRY(check_layer(copies.layer, problem, regions));
   }
+  return refuse_layer_reference(args, problem);
+}
+
+Status refuse_layer_reference(const deltarule_args& args, const Problem& problem) {
   return refuse_with("algorithm",
                      problem.serving.has_layer() && args.algorithm == DELTARULE_ALGORITHM_REFERENCE,
                      "layer; expected auto, recurrent or chunked, got reference");

@@ -30,8 +30,12 @@ struct ServingArgs {
 // The drafts and the layer.
 Status check_serving(const deltarule_args& args, ServingArgs& copies, Problem& problem,
                      Regions& regions);
+Status refuse_layer_reference(const deltarule_args& args, const Problem& problem);
+Status read_layer(const deltarule_layer* given, deltarule_layer& layer);
 // The convolution and the gated norm, after the drafts. This may rewrite `layer`.
 Status check_layer(deltarule_layer& layer, Problem& problem, Regions& regions);
+// The same for a backward, with one history for each sequence.
+Status check_trained_layer(deltarule_layer& layer, Problem& problem, Regions& regions);
 // The weight and the histories alone, whatever C is. This may rewrite `state`.
 Status check_flushed_histories(const deltarule_tensor& weight, deltarule_tensor& state,
                                Problem& problem, Regions& regions);

@@ -114,9 +114,10 @@ void HostScreen::fill_results() const {
   report();
 }
 
-void HostScreen::fill_gradients(const Gradients& gradients) const {
+void HostScreen::fill_gradients(const Gradients& gradients, const LayerGradients& layer) const {
   for_unclaimed_rows([&](int64_t begin, int64_t end) {
     for_row_gradients(problem_, gradients, begin, end, {}, zero);
+    for_rows(problem_, layer.norm_gate, problem_.value_dim, begin, end, {}, zero);
   });
   for (int64_t index = 0; index < std::ssize(sequences_); ++index) {
     if (sequences_[index].skipped) {

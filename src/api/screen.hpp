@@ -24,7 +24,7 @@ class HostScreen {
 
   // These write what the kernels have left out, and `faults`.
   void fill_results() const;
-  void fill_gradients(const Gradients& gradients) const;
+  void fill_gradients(const Gradients& gradients, const LayerGradients& layer) const;
 
  private:
   void find_conflicts();

@@ -170,6 +170,17 @@ IndexView index_view(const deltarule_tensor& tensor) {
           .dtype = tensor.dtype};
 }
 
+ChannelView channel_view(const deltarule_tensor& tensor, int channel_axis) {
+  const bool has_columns = tensor.rank > channel_axis + 1;
+  return {.data = tensor.data,
+          .slot_stride = channel_axis > 0 ? stride_of(tensor, 0) : 0,
+          .draft_stride = channel_axis > 1 ? stride_of(tensor, 1) : 0,
+          .channel_stride = stride_of(tensor, channel_axis),
+          .column_stride = has_columns ? stride_of(tensor, channel_axis + 1) : 0,
+          .columns = has_columns ? static_cast<int32_t>(tensor.shape[channel_axis + 1]) : 1,
+          .dtype = tensor.dtype};
+}
+
 ParameterView parameter_view(const deltarule_tensor& tensor) {
   return {.data = tensor.data,
           .head_stride = stride_of(tensor, 0),

@@ -55,6 +55,8 @@ TokenView token_view(const deltarule_tensor& tensor, int32_t value_heads, int32_
 // The slot is the first axis; the head and the matrix are the last three.
 StateView state_view(const deltarule_tensor& tensor, deltarule_state_layout layout);
 IndexView index_view(const deltarule_tensor& tensor);
+// The channels are axis `channel_axis`, after the slot and the draft and before the columns.
+ChannelView channel_view(const deltarule_tensor& tensor, int channel_axis);
 ParameterView parameter_view(const deltarule_tensor& tensor);
 
 }  // namespace deltarule::detail

@@ -33,6 +33,14 @@ struct Gradients {
   }
 };
 
+// Those of the convolution and the gated norm.
+struct LayerGradients {
+  ChannelView final_history;
+
+  ChannelView conv_weight, conv_bias, history, norm_weight;
+  TokenView norm_gate;
+};
+
 // Under this log decay, a gate's own gradient is smaller than the rounding of the terms that cancel
 // in it. It is then exactly zero, so that a huge gate cannot magnify noise into a_log's gradient.
 inline constexpr float kNegligibleLogDecay = -24;

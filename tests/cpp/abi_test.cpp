@@ -63,7 +63,7 @@ TEST(Abi, ArgsLayout) {
 }
 
 TEST(Abi, GradientsLayout) {
-  EXPECT_EQ(sizeof(deltarule_gradients), 1064);
+  EXPECT_EQ(sizeof(deltarule_gradients), 1640);
   EXPECT_FIELD(deltarule_gradients, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_gradients, out, 8, 96);
   EXPECT_FIELD(deltarule_gradients, final_state, 104, 96);
@@ -76,6 +76,12 @@ TEST(Abi, GradientsLayout) {
   EXPECT_FIELD(deltarule_gradients, a_log, 776, 96);
   EXPECT_FIELD(deltarule_gradients, dt_bias, 872, 96);
   EXPECT_FIELD(deltarule_gradients, initial_state, 968, 96);
+  EXPECT_FIELD(deltarule_gradients, conv_weight, 1064, 96);
+  EXPECT_FIELD(deltarule_gradients, conv_bias, 1160, 96);
+  EXPECT_FIELD(deltarule_gradients, conv_state, 1256, 96);
+  EXPECT_FIELD(deltarule_gradients, norm_gate, 1352, 96);
+  EXPECT_FIELD(deltarule_gradients, norm_weight, 1448, 96);
+  EXPECT_FIELD(deltarule_gradients, final_conv_state, 1544, 96);
 }
 
 TEST(Abi, ContextAndPlanLayouts) {

@@ -126,7 +126,7 @@ class RandomCalls : public testing::TestWithParam<std::tuple<deltarule_device, U
 TEST_P(RandomCalls, MatchTheOracle) {
   // Twice the ordinary bf16 bound, since the oracle's results are rounded too.
   constexpr double kSixteenBitBound = 1e-2;
-  const bool backward = use_ == Use::kBackward;
+  const bool backward = is_backward(use_);
   for (const uint32_t seed : seeds(on_gpu_ ? 200 : 60)) {
     SeededCall oracle(use_, {.large = on_gpu_}, seed, DELTARULE_CPU);
     SeededCall call(use_, {.large = on_gpu_}, seed, device_);
@@ -167,7 +167,7 @@ TEST_P(RandomCalls, SurviveWildIndices) {
 }
 
 std::string name_of(const testing::TestParamInfo<RandomCalls::ParamType>& info) {
-  constexpr const char* kUses[] = {"Plain", "Drafts", "Log", "Layer", "Backward"};
+  constexpr const char* kUses[] = {"Plain", "Drafts", "Log", "Layer", "Backward", "LayerBackward"};
   const auto [device, use] = info.param;
   return device_name({device, 0}) + kUses[static_cast<int>(use)];
 }
@@ -177,6 +177,8 @@ INSTANTIATE_TEST_SUITE_P(, RandomCalls,
                                           testing::Values(Use::kPlain, Use::kDrafts, Use::kLog,
                                                           Use::kLayer, Use::kBackward)),
                          name_of);
+INSTANTIATE_TEST_SUITE_P(OnlyCpu, RandomCalls,
+                         testing::Values(std::tuple(DELTARULE_CPU, Use::kLayerBackward)), name_of);
 
 }  // namespace
 }  // namespace deltarule::test

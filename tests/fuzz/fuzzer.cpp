@@ -70,7 +70,7 @@ void resize_everywhere(RandomCall& call, int axis, int64_t size) {
     for (deltarule_tensor* rows :
          {&args.q, &args.k, &args.v, &args.g, &args.beta, &args.w, &args.out, &call.layer.norm_gate,
           &gradients.out, &gradients.q, &gradients.k, &gradients.v, &gradients.g, &gradients.beta,
-          &gradients.w}) {
+          &gradients.w, &gradients.norm_gate}) {
       resize(*rows, axis, size);
     }
   }
@@ -141,7 +141,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   const test::Choices choices{
       [&](int64_t low, int64_t high) { return input.ConsumeIntegralInRange(low, high); }};
   const auto use =
-      static_cast<test::Use>(choices.between(0, static_cast<int>(test::Use::kBackward)));
+      static_cast<test::Use>(choices.between(0, static_cast<int>(test::Use::kLayerBackward)));
   test::RandomCall call(use, {.wild_indices = true}, choices, test::host_copy);
   if (choices.maybe()) {
     test::run_on_cpu(call, choices);

@@ -58,8 +58,7 @@ def run_backward(backend, case, wanted=_options.DIFFERENTIABLE, placed=None):
     _gradients.backward(
         [case.get(name) for name in _options.TENSORS],
         settings,
-        case["d_out"],
-        case.get("d_final_state"),
+        [case["d_out"], case.get("d_final_state"), case.get("d_final_conv_state")],
         [gradients.get(name) for name in _options.DIFFERENTIABLE],
     )
     reported = {"faults": case["faults"]} if "faults" in case else {}

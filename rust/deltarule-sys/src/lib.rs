@@ -253,6 +253,12 @@ pub struct deltarule_gradients {
     pub a_log: deltarule_tensor,
     pub dt_bias: deltarule_tensor,
     pub initial_state: deltarule_tensor,
+    pub conv_weight: deltarule_tensor,
+    pub conv_bias: deltarule_tensor,
+    pub conv_state: deltarule_tensor,
+    pub norm_gate: deltarule_tensor,
+    pub norm_weight: deltarule_tensor,
+    pub final_conv_state: deltarule_tensor,
 }
 
 impl Default for deltarule_tensor {

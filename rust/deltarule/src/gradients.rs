@@ -38,6 +38,18 @@ impl<'a> Gradients<'a> {
         dt_bias: TensorMut,
         /// Overwritten, whether or not the forward had an initial state.
         initial_state: TensorMut,
+        /// Overwritten.
+        conv_weight: TensorMut,
+        /// Overwritten.
+        conv_bias: TensorMut,
+        /// Overwritten.
+        conv_state: TensorMut,
+        /// Overwritten.
+        norm_gate: TensorMut,
+        /// Overwritten.
+        norm_weight: TensorMut,
+        /// Read: that of the history which the forward left. Without it, zero.
+        final_conv_state: Tensor,
     }
 
     pub(crate) fn checked(&self, context: &Context) -> Result<&sys::deltarule_gradients> {

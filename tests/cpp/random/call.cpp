@@ -40,21 +40,22 @@ RandomCall::RandomCall(Use use, Freedom freedom, const Choices& choices, Upload 
     add_token_states();
   } else if (use == Use::kLog) {
     add_log();
-  } else if (use == Use::kLayer) {
+  } else if (use != Use::kBackward) {
     add_layer();
-  } else {
+  }
+  if (is_backward(use)) {
     add_gradients();
   }
 }
 
 deltarule_status RandomCall::plan(const deltarule_context& context, deltarule_plan& plan) const {
   plan.struct_size = sizeof(plan);
-  return use_ == Use::kBackward ? deltarule_plan_backward(&args, &gradients, &context, &plan)
-                                : deltarule_plan_forward(&args, &context, &plan);
+  return is_backward(use_) ? deltarule_plan_backward(&args, &gradients, &context, &plan)
+                           : deltarule_plan_forward(&args, &context, &plan);
 }
 
 deltarule_status RandomCall::run(const deltarule_context& context) const {
-  if (use_ == Use::kBackward) {
+  if (is_backward(use_)) {
     return deltarule_backward(&args, &gradients, &context);
   }
   deltarule_status status = deltarule_forward(&args, &context);
@@ -109,7 +110,7 @@ void RandomCall::add_tokens() {
   args.q = tensors_.uniform(dtype_, {batch_, tokens_, qk_heads_, key_dim_}, -unit, unit);
   args.k = tensors_.uniform(dtype_, shape_of(args.q), -unit, unit);
   args.v = tensors_.uniform(dtype_, {batch_, tokens_, value_heads_, value_dim_}, -1, 1);
-  if (use_ != Use::kBackward) {
+  if (!is_backward(use_)) {
     args.out = result("out", tensors_.poisoned(dtype_, shape_of(args.v)));
   }
 }
@@ -145,8 +146,8 @@ void RandomCall::add_gates() {
 }
 
 void RandomCall::add_states() {
-  const bool in_place = use_ == Use::kLog || (use_ != Use::kBackward && choices_.maybe());
-  const bool pooled = use_ != Use::kBackward && choices_.maybe();
+  const bool in_place = use_ == Use::kLog || (!is_backward(use_) && choices_.maybe());
+  const bool pooled = !is_backward(use_) && choices_.maybe();
   const int64_t count = sequences_ + (pooled ? 1 : 0);
   const Shape shape = state_shape({count});
   if (in_place || !choices_.one_in(4)) {
@@ -154,7 +155,7 @@ void RandomCall::add_states() {
   }
   if (in_place) {
     args.final_state = result("final_state", args.initial_state);
-  } else if (use_ != Use::kBackward && !choices_.one_in(8)) {
+  } else if (!is_backward(use_) && !choices_.one_in(8)) {
     args.final_state = result("final_state", tensors_.poisoned(state_type_, shape));
   }
   if (!pooled) {
@@ -306,6 +307,16 @@ void RandomCall::add_gradients() {
   gradients.a_log = want("gradients.a_log", args.a_log);
   gradients.dt_bias = want("gradients.dt_bias", args.dt_bias);
   gradients.initial_state = want("gradients.initial_state", args.initial_state);
+  if (use_ == Use::kLayerBackward) {
+    gradients.conv_weight = want("gradients.conv_weight", layer.conv_weight);
+    gradients.conv_bias = want("gradients.conv_bias", layer.conv_bias);
+    gradients.conv_state = want("gradients.conv_state", layer.conv_state);
+    gradients.norm_gate = want("gradients.norm_gate", layer.norm_gate);
+    gradients.norm_weight = want("gradients.norm_weight", layer.norm_weight);
+    if (present(layer.conv_state) && choices_.maybe()) {
+      gradients.final_conv_state = tensors_.uniform(gate_type(), shape_of(layer.conv_state), -1, 1);
+    }
+  }
 }
 
 int32_t RandomCall::gate_type() const { return choices_.maybe() ? dtype_ : DELTARULE_F32; }

@@ -8,7 +8,9 @@
 
 namespace deltarule::test {
 
-enum class Use : uint8_t { kPlain, kDrafts, kLog, kLayer, kBackward };
+enum class Use : uint8_t { kPlain, kDrafts, kLog, kLayer, kBackward, kLayerBackward };
+
+constexpr bool is_backward(Use use) { return use >= Use::kBackward; }
 
 struct Freedom {
   bool large = false;  // sizes that reach the tuned kernels

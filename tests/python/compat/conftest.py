@@ -31,8 +31,26 @@ def fused_calls(monkeypatch):
     calls, forward = [], _native.forward
 
     def counted(*arguments):
-        calls.append("norm_gate" in arguments[1])
+        calls.append(arguments[1].get("norm_gate") is not None)
         return forward(*arguments)
 
     monkeypatch.setattr(_native, "forward", counted)
     return calls
+
+
+@pytest.fixture
+def unfused_training(monkeypatch):
+    """A CPU trains as a GPU does: the layer's own code, with the recurrence replaced."""
+    fused = pytest.importorskip("deltarule.compat.transformers._fused")
+    takes_call = fused.takes_call
+    monkeypatch.setattr(
+        fused, "takes_call", lambda *call: takes_call(*call) and not torch.is_grad_enabled()
+    )
+
+
+@pytest.fixture(params=["default", "unfused"])
+def trains_fused(request, device):
+    """Runs a test in each way of training, and says whether this is the fused one."""
+    if request.param == "unfused":
+        request.getfixturevalue("unfused_training")
+    return request.param == "default" and device == "cpu"

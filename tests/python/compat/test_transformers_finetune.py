@@ -2,7 +2,7 @@
 
 import pytest
 
-from deltarule.compat.transformers import _recurrence
+from deltarule.compat.transformers import _fused, _recurrence
 from examples.training import finetune
 
 
@@ -11,9 +11,9 @@ def arguments(device):
     return ["--device", device, "--steps", "16"]
 
 
-def test_the_curves_agree(arguments, fused_calls):
+def test_the_curves_agree(arguments, fused_calls, trains_fused):
     assert finetune.main(arguments) == 0
-    assert len(fused_calls) == 2 * 16  # each layer of the patched model, in each step
+    assert fused_calls == [trains_fused] * 2 * 16  # each layer of the patched model, in each step
 
 
 def test_the_example_fails_if_the_state_crosses_a_boundary(arguments, monkeypatch, capsys):
@@ -22,7 +22,8 @@ def test_the_example_fails_if_the_state_crosses_a_boundary(arguments, monkeypatc
     def leaky(*inputs, cu_seqlens, **options):
         return call(*inputs, **options)
 
-    monkeypatch.setattr(_recurrence, "gated_delta_rule", leaky)
+    for way in (_fused, _recurrence):
+        monkeypatch.setattr(way, "gated_delta_rule", leaky)
     assert finetune.main(arguments) == 1
     gap = capsys.readouterr().out.split()[-1].rstrip(".")
     assert float(gap) > 10 * finetune.CLOSE

@@ -56,6 +56,7 @@ def test_without_gradients(family, device, fused_calls):
 
 
 @families
+@pytest.mark.usefixtures("trains_fused")
 def test_with_gradients(family, device):
     plain, patched = (model.train() for model in plain_and_patched(family, device))
     patched.gradient_checkpointing_enable()

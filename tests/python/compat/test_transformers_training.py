@@ -35,12 +35,21 @@ def backward(model, device, **options):
 
 
 @families
-def test_gradients(family, device, fused_calls):
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_gradients(family, use_cache, device, fused_calls):
     plain, patched = (model.train() for model in plain_and_patched(family, device))
     for model in (plain, patched):
-        backward(model, device)
+        backward(model, device, use_cache=use_cache)
     assert_same_gradients(patched, plain)
-    assert fused_calls == [False] * LINEAR_LAYERS
+    assert fused_calls == [device == "cpu" and not use_cache] * LINEAR_LAYERS
+
+
+@pytest.mark.parametrize("hook", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_backward_hook_on_the_norm_still_runs(hook, device):
+    patched, calls = plain_and_patched(device=device)[1].train(), []
+    getattr(linear_layers(patched)[0].norm, hook)(lambda *_: calls.append(True))
+    backward(patched, device, use_cache=False)
+    assert calls == [True]
 
 
 @gdn_and_kda
@@ -63,8 +72,8 @@ def test_gradients_flow_back_through_a_cache(family, device):
         "KimiLinearForCausalLM",
     ],
 )
-def test_lora_with_dropout_and_checkpointing(family, reentrant, device, fused_calls):
-    """Reentrant checkpointing runs the fused call, then the layer's own code in the backward."""
+def test_lora_with_dropout_and_checkpointing(family, reentrant, device, fused_calls, trains_fused):
+    """Reentrant checkpointing runs the fused call, then perhaps the layer's own code."""
     peft = pytest.importorskip("peft")
     base = tiny_model(family).to(device)
     targets = [
@@ -82,7 +91,9 @@ def test_lora_with_dropout_and_checkpointing(family, reentrant, device, fused_ca
     for model in (plain, patched):
         backward(model, device, use_cache=False)
     assert_same_gradients(patched, plain)
-    assert fused_calls == [reentrant] * LINEAR_LAYERS + [False] * LINEAR_LAYERS
+    assert (
+        fused_calls == [reentrant or trains_fused] * LINEAR_LAYERS + [trains_fused] * LINEAR_LAYERS
+    )
 
     fused_calls.clear()
     with torch.no_grad():
@@ -98,6 +109,7 @@ def gradient_of(model):
     )
 
 
+@pytest.mark.usefixtures("trains_fused")
 @gdn_and_kda
 def test_autocast_is_as_accurate_as_unpatched(family, device):
     plain, patched = plain_and_patched(family, device, experts_implementation="eager")
@@ -118,7 +130,7 @@ def test_a_model_compiles_to_one_graph(device):
     assert_same_gradients(patched, plain)
 
 
-@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.usefixtures("fresh_compiler", "unfused_training")
 @gdn_and_kda
 def test_a_layer_compiles_to_one_graph_under_autocast(family, device):
     layer = linear_layers(plain_and_patched(family, device)[1])[0]

@@ -46,7 +46,7 @@ def test_every_gradient(variant, dtype, device):
 
 def test_float64_passes_gradcheck():
     call, _ = with_leaves(widened(fuse(make_case("gdn2", tokens=3, heads=(1, 2), dims=(3, 2)))))
-    leaves = {name: call[name] for name in _options.DIFFERENTIABLE}
+    leaves = {name: call[name] for name in _options.DIFFERENTIABLE if name in call}
 
     def function(*tensors):
         changes = dict(zip(leaves, tensors, strict=True))
@@ -122,13 +122,15 @@ def test_compiled_decode_updates_a_pool_in_place(device):
 
 def test_opcheck(device):
     call, result_gradients = with_leaves(fuse(make_case("gdn2", lengths=[9, 2], **SMALL)), device)
-    tensors = [call[name] for name in _options.TENSORS]
+    tensors = [call.get(name) for name in _options.TENSORS]
     settings = {name: call[name] for name in _options.SETTINGS if name in call}
     operators = torch.ops.deltarule
     for output_final_state in (True, False):
         torch.library.opcheck(operators.forward, (*tensors, output_final_state), settings)
-    tensors = [tensor.detach() for tensor in tensors]
-    torch.library.opcheck(operators.backward, (*tensors, *result_gradients, [True] * 9), settings)
+    tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
+    wanted = [name in call for name in _options.DIFFERENTIABLE]
+    arguments = (*tensors, [*result_gradients, None], wanted)
+    torch.library.opcheck(operators.backward, arguments, settings)
     out = torch.zeros_like(tensors[2])
     torch.library.opcheck(operators.forward_into, (tensors[:3], [out], "q k v out"))
 
@@ -142,7 +144,7 @@ def test_a_cuda_graph_captures_the_backward(backend):
     gradients = _gradients.allocate_gradients(tensors, wanted)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        _gradients.backward(tensors, {}, live["d_out"], live["d_final_state"], gradients)
+        _gradients.backward(tensors, {}, (live["d_out"], live["d_final_state"], None), gradients)
     case["cu_seqlens"] = live["cu_seqlens"].copy_(torch.tensor([0, 3, 90])).cpu()
     graph.replay()
     actual = dict(zip(_options.DIFFERENTIABLE, gradients, strict=True))

@@ -1,8 +1,8 @@
 """Runs a transformers model's Gated DeltaNet and KDA layers on deltarule.
 
-In inference, a layer whose code is recognised becomes its projections and one call. In every other
-case the layer runs its own code, with the recurrence replaced. So do the delta-rule layers of
-flash-linear-attention (FLA).
+In inference, and in training on a CPU, a layer whose code is recognised becomes its projections and
+one call. In every other case the layer runs its own code, with the recurrence replaced. So do the
+delta-rule layers of flash-linear-attention (FLA).
 """
 
 from __future__ import annotations
@@ -57,7 +57,8 @@ def unpatch(model: nn.Module) -> int:
 def explain(model: nn.Module, cache: Cache | None = None) -> dict[str, Route]:
     """How each delta-rule layer, by name, runs in eager inference, with `cache` if one is given.
 
-    With gradients on, or under `torch.compile`, a fused layer replaces only its recurrence.
+    A fused layer replaces only its recurrence under `torch.compile`, and with gradients on if it
+    has a cache or is on a GPU.
     """
     routes = {}
     for name, layer in _layers(model).items():

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from deltarule._api import gated_delta_rule
+from deltarule._options import MAX_CONV_WIDTH
 from deltarule.compat.transformers import _known
 from deltarule.compat.transformers._code import fingerprint
 from deltarule.compat.transformers._families import Family
 
-_MAX_CONV_WIDTH = 4
 _NORM_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
 
 # Every method through which a layer's own forward reaches the cache, and the cache's layer.
@@ -39,10 +39,13 @@ def _cache_fingerprint(cache: type, layer: type) -> str:
     )
 
 
-def is_eager_inference(x: Tensor) -> bool:
-    """The fused options have no derivative, and tracers and `torch.func` cannot take them."""
+def takes_call(x: Tensor, cache: Any) -> bool:
+    """Only the CPU has the layer's gradients, and none for a cache that is updated in place.
+
+    Tracers and `torch.func` cannot follow `obstacle` or the cache.
+    """
     return not (
-        torch.is_grad_enabled()
+        (torch.is_grad_enabled() and (cache is not None or not x.is_cpu))
         or torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
@@ -69,8 +72,8 @@ def obstacle(family: Family, layer: Any, cache: Any) -> str:
         return "the norm has no epsilon"
     if norm.weight.dtype == torch.float64:
         return "its weights are float64"
-    if layer.conv_kernel_size > _MAX_CONV_WIDTH:
-        return f"the convolution is wider than {_MAX_CONV_WIDTH}"
+    if layer.conv_kernel_size > MAX_CONV_WIDTH:
+        return f"the convolution is wider than {MAX_CONV_WIDTH}"
     return "" if cache is None else _cache_obstacle(cache, layer.layer_idx)
 
 
@@ -82,8 +85,12 @@ def _bypass_obstacle(name: str, module: nn.Module, known: Any) -> str:
     if (
         module._forward_hooks
         or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
         or modules._global_forward_hooks
         or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
         or kind.__call__ is not nn.Module.__call__
     ):
         return f"{name} has a hook"

@@ -59,7 +59,7 @@ class _Forward:
     def _can_fuse(self, layer: Any, call: dict[str, Any]) -> bool:
         return (
             self.family is not None
-            and _fused.is_eager_inference(call["hidden_states"])
+            and _fused.takes_call(call["hidden_states"], call.get(self.names[1]))
             and self.keywords.isdisjoint(call)
             and not _fused.obstacle(self.family, layer, call.get(self.names[1]))
         )
