@@ -91,11 +91,14 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
   }
 }
 
-// A __shared__ variable must have an empty constructor.
-union SharedSequence {
-  __device__ SharedSequence() {}
-  Sequence value;
+// Room for a Sequence, whose initialisers a __shared__ variable cannot have. With the same field
+// types, the compiler still splits it into scalars.
+struct SequenceStorage {
+  int64_t batch, first_row, length, read_slot, write_slot;
+  uint32_t faults;
+  bool skipped;
 };
+static_assert(sizeof(SequenceStorage) == sizeof(Sequence));
 
 template <typename Tile>
 __global__ void __launch_bounds__(Tile::kMostThreads, 2)
@@ -119,8 +122,8 @@ __global__ void __launch_bounds__(Tile::kMostThreads, 2)
     return;
   }
   // In shared memory, since the token loop has no register to spare.
-  __shared__ SharedSequence shared;
-  Sequence& sequence = shared.value;
+  __shared__ SequenceStorage storage;
+  auto& sequence = reinterpret_cast<Sequence&>(storage);
   const Sequence found = find_sequence(problem, plan.indices, index);
   if (threadIdx.x == 0) {
     sequence = found;
