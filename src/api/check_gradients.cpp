@@ -59,6 +59,9 @@ Status check_forward_inputs(BackwardCall& call) {
 Status check_token_gradient(const char* name, const deltarule_tensor& gradient,
                             const deltarule_tensor& argument, Access access, BackwardCall& call,
                             TokenView& view) {
+  if (access == Access::kWrite && !present(gradient)) {  // not wanted
+    return {};
+  }
   DELTARULE_TRY(check_needs(name, true, "that argument", present(argument)));
   const TypeSet types = allowed_types(call.args, only(argument.dtype));
   const Axis batch{"B", argument.shape[0]};
@@ -111,9 +114,7 @@ Status check_gradients(BackwardCall& call) {
   }
   const auto wanted = [&](const char* name, const deltarule_tensor& gradient,
                           const deltarule_tensor& argument, TokenView& view) {
-    return present(gradient)
-               ? check_token_gradient(name, gradient, argument, Access::kWrite, call, view)
-               : Status{};
+    return check_token_gradient(name, gradient, argument, Access::kWrite, call, view);
   };
   DELTARULE_TRY(
       check_token_gradient("gradients.out", given.out, args.v, Access::kRead, call, gradients.out));
@@ -179,10 +180,8 @@ Status check_layer_gradients(BackwardCall& call) {
   DELTARULE_TRY(check_channel_gradient("gradients.final_conv_state", given.final_conv_state,
                                        layer.conv_state, Access::kRead, call,
                                        gradients.final_history));
-  return present(given.norm_gate)
-             ? check_token_gradient("gradients.norm_gate", given.norm_gate, layer.norm_gate,
-                                    Access::kWrite, call, gradients.norm_gate)
-             : Status{};
+  return check_token_gradient("gradients.norm_gate", given.norm_gate, layer.norm_gate,
+                              Access::kWrite, call, gradients.norm_gate);
 }
 
 }  // namespace

@@ -7,7 +7,6 @@
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
 
 inline constexpr int kTaps = DELTARULE_MAX_CONV_WIDTH;
-inline constexpr int kRowsFetchedAhead = 8;
 
 using Row = float[DELTARULE_MAX_HEAD_DIM];
 
@@ -111,13 +110,6 @@ inline InputHead input_head(const Problem& problem, int head) {
 inline void clear(Row* rows, int count) {
   for (int tap = 0; tap < kTaps; ++tap) {
     __builtin_memset(rows[tap], 0, sizeof(float) * round_up(count, kLanes));
-  }
-}
-
-inline void fetch_row(const TokenView& view, int64_t offset, int count) {
-  const int bytes = element_bytes(view.dtype);
-  for (int byte = 0; byte < count * bytes; byte += kCacheLine) {
-    __builtin_prefetch(static_cast<const char*>(view.data) + offset * bytes + byte);
   }
 }
 

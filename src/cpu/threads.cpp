@@ -68,6 +68,10 @@ void run_on_openmp(const deltarule_context& context, int32_t workers, Task& task
 
 }  // namespace
 
+int32_t workers_for(int64_t items, const deltarule_context& context) {
+  return static_cast<int32_t>(std::clamp<int64_t>(items, 1, thread_count(context)));
+}
+
 int32_t thread_count(const deltarule_context& context) {
   if (context.threads > 0) {
     constexpr int32_t kMostThreads = 1024;  // each may have its own scratch memory

@@ -10,6 +10,8 @@ namespace deltarule::detail::cpu {
 
 // The threads that a call may use: at least 1.
 int32_t thread_count(const deltarule_context& context);
+// The same, but no more than one for each item.
+int32_t workers_for(int64_t items, const deltarule_context& context);
 
 // A decaying state passes through the denormals, which some chips handle a hundred times slower.
 enum class Denormals : uint8_t { kFlushed, kKept };

@@ -34,7 +34,7 @@ Status backward(const Problem& problem, const Gradients& gradients, const Choice
     longest = std::max(longest, resolve_sequence(problem, index).length);
   }
   const int64_t groups = problem.sequences * problem.qk_heads;
-  const auto workers = static_cast<int32_t>(std::clamp<int64_t>(groups, 1, thread_count(context)));
+  const int32_t workers = workers_for(groups, context);
   const size_t scratch_lines = ceil_div(
       DELTARULE_CPU_SELECT(choice.isa, group_scratch_bytes)(problem, longest), sizeof(CacheLine));
   std::vector<CacheLine> scratch(scratch_lines * workers);

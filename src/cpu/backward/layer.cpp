@@ -1,7 +1,6 @@
 // The layer's backward in stages. Whatever passes between them is computed again, in fp32.
 #include "cpu/backward/layer.hpp"
 
-#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <vector>
@@ -18,7 +17,7 @@ namespace {
 template <typename Visit>
 void share_whole_heads(int32_t heads, const deltarule_context& context, const Visit& visit) {
   std::atomic<int32_t> next = 0;
-  parallel(context, std::clamp(heads, 1, thread_count(context)), [&](int32_t /*worker*/) {
+  parallel(context, workers_for(heads, context), [&](int32_t /*worker*/) {
     for (int32_t head = next++; head < heads; head = next++) {
       visit(head);
     }

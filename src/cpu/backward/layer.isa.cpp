@@ -47,12 +47,7 @@ DELTARULE_INLINE Floats silu_slope(Floats x, Floats sigmoid_x) {
 // x into its gradient, and `gates` likewise.
 void norm_row_backward(const GatedNorm& norm, int count, const float* weights, float* d_out,
                        float* values, float* gates, TokenSums<1>& d_weight) {
-  Floats squares{};
-  for (int at = 0; at < count; at += kLanes) {
-    squares = multiply_add(load(values + at), load(values + at), squares);
-  }
-  const float factor =
-      1.0F / __builtin_sqrtf(sum(squares) / static_cast<float>(count) + norm.epsilon);
+  const float factor = inverse_rms(values, count, norm.epsilon);
   const bool is_silu = norm.activation == DELTARULE_NORM_SILU;
   Floats along{};  // d_n . n
   for (int at = 0; at < count; at += kLanes) {

@@ -17,10 +17,6 @@ struct alignas(64) FloatLine {
   float floats[kFloats];
 };
 
-int32_t workers_for(int64_t items, const deltarule_context& context) {
-  return static_cast<int32_t>(std::clamp<int64_t>(items, 1, thread_count(context)));
-}
-
 // Calls visit(worker, index of the sequence, head) for `heads` heads of each sequence.
 template <typename Visit>
 void share_heads(const Problem& problem, int32_t heads, int32_t workers,

@@ -4,6 +4,18 @@
 #include "cpu/simd/math.hpp"
 
 namespace deltarule::detail::cpu::DELTARULE_CPU_ISA {
+namespace {
+
+constexpr int kRowsFetchedAhead = 8;
+
+void fetch_row(const TokenView& view, int64_t offset, int count) {
+  const int bytes = element_bytes(view.dtype);
+  for (int byte = 0; byte < count * bytes; byte += kCacheLine) {
+    __builtin_prefetch(static_cast<const char*>(view.data) + offset * bytes + byte);
+  }
+}
+
+}  // namespace
 
 void convolve_head(const Problem& problem, int64_t index, int32_t head, void* convolved,
                    int32_t dtype) {
@@ -59,12 +71,7 @@ void gate_rows(const Problem& problem, int64_t begin, int64_t end) {
     const int64_t output = problem.out.offset(batch, row, head);
     load_row(problem.out.data, problem.out.dtype, output, count, values);
     load_row(norm.gate.data, norm.gate.dtype, norm.gate.offset(batch, row, head), count, gates);
-    Floats squares{};
-    for (int at = 0; at < count; at += kLanes) {
-      squares = multiply_add(load(values + at), load(values + at), squares);
-    }
-    const float factor =
-        1.0F / __builtin_sqrtf(sum(squares) / static_cast<float>(count) + norm.epsilon);
+    const float factor = inverse_rms(values, count, norm.epsilon);
     for (int at = 0; at < count; at += kLanes) {
       const Floats value = load(values + at);
       const Floats raw = load(gates + at);

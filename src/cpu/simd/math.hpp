@@ -48,4 +48,13 @@ DELTARULE_INLINE Floats softplus(Floats x) {
   return multiply_add(ratio, series, at_least(x, Floats{}));
 }
 
+// 1 / sqrt(mean(x x) + epsilon), for a row that is padded with zeros to whole vectors.
+DELTARULE_INLINE float inverse_rms(const float* row, int count, float epsilon) {
+  Floats squares{};
+  for (int at = 0; at < count; at += kLanes) {
+    squares = multiply_add(load(row + at), load(row + at), squares);
+  }
+  return 1.0F / __builtin_sqrtf(sum(squares) / static_cast<float>(count) + epsilon);
+}
+
 }  // namespace deltarule::detail::cpu::DELTARULE_CPU_ISA
