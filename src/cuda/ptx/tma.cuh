@@ -1,4 +1,4 @@
-// TMA, the tensor memory accelerator of sm_90, on tensors of four or five axes.
+// TMA, the tensor memory accelerator of sm_90, on tensors of four axes.
 #pragma once
 
 #include <cuda.h>
@@ -66,38 +66,6 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, int4 at, uint3
       : "memory");
 }
 
-// The same three, with a fifth axis.
-struct DeepBox {
-  int4 at;
-  int outermost;
-};
-
-#define DELTARULE_BOX(BOX) \
-  "r"((BOX).at.x), "r"((BOX).at.y), "r"((BOX).at.z), "r"((BOX).at.w), "r"((BOX).outermost)
-
-__device__ __forceinline__ void load_box(uint32_t destination, const CUtensorMap& map,
-                                         const DeepBox& box, Mbarrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2,%3,%4,%5,%6}], [%7];" ::"r"(destination),
-      "l"(&map), DELTARULE_BOX(box), "r"(barrier.address())
-      : "memory");
-}
-
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, const DeepBox& box) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&map),
-               DELTARULE_BOX(box));
-}
-
-__device__ __forceinline__ void store_box(const CUtensorMap& map, const DeepBox& box,
-                                          uint32_t source) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1,%2,%3,%4,%5}], [%6];" ::"l"(
-          &map),
-      DELTARULE_BOX(box), "r"(source)
-      : "memory");
-}
-
 // Three of the above, for data that is not needed again: its lines are the first to leave L2.
 __device__ __forceinline__ uint64_t evict_first() {
   uint64_t policy;
@@ -114,25 +82,23 @@ __device__ __forceinline__ void stream_bytes_in(void* destination, const void* s
       : "memory");
 }
 
-__device__ __forceinline__ void stream_box_in(uint32_t destination, const CUtensorMap& map,
-                                              const DeepBox& box, Mbarrier& barrier) {
+__device__ __forceinline__ void stream_box_in(uint32_t destination, const CUtensorMap& map, int4 at,
+                                              Mbarrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%2,%3,%4,%5,%6}], [%7], %8;" ::"r"(destination),
-      "l"(&map), DELTARULE_BOX(box), "r"(barrier.address()), "l"(evict_first())
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2,%3,%4,%5}], [%6], %7;" ::"r"(destination),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()),
+      "l"(evict_first())
       : "memory");
 }
 
-__device__ __forceinline__ void stream_box_out(const CUtensorMap& map, const DeepBox& box,
-                                               uint32_t source) {
+__device__ __forceinline__ void stream_box_out(const CUtensorMap& map, int4 at, uint32_t source) {
   asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
-      " [%0, {%1,%2,%3,%4,%5}], [%6], %7;" ::"l"(&map),
-      DELTARULE_BOX(box), "r"(source), "l"(evict_first())
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1,%2,%3,%4}], [%5], %6;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(source), "l"(evict_first())
       : "memory");
 }
-
-#undef DELTARULE_BOX
 
 // Ends a group of stores. Returns once all but this thread's last kPending groups have read their
 // shared memory.

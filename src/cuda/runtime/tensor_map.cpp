@@ -8,7 +8,7 @@ namespace deltarule::detail::gpu {
 
 Status describe_boxes(CUtensorMap& map, const BoxedRows& rows, std::span<const Axis> axes,
                       const char* name) {
-  constexpr size_t kMostAxes = 5;
+  constexpr size_t kMostAxes = 4;
   const auto bytes = static_cast<cuuint32_t>(element_bytes(rows.dtype));
   cuuint64_t extents[kMostAxes] = {static_cast<cuuint64_t>(rows.channels)};
   cuuint64_t byte_strides[kMostAxes - 1] = {};
@@ -16,8 +16,8 @@ Status describe_boxes(CUtensorMap& map, const BoxedRows& rows, std::span<const A
     extents[axis + 1] = static_cast<cuuint64_t>(axes[axis].extent);
     byte_strides[axis] = static_cast<cuuint64_t>(axes[axis].byte_stride);
   }
-  const cuuint32_t box[] = {128 / bytes, static_cast<cuuint32_t>(rows.box_rows), 1, 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  const cuuint32_t box[] = {128 / bytes, static_cast<cuuint32_t>(rows.box_rows), 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const CUresult result =

@@ -22,7 +22,7 @@ struct BoxedRows {
   int box_rows;
 };
 
-// Boxes of 128 swizzled bytes by `box_rows` along the first of up to four `axes`.
+// Boxes of 128 swizzled bytes by `box_rows` along the first of up to three `axes`.
 Status describe_boxes(CUtensorMap& map, const BoxedRows& rows, std::span<const Axis> axes,
                       const char* name);
 

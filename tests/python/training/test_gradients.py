@@ -56,7 +56,7 @@ def hard_bound(variant, dtype, row="ordinary"):
 @each_device
 @pytest.mark.parametrize("row", TABLE)
 def test_accuracy_table(row, variant, dtype, backend):
-    tokens, edit, *_ = TABLE[row]
+    tokens, edit = TABLE[row]
     case, expected = edited_case(edit, variant, dtype, tokens)
     bound = hard_bound(variant, dtype, row)
     if row == "ordinary":
@@ -143,6 +143,13 @@ def test_fp16_with_a_state_past_its_range(variant, backend):
 def test_lengths_around_tile_edges(variant, dtype, backend):
     for tokens in (0, 1, 15, 16, 17, 63, 64, 65, 129):
         check_backward(backend, make_case(variant, dtype, tokens=tokens, **SMALL, seed=tokens))
+
+
+@every_backward
+@gated
+@pytest.mark.parametrize("lengths", [[5], [1, 0, 30, 32, 1, 70], [63, 1, 64], [64, 1]])
+def test_packed_sequences_that_end_in_the_first_chunk(lengths, variant, backend):
+    check_backward(backend, make_case(variant, lengths=lengths, heads=(1, 2)))
 
 
 @each_device

@@ -71,15 +71,15 @@ struct ChannelUnit {
            head * view.head_stride;
   }
 
-  // Calls body(map, address, box) for each panel of `count` tiles from `first` on.
-  template <typename Body>
-  __device__ __forceinline__ void for_panels(const Work& work, const RowMap* maps,
-                                             const TileMemory& first, int count,
-                                             const Body& body) const {
+  // Calls copy(map, coordinates, address) for each box of `count` tiles from `first` on.
+  template <typename Copy>
+  __device__ __forceinline__ void for_boxes(const Work& work, const RowMap* maps,
+                                            const TileMemory& first, int count,
+                                            const Copy& copy) const {
 #pragma unroll 1
     for (int panel = 0; panel < 2 * count; ++panel) {
-      body(maps[panel / 2].map, first.panels[0].address() + panel * kPanelBytes,
-           RowMap::box(work, chunk, head, panel % 2 * kPanelColumns));
+      maps[panel / 2].for_boxes(RowMap::box(work, chunk, head, panel % 2 * kPanelColumns),
+                                first.panels[0].address() + panel * kPanelBytes, copy);
     }
   }
 };
@@ -93,15 +93,13 @@ __device__ __forceinline__ void load_rows(const ChannelMaps& maps, const Work& w
   full.expect_bytes(3 * kTileBytes + 2 * kTileStateBytes);
   ptx::load_bytes(memory.state, work.plan.states + offset, kTileStateBytes, full);
   ptx::load_bytes(memory.adjoint, work.plan.adjoints + offset, kTileStateBytes, full);
-  unit.for_panels(work, maps.rows, memory.d_out, 3,
-                  [&](const CUtensorMap& map, uint32_t address, const ptx::DeepBox& box) {
-                    ptx::load_box(address, map, box, full);
-                  });
+  unit.for_boxes(work, maps.rows, memory.d_out, 3,
+                 [&](const CUtensorMap& map, int4 at, uint32_t address) {
+                   ptx::load_box(address, map, at, full);
+                 });
   full.arrive();
-  unit.for_panels(work, maps.keys, memory.query, key_tiles,
-                  [](const CUtensorMap& map, uint32_t, const ptx::DeepBox& box) {
-                    ptx::prefetch_box(map, box);
-                  });
+  unit.for_boxes(work, maps.keys, memory.query, key_tiles,
+                 [](const CUtensorMap& map, int4 at, uint32_t) { ptx::prefetch_box(map, at); });
 }
 
 __device__ __forceinline__ void load_keys(const ChannelMaps& maps, const Work& work,
@@ -111,10 +109,10 @@ __device__ __forceinline__ void load_keys(const ChannelMaps& maps, const Work& w
   constexpr int kNormBytes = sizeof(memory.query_norm) + sizeof(memory.key_norm);
   full.expect_bytes(key_tiles * kTileBytes + kNormBytes);
   ptx::load_bytes(memory.query_norm, work.plan.gates[unit.record].query_norm, kNormBytes, full);
-  unit.for_panels(work, maps.keys, memory.query, key_tiles,
-                  [&](const CUtensorMap& map, uint32_t address, const ptx::DeepBox& box) {
-                    ptx::load_box(address, map, box, full);
-                  });
+  unit.for_boxes(work, maps.keys, memory.query, key_tiles,
+                 [&](const CUtensorMap& map, int4 at, uint32_t address) {
+                   ptx::load_box(address, map, at, full);
+                 });
   full.arrive();
 }
 

@@ -98,38 +98,62 @@ __device__ __forceinline__ void store_gate_gradient(const TokenView& view, int64
                 value);
 }
 
+// Where a panel of a chunk lies in a RowMap.
+struct RowBox {
+  int4 at;
+  int single_rows;  // how many there are, if they must move one by one; otherwise -1
+};
+
 // Rows past a chunk's end read as zero and are not written. A dense batch's axes are channel,
-// token, head and batch. A packed one's are channel, place in a window of tokens, head and the
-// token after that window: a short chunk starts late in the window, and so runs off its end.
+// token, head and batch. A packed one's are channel, place in a window of kChunk tokens, head and
+// the window's first token: a short chunk starts late in the window, and so runs off its end.
 //
-// The windows start before the tensor, but a map's own address must be valid memory. So a fifth
-// axis takes the window's length off again, by a stride that wraps round 2^64.
+// No window may start before the tensor, so a chunk that ends in its first rows moves row by row.
 struct RowMap {
-  static constexpr int kWindow = 1 << 30;
+  CUtensorMap chunks;
+  CUtensorMap rows;  // of a packed batch: the dense axes, with boxes of one row
 
-  CUtensorMap map;
+  Status describe(const Problem& problem, const Rows& tensor, int heads);
 
-  Status describe(const Problem& problem, const Rows& rows, int heads);
-
-  static __device__ __forceinline__ ptx::DeepBox box(const Work& work, const Chunk& chunk, int head,
-                                                     int column) {
-    if (work.problem.cu_seqlens.present()) {
-      return {make_int4(column, kWindow - chunk.rows, head, chunk.first_row + chunk.rows), kWindow};
+  static __device__ __forceinline__ RowBox box(const Work& work, const Chunk& chunk, int head,
+                                               int column) {
+    if (!work.problem.cu_seqlens.present()) {
+      return {make_int4(column, chunk.first_row, head, chunk.batch), -1};
     }
-    return {make_int4(column, chunk.first_row, head, chunk.batch), 0};
+    const int window = chunk.first_row + chunk.rows - kChunk;
+    return window >= 0 ? RowBox{make_int4(column, kChunk - chunk.rows, head, window), -1}
+                       : RowBox{make_int4(column, chunk.first_row, head, 0), chunk.rows};
   }
 
-  __device__ __forceinline__ void load(const ChunkTile& tile, int panels, ptx::DeepBox box,
+  // Calls copy(map, coordinates, address) for each box of the panel at `address`.
+  template <typename Copy>
+  __device__ __forceinline__ void for_boxes(RowBox box, uint32_t address, const Copy& copy) const {
+    if (box.single_rows < 0) [[likely]] {
+      copy(chunks, box.at, address);
+      return;
+    }
+#pragma unroll 1
+    for (int row = 0; row < kChunk; ++row, ++box.at.y) {
+      box.at.w = row < box.single_rows ? 0 : 1;  // there is no second batch
+      copy(rows, box.at, address + row * kPanelRowBytes);
+    }
+  }
+
+  __device__ __forceinline__ void load(const ChunkTile& tile, int panels, RowBox box,
                                        ptx::Mbarrier& barrier) const {
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel, box.at.x += kPanelColumns) {
-      ptx::load_box(tile.address(panel), map, box, barrier);
+      for_boxes(box, tile.address(panel), [&](const CUtensorMap& map, int4 at, uint32_t address) {
+        ptx::load_box(address, map, at, barrier);
+      });
     }
   }
-  __device__ __forceinline__ void store(const ChunkTile& tile, int panels, ptx::DeepBox box) const {
+  __device__ __forceinline__ void store(const ChunkTile& tile, int panels, RowBox box) const {
 #pragma unroll 1
     for (int panel = 0; panel < panels; ++panel, box.at.x += kPanelColumns) {
-      ptx::store_box(map, box, tile.address(panel));
+      for_boxes(box, tile.address(panel), [](const CUtensorMap& map, int4 at, uint32_t address) {
+        ptx::store_box(map, at, address);
+      });
     }
   }
 };

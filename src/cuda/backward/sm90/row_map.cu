@@ -1,25 +1,31 @@
+#include <algorithm>
+#include <span>
+
 #include "cuda/backward/sm90/panels.cuh"
 #include "cuda/runtime/tensor_map.hpp"
 
 namespace deltarule::detail::gpu::backward::sm90 {
 
-Status RowMap::describe(const Problem& problem, const Rows& rows, int heads) {
-  if (rows.data == nullptr || problem.tokens == 0) {
+Status RowMap::describe(const Problem& problem, const Rows& tensor, int heads) {
+  if (tensor.data == nullptr || problem.tokens == 0) {
     return {};
   }
-  constexpr int64_t kWrappingStride = int64_t{1} << 34;  // times kWindow, 2^64
-  const int64_t token_bytes = 2 * rows.token_stride;
-  const Axis head_axis{heads, 2 * rows.head_stride};
-  const Axis packed[] = {{kWindow, token_bytes},
-                         head_axis,
-                         {problem.tokens + 1, token_bytes},
-                         {kWindow + 1, kWrappingStride - token_bytes}};
-  const Axis dense[] = {{problem.tokens, token_bytes},
-                        head_axis,
-                        {problem.batch, 2 * rows.batch_stride},
-                        {1, token_bytes}};
-  return describe_boxes(map, {rows.data, DELTARULE_BF16, rows.columns, kChunk},
-                        problem.cu_seqlens.present() ? packed : dense, "a gradient's input");
+  const auto describe_as = [&](CUtensorMap& map, int box_rows, std::span<const Axis> axes) {
+    return describe_boxes(map, {tensor.data, DELTARULE_BF16, tensor.columns, box_rows}, axes,
+                          "a gradient's input");
+  };
+  const int64_t token_bytes = 2 * tensor.token_stride;
+  const Axis head_axis{heads, 2 * tensor.head_stride};
+  const Axis dense[] = {
+      {problem.tokens, token_bytes}, head_axis, {problem.batch, 2 * tensor.batch_stride}};
+  if (!problem.cu_seqlens.present()) {
+    return describe_as(chunks, kChunk, dense);
+  }
+  const Axis windows[] = {{kChunk, token_bytes},
+                          head_axis,
+                          {std::max<int64_t>(problem.tokens - kChunk + 1, 1), token_bytes}};
+  DELTARULE_TRY(describe_as(chunks, kChunk, windows));
+  return describe_as(rows, 1, dense);
 }
 
 }  // namespace deltarule::detail::gpu::backward::sm90

@@ -29,15 +29,15 @@ class StretchProducer {
   }
 
  private:
-  // Calls body(its address, its box) for each panel of a tile.
-  template <typename Body>
-  __device__ __forceinline__ void for_panels(int tile, const Item& item, int head, int span,
-                                             const Body& body) const {
+  // Calls copy(map, coordinates, address) for each box of a tile.
+  template <typename Copy>
+  __device__ __forceinline__ void for_boxes(const RowMap* maps, int tile, const Item& item,
+                                            int head, int span, const Copy& copy) const {
 #pragma unroll 1
     for (int panel = 0; panel < 4; ++panel) {
-      body(memory_.query[0].address(4 * tile + panel),
-           RowMap::box(work_, item.chunk(panel / 2), head,
-                       span * kTileChannels + panel % 2 * kPanelColumns));
+      maps[tile].for_boxes(RowMap::box(work_, item.chunk(panel / 2), head,
+                                       span * kTileChannels + panel % 2 * kPanelColumns),
+                           memory_.query[0].address(4 * tile + panel), copy);
     }
   }
 
@@ -45,18 +45,18 @@ class StretchProducer {
                                            int span) const {
 #pragma unroll 1
     for (int tile = first_tile; tile < end; ++tile) {
-      for_panels(tile, item, head, span, [&](uint32_t, const ptx::DeepBox& box) {
-        ptx::prefetch_box(maps_.tiles[tile].map, box);
-      });
+      for_boxes(maps_.tiles, tile, item, head, span,
+                [](const CUtensorMap& map, int4 at, uint32_t) { ptx::prefetch_box(map, at); });
     }
   }
 
   __device__ __forceinline__ void load(StretchTile tile, const Item& item, int head, int span,
                                        ptx::Mbarrier& full) const {
     full.expect_bytes(sizeof(StretchTiles));
-    for_panels(tile, item, head, span, [&](uint32_t address, const ptx::DeepBox& box) {
-      ptx::stream_box_in(address, maps_.tiles[tile].map, box, full);
-    });
+    for_boxes(maps_.tiles, tile, item, head, span,
+              [&](const CUtensorMap& map, int4 at, uint32_t address) {
+                ptx::stream_box_in(address, map, at, full);
+              });
     full.arrive();
   }
 
@@ -97,9 +97,10 @@ class StretchProducer {
   __device__ __forceinline__ void store_gradients() const {
     const auto store = [&](StretchTile tile, const TokenView& gradient) {
       if (items_ > 0 && gradient.present()) {
-        for_panels(tile, held_, held_.key_head, 0, [&](uint32_t address, const ptx::DeepBox& box) {
-          ptx::stream_box_out(maps_.gradients[tile].map, box, address);
-        });
+        for_boxes(maps_.gradients, tile, held_, held_.key_head, 0,
+                  [](const CUtensorMap& map, int4 at, uint32_t address) {
+                    ptx::stream_box_out(map, at, address);
+                  });
       }
       ptx::wait_box_stores<1>();
     };

@@ -82,7 +82,7 @@ __device__ __forceinline__ void fill_stage(const ScanMaps& maps, const ScanPlace
   const uint32_t bytes = ring.tile_bytes() + sizeof(notes.inverse) + kScaleBytes +
                          (at.adjoint ? sizeof(notes.attention) : 0);
   notes.barriers.fill(bytes, [&] {
-    const ptx::DeepBox keys = RowMap::box(at.work, chunk, at.key_head, 0);
+    const RowBox keys = RowMap::box(at.work, chunk, at.key_head, 0);
     maps.key.load(ring.key(), 2, keys, full);
     maps.values[at.adjoint].load(ring.values(), ring.groups(),
                                  RowMap::box(at.work, chunk, at.head, at.first_value), full);
