@@ -43,6 +43,7 @@ struct Counts {
   int32_t segments;
   int32_t summaries;
   int32_t splits;
+  uint32_t tickets;  // that blocks have taken
 };
 
 // What the kernel needs for the layer, from the pass that convolves q and k. Both have rows of HV V

@@ -52,6 +52,12 @@ class RemoteBlock {
                  : "memory");
   }
 
+  // A barrier of the cluster must follow.
+  __device__ __forceinline__ void store(const uint32_t& place, uint32_t value) const {
+    asm volatile("st.shared::cluster.b32 [%0], %1;" ::"r"(map(shared_address(&place))), "r"(value)
+                 : "memory");
+  }
+
   [[nodiscard]] __device__ __forceinline__ uint4 load(const uint4& place) const {
     uint4 bits;
     asm volatile("ld.shared::cluster.v4.b32 {%0,%1,%2,%3}, [%4];"

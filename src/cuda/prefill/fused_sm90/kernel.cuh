@@ -7,7 +7,6 @@
 #include "cuda/prefill/fused_sm90/prepare/channel.cuh"
 #include "cuda/prefill/fused_sm90/prepare/scalar.cuh"
 #include "cuda/prefill/fused_sm90/state/role.cuh"
-#include "cuda/ptx/cluster_barrier.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -34,11 +33,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     solutions[unit] = make_uint4(0, 0, 0, 0);
   }
   ptx::fence_async_proxy();
-  if constexpr (Shape::kClusterBlocks > 1) {
-    ptx::sync_cluster();
-  } else {
-    __syncthreads();
-  }
+  sync_head<Shape>();
 }
 
 template <typename Shape>
@@ -47,6 +42,9 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
   open_pipeline(arguments.maps, pipeline);
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
+  if (runs_stream_k(arguments)) {
+    take_ticket(*arguments.schedule.counts, pipeline);
+  }
 
   const Lane lane = Lane::here();
   if (lane.group < Shape::kStateGroups) {

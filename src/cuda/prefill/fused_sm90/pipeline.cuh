@@ -10,6 +10,7 @@
 #include "cuda/prefill/fused_sm90/prepare/inverse.cuh"
 #include "cuda/prefill/fused_sm90/scheduler/tile_scheduler.cuh"
 #include "cuda/prefill/fused_sm90/triangle.cuh"
+#include "cuda/ptx/cluster_barrier.cuh"
 #include "cuda/ptx/cluster_memory.cuh"
 #include "cuda/ptx/tma.cuh"
 
@@ -67,6 +68,16 @@ __device__ __forceinline__ void sync_preparers() {
   constexpr int kPreparersBarrier = 5;  // after the warpgroups' own
   ptx::sync_threads(Shape::kChannelDecay ? group_barrier() : kPreparersBarrier,
                     32 * Shape::kPreparers);
+}
+
+// Every thread of the blocks that share a head.
+template <typename Shape>
+__device__ __forceinline__ void sync_head() {
+  if constexpr (Shape::kClusterBlocks > 1) {
+    ptx::sync_cluster();
+  } else {
+    __syncthreads();
+  }
 }
 
 __device__ __forceinline__ ptx::RemoteBlock other_block() {

@@ -52,11 +52,17 @@ struct alignas(8) Chunk {
   }
 };
 
+__device__ __forceinline__ bool runs_stream_k(const Arguments& arguments) {
+  return arguments.schedule.counts != nullptr && arguments.pass == Pass::kOutputs &&
+         arguments.schedule.counts->stream_k != 0;
+}
+
 // Lives in shared memory; one thread advances it.
 template <int kStateGroups>
 class TileScheduler {
  public:
   Chunk chunk;
+  uint32_t ticket;  // the block's number under Stream-K
 
   __device__ __forceinline__ void reset() {
     chunk.flags = Chunk::kLast;
@@ -96,16 +102,15 @@ class TileScheduler {
   // A worker runs its range backwards, so that it stores a partial state early and loads one late.
   __device__ __forceinline__ Part next_part(const Arguments& arguments) {
     const uint32_t round = round_++;
-    if (arguments.schedule.counts == nullptr || arguments.pass == Pass::kSummaries ||
-        arguments.schedule.counts->stream_k == 0) {
+    if (!runs_stream_k(arguments)) {
       return {round * gridDim.x + blockIdx.x};
     }
     const Divisor& size = arguments.numbering.worker_blocks[kStateGroups - 1];
-    const RangeStart* ranges = arguments.schedule.ranges + size.quotient(blockIdx.x);
+    const RangeStart* ranges = arguments.schedule.ranges + size.quotient(ticket);
     const RangeStart from = ranges[0];
     const RangeStart to = ranges[1];
     const int32_t tile = to.tile - (to.chunk == 0 ? 1 : 0) - static_cast<int32_t>(round);
-    return {tile < from.tile ? kNoItem : tile * size.value() + size.remainder(blockIdx.x),
+    return {tile < from.tile ? kNoItem : tile * size.value() + size.remainder(ticket),
             tile == from.tile ? from.chunk : 0, tile == to.tile ? to.chunk : 0};
   }
 

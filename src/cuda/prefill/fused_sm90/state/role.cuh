@@ -95,7 +95,7 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     }
     if (chunk.has(Chunk::kFirst)) {
       if (chunk.has(Chunk::kLoadsPartial)) {
-        load_partial_state(state, arguments, lane.afresh());
+        load_partial_state(state, arguments, pipeline.notes[0].scheduler.ticket, lane.afresh());
       } else {
         start_state(state, arguments, chunk, lane.afresh());
       }
@@ -117,7 +117,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     finish_chunk<true>(arguments, pipeline, progress, lane);
     save_state(state, arguments, finished, lane.afresh());
     if (finished.has(Chunk::kLast) && finished.has(Chunk::kStoresPartial)) {
-      store_partial_state<Shape::kStateGroups>(state, arguments, lane.afresh());
+      store_partial_state<Shape::kStateGroups>(state, arguments, pipeline.notes[0].scheduler.ticket,
+                                               lane.afresh());
     }
   }
 }
