@@ -41,13 +41,16 @@ set(sm90_sources
     backward/sm90/write_gate_gradients.cu
     prefill/fused_sm90/instances/gdn2_bf16.cu
     prefill/fused_sm90/instances/gdn2_bf16_layer.cu
+    prefill/fused_sm90/instances/gdn2_bf16_unit_keys.cu
     prefill/fused_sm90/instances/gdn_bf16.cu
     prefill/fused_sm90/instances/gdn_bf16_layer.cu
+    prefill/fused_sm90/instances/gdn_bf16_unit_keys.cu
     prefill/fused_sm90/instances/gdn_bf16_few_keys.cu
     prefill/fused_sm90/instances/gdn_f16.cu
     prefill/fused_sm90/instances/gdn_f16_few_keys.cu
     prefill/fused_sm90/instances/kda_bf16.cu
     prefill/fused_sm90/instances/kda_bf16_layer.cu
+    prefill/fused_sm90/instances/kda_bf16_unit_keys.cu
     prefill/fused_sm90/launch.cu
     prefill/fused_sm90/scheduler/schedule_batch.cu
     prefill/fused_sm90/state/chain_segments.cu

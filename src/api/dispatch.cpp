@@ -40,13 +40,16 @@ Status run_stages_on_cpu(const Problem& problem, const Route& route,
   if (!problem.serving.has_layer()) {
     return run_recurrence_on_cpu(problem, route, context);
   }
-  Convolved convolved{.dtype = has_short_layer(problem) ? DELTARULE_F32 : problem.q.dtype};
+  Convolved convolved{.dtype = DELTARULE_F32,
+                      .values = has_short_layer(problem) ? Convolved::Values::kInBuffer
+                                                         : Convolved::Values::kInOutput};
   const auto buffer = std::make_unique_for_overwrite<std::byte[]>(convolved.bytes(problem));
   convolved.buffer = buffer.get();
+  const Problem recurrence = without_layer(problem, convolved);
   if (problem.serving.convolution.present()) {
-    cpu::run_convolution(problem, convolved.buffer, convolved.dtype, route.cpu.isa, context);
+    cpu::run_convolution(problem, recurrence, route.cpu.isa, context);
   }
-  DELTARULE_TRY(run_recurrence_on_cpu(without_layer(problem, convolved), route, context));
+  DELTARULE_TRY(run_recurrence_on_cpu(recurrence, route, context));
   if (problem.serving.norm.present()) {
     cpu::run_gated_norm(problem, route.cpu.isa, context);
   }

@@ -26,7 +26,7 @@ struct Convolved {
   };
 
   void* buffer = nullptr;  // dense [B, T, channels()]; null while planning
-  int32_t dtype = 0;
+  int32_t dtype = 0;       // of the buffer
   Values values = Values::kInBuffer;
   bool has_unit_keys = false;  // it applies the L2 norm to q and k too
 

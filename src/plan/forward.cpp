@@ -42,11 +42,12 @@ Status plan_drafts(const Problem& recurrence, const Chip& chip, deltarule_algori
   return {};
 }
 
-// The convolution waits for memory, and one of its warps holds a head of 128 keys. A rounded key is
-// not quite a unit vector, which a beta near 2 would make unstable.
-bool normalises_while_convolving(const Problem& problem) {
-  return problem.l2_norm && problem.beta_activation == DELTARULE_BETA_SIGMOID &&
-         problem.key_dim == fused::kHeadDim && is_vectorised(problem);
+// What a prefill reads. Rounding similar keys to bf16 would cost more than the whole recurrence
+// does, and unit keys fit fp16. A warp of the convolution can normalise a head of 128.
+Convolved for_prefill(const Problem& problem, Convolved::Values values) {
+  const bool unit = problem.l2_norm && element_bytes(problem.q.dtype) == 2 &&
+                    problem.key_dim == fused::kHeadDim && is_vectorised(problem);
+  return {.dtype = unit ? DELTARULE_F16 : problem.q.dtype, .values = values, .has_unit_keys = unit};
 }
 
 // Hopper's prefill convolves v and normalises by itself, and leaves the decodes to the kernel that
@@ -57,9 +58,7 @@ bool plan_fused_layer(const Problem& problem, const Chip& chip, ForwardPlan& pla
       (stepped >= 0 && !prefers_direct_layer(problem, chip, stepped))) {
     return false;
   }
-  const Convolved convolved{.dtype = problem.q.dtype,
-                            .values = Convolved::Values::kUntouched,
-                            .has_unit_keys = normalises_while_convolving(problem)};
+  const Convolved convolved = for_prefill(problem, Convolved::Values::kUntouched);
   const Problem prompts = longer_than(with_convolved_inputs(problem, convolved), stepped);
   if (!fused::accepts_layer(prompts, chip)) {
     return false;
@@ -118,7 +117,7 @@ Status plan_forward(const Problem& problem, const Chip& chip, deltarule_algorith
                     ForwardPlan& plan) {
   plan = {};
   const Serving& serving = problem.serving;
-  plan.convolved = {.dtype = problem.q.dtype, .values = Convolved::Values::kInOutput};
+  plan.convolved = for_prefill(problem, Convolved::Values::kInOutput);
   const Problem recurrence = without_layer(problem, plan.convolved);
   if (serving.logs_or_branches()) {
     DELTARULE_TRY(plan_drafts(recurrence, chip, algorithm, plan));

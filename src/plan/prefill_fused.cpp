@@ -39,7 +39,7 @@ bool accepts_gates(const Problem& problem) {
   const auto bf16_tiles = [](const TokenView& view) {
     return view.dtype == DELTARULE_BF16 && loads_as_tiles(view);
   };
-  return problem.q.dtype == DELTARULE_BF16 && loads_as_tiles(problem.g) && problem.gate_cap >= 0 &&
+  return problem.v.dtype == DELTARULE_BF16 && loads_as_tiles(problem.g) && problem.gate_cap >= 0 &&
          (problem.variant == Variant::kChannelDecay ||
           (bf16_tiles(problem.beta) && bf16_tiles(problem.w)));
 }
@@ -214,13 +214,13 @@ bool accepts(const Problem& problem, const Chip& /*chip*/) {
          moves_as_fragments(problem.checkpoints);
 }
 
-// A cluster must hold a whole row for its norm.
+// Only unit keys are fp16 beside bf16 values. A cluster must hold a whole row for its norm.
 bool accepts_layer(const Problem& problem, const Chip& chip) {
   const GatedNorm& norm = problem.serving.norm;
   return problem.serving.convolution.present() && norm.gate.dtype == DELTARULE_BF16 &&
-         problem.q.dtype == DELTARULE_BF16 && loads_as_tiles(norm.gate) &&
-         problem.value_dim == kHeadDim && !has_few_keys(problem) && has_narrow_strides(problem) &&
-         accepts(problem, chip);
+         problem.q.dtype == DELTARULE_F16 && problem.v.dtype == DELTARULE_BF16 &&
+         loads_as_tiles(norm.gate) && problem.value_dim == kHeadDim &&
+         has_narrow_strides(problem) && accepts(problem, chip);
 }
 
 // Padding costs the same in every item, and shows once short sequences keep the chip full.

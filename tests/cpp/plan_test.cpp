@@ -125,6 +125,7 @@ TEST(Plan, TheLayerIsFusedWhereTheChipCan) {
   const auto kernel = [](Args args, const Chip& chip) {
     const deltarule_layer layer = layer_for(args);
     args.layer = &layer;
+    args.flags |= DELTARULE_L2_NORM_QK;
     return kernel_for(args, chip);
   };
   EXPECT_EQ(kernel(qwen(4, 1), kH100), "cuda_layer");

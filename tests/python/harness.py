@@ -18,6 +18,14 @@ GATED_VARIANTS = VARIANTS[1:]
 DTYPES = [F32, BF16, F16]
 BOUND = {F32: 1e-5, BF16: 5e-3, F16: 1.5e-3}
 HARD_F32_BOUND = 1e-4
+# docs/numerics.md's 16-bit bounds on (output, state), with scalar gates and with per-channel ones.
+HARD_BOUNDS = {
+    "ordinary": ((3e-3, 4e-3), (5e-3, 5e-3)),
+    "repeated_key": ((1e-2, 3e-2), (2e-2, 3e-2)),
+    "similar_keys": ((4e-3, 6e-3), (8e-3, 8e-3)),
+    "beta_1.9": ((1e-2, 1.6e-2), (1.8e-2, 1.8e-2)),
+    "long_memory": ((3e-3, 3e-3), (4e-3, 4e-3)),
+}
 # Set to 99 or 163, this makes the GPU plan as one with that much shared memory does.
 SHARED_KB = int(os.environ.get("TEST_SHARED_KB", 0))
 TOKEN_INPUTS = ("q", "k", "v", "g", "beta", "w")

@@ -74,10 +74,10 @@ Status layer_backward(const Problem& problem, const Gradients& gradients,
     return {};
   }
   const auto convolved = allocate_rows(problem, convolution.channels);
-  if (convolution.present()) {
-    run_convolution(problem, convolved.get(), DELTARULE_F32, choice.isa, context);
-  }
   Problem recurrence = without_layer(problem, {convolved.get(), DELTARULE_F32});
+  if (convolution.present()) {
+    run_convolution(problem, recurrence, choice.isa, context);
+  }
   Gradients inner = gradients;
 
   std::unique_ptr<float[]> outputs;

@@ -118,13 +118,13 @@ void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_conte
   });
 }
 
-void run_convolution(const Problem& problem, void* convolved, int32_t dtype, deltarule_isa isa,
+void run_convolution(const Problem& problem, const Problem& convolved, deltarule_isa isa,
                      const deltarule_context& context) {
   const int32_t heads = 2 * problem.qk_heads + problem.value_heads;
   const auto run = DELTARULE_CPU_SELECT(isa, convolve_head);
   share_heads(problem, heads, workers_for(std::max<int64_t>(problem.sequences, heads), context),
               context, [&](int32_t /*worker*/, int64_t index, int32_t head) {
-                run(problem, index, head, convolved, dtype);
+                run(problem, index, head, convolved);
               });
 }
 

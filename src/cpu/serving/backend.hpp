@@ -9,8 +9,8 @@ namespace deltarule::detail::cpu {
 void flush_log(const Problem& problem, deltarule_isa isa, const deltarule_context& context);
 // The recurrence with its drafts. It leaves out sequences that are too long for their log.
 void run_drafts(const Problem& problem, deltarule_isa isa, const deltarule_context& context);
-// Writes the convolved q, k and v to `convolved`, a dense [B, T, C] of `dtype`.
-void run_convolution(const Problem& problem, void* convolved, int32_t dtype, deltarule_isa isa,
+// Writes the results to the q, k and v of `convolved`.
+void run_convolution(const Problem& problem, const Problem& convolved, deltarule_isa isa,
                      const deltarule_context& context);
 // Normalises and gates `out` in place.
 void run_gated_norm(const Problem& problem, deltarule_isa isa, const deltarule_context& context);

@@ -23,7 +23,7 @@ DELTARULE_CPU_DECLARE(size_t draft_scratch_floats(const Problem& problem))
 
 // The channels of one head: `head` counts q's heads, then k's, then v's.
 DELTARULE_CPU_DECLARE(void convolve_head(const Problem& problem, int64_t index, int32_t head,
-                                         void* convolved, int32_t dtype))
+                                         const Problem& convolved))
 
 // Items count (batch, token, head), the head changing fastest.
 DELTARULE_CPU_DECLARE(void gate_rows(const Problem& problem, int64_t begin, int64_t end))

@@ -17,9 +17,7 @@ void fetch_row(const TokenView& view, int64_t offset, int count) {
 
 }  // namespace
 
-void convolve_head(const Problem& problem, int64_t index, int32_t head, void* convolved,
-                   int32_t dtype) {
-  const Convolution& convolution = problem.serving.convolution;
+void convolve_head(const Problem& problem, int64_t index, int32_t head, const Problem& convolved) {
   const Sequence sequence = resolve_sequence(problem, index);
   if (sequence.skipped) {
     return;
@@ -27,12 +25,13 @@ void convolve_head(const Problem& problem, int64_t index, int32_t head, void* co
   const InputHead own = input_head(problem, head);
   const int count = own.count;
   alignas(kCacheLine) Row window[kTaps];
-  const Filter filter(convolution, own);
+  const Filter filter(problem.serving.convolution, own);
   const Inputs inputs(problem, sequence, index, own);
 
-  int64_t output = (sequence.batch * problem.tokens + sequence.first_row) * convolution.channels +
-                   own.first_channel;
-  for (int64_t token = 0; token < sequence.length; ++token, output += convolution.channels) {
+  const TokenView& target = *input_head(convolved, head).view;
+  int64_t output = sequence.batch * target.batch_stride + sequence.first_row * target.token_stride +
+                   own.head * target.head_stride;
+  for (int64_t token = 0; token < sequence.length; ++token, output += target.token_stride) {
     if (token + kRowsFetchedAhead < sequence.length) {
       fetch_row(*own.view, inputs.offset(token + kRowsFetchedAhead), count);
     }
@@ -46,7 +45,7 @@ void convolve_head(const Problem& problem, int64_t index, int32_t head, void* co
       const Floats total = filter.apply(window, token, at);
       store(result + at, total * sigmoid(total));
     }
-    store_row(convolved, dtype, output, count, result);
+    store_row(target.data, target.dtype, output, count, result);
   }
 
   for_stored_histories(problem, sequence, index, [&](int64_t token, const HistoryPlace& place) {

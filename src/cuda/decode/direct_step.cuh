@@ -109,7 +109,8 @@ struct RawToken {
   [[nodiscard]] __device__ __forceinline__ LaneInputs inputs(int dtype) const {
     LaneInputs widened;
     with_constant_dtype(dtype, [&](int known) {
-      widened.value = value.values(known);
+      // A bf16 layer's convolved q and k can be fp16.
+      widened.value = known == DELTARULE_F16 ? value.values() : value.values(known);
 #pragma unroll
       for (int quad = 0; quad < kQuads; ++quad) {
         widened.query[quad] = keys[quad].query.values(known);

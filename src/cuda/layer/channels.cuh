@@ -14,7 +14,7 @@ inline constexpr int kRowsInFlight = 8;
 
 struct ConvolvedViews {
   TokenView parts[3];  // q, k and v
-  bool normalises;     // each warp's 128 channels
+  bool normalises;     // each warp's 128 channels of q and k, which are then fp16
 };
 
 // Four aligned channels of type kDtype, or, if that is 0, one channel of any type.
@@ -99,8 +99,7 @@ class Channels {
     }
   }
 
-  // The same for a whole tile of full-width filters, into the inputs' own type. The next rows
-  // are always on their way.
+  // The same for a whole tile of full-width filters. The next rows are always on their way.
   template <bool kNormalises>
   __device__ __forceinline__ void convolve_tile(const ConvolvedViews& targets,
                                                 const Filter (&filters)[kWidth], Window& window,
@@ -117,7 +116,7 @@ class Channels {
       row = load_next(true);
     }
     Output output(*this, targets, begin);
-    output.dtype = kDtype;
+    output.dtype = kNormalises ? DELTARULE_F16 : kDtype;
     output.width = kTaps;
     output.normalises = kNormalises;
 #pragma unroll 1
@@ -150,6 +149,10 @@ class Channels {
     }
   }
 
+  [[nodiscard]] __device__ __forceinline__ bool normalises(const ConvolvedViews& targets) const {
+    return kVectorised && targets.normalises && place_.part < 2;
+  }
+
   // Where the results go, token after token.
   struct Output {
     void* data;
@@ -163,9 +166,9 @@ class Channels {
                                       int64_t token) {
       const TokenView& view = targets.parts[owner.place_.part];
       data = view.data;
-      dtype = targets.parts[0].dtype;
+      dtype = view.dtype;
       width = owner.convolution().weight.columns;
-      normalises = kVectorised && targets.normalises;
+      normalises = owner.normalises(targets);
       offset = owner.place_.offset(view, owner.sequence_.batch, owner.sequence_.first_row + token);
       token_stride = view.token_stride;
     }

@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     channels.convolve_tree(pass.targets, filters, window);
   } else if (Own::kVectorised && pass.in_tiles && end - begin == kTileRows &&
              convolution.weight.columns == kTaps) {
-    pass.targets.normalises
+    channels.normalises(pass.targets)
         ? channels.template convolve_tile<true>(pass.targets, filters, window, begin)
         : channels.template convolve_tile<false>(pass.targets, filters, window, begin);
   } else {
@@ -222,7 +222,8 @@ Status launch_for(const Problem& problem, Pass pass, const Queue& queue) {
     return {DELTARULE_UNSUPPORTED, "conv_weight: too many tokens and channels for one call"};
   }
   pass.tiles = static_cast<int32_t>(tiles);
-  const bool is_short = !pass.in_tiles && !problem.serving.parents.present() &&
+  const bool is_short = !pass.in_tiles && !pass.targets.normalises &&
+                        !problem.serving.parents.present() &&
                         !problem.serving.convolution.checkpoints.present();
   return launch(
       is_short ? short_convolution_kernel<kDtype> : convolution_kernel<kDtype>,

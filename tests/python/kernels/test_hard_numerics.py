@@ -15,6 +15,7 @@ from harness import (
     F16,
     F32,
     GATED_VARIANTS,
+    HARD_BOUNDS,
     HARD_F32_BOUND,
     assert_close,
     check,
@@ -49,13 +50,13 @@ def long_memory(call):
         call[name] /= 1000 if name == "g" else 50
 
 
-# name: (tokens, edit, 16-bit bounds on (output, state) with scalar gates, with per-channel gates)
+# name: (tokens, edit)
 TABLE = {
-    "ordinary": (500, lambda call: None, (3e-3, 4e-3), (5e-3, 5e-3)),
-    "repeated_key": (500, lambda call: similar_keys(call, 0, 0.99), (1e-2, 3e-2), (2e-2, 3e-2)),
-    "similar_keys": (500, lambda call: similar_keys(call, 0.3, 0.99), (4e-3, 6e-3), (8e-3, 8e-3)),
-    "beta_1.9": (500, lambda call: similar_keys(call, 0.3, 1.9), (1e-2, 1.6e-2), (1.8e-2, 1.8e-2)),
-    "long_memory": (2048, long_memory, (3e-3, 3e-3), (4e-3, 4e-3)),
+    "ordinary": (500, lambda call: None),
+    "repeated_key": (500, lambda call: similar_keys(call, 0, 0.99)),
+    "similar_keys": (500, lambda call: similar_keys(call, 0.3, 0.99)),
+    "beta_1.9": (500, lambda call: similar_keys(call, 0.3, 1.9)),
+    "long_memory": (2048, long_memory),
 }
 
 
@@ -64,7 +65,7 @@ def bounds(variant, dtype, row="ordinary"):
         return HARD_F32_BOUND, HARD_F32_BOUND
     if (variant, row) == ("deltanet", "ordinary"):  # that row's tighter bounds assume its decay
         return BOUND[dtype], BOUND[dtype]
-    return TABLE[row][3 if variant in ("kda", "gdn2") else 2]
+    return HARD_BOUNDS[row][variant in ("kda", "gdn2")]
 
 
 @functools.lru_cache(maxsize=4)
@@ -78,7 +79,7 @@ def edited_case(edit, variant, dtype, tokens):
 
 @pytest.mark.parametrize("row", TABLE)
 def test_accuracy_table(row, variant, dtype, backend):
-    tokens, edit, *_ = TABLE[row]
+    tokens, edit = TABLE[row]
     call, expected = edited_case(edit, variant, dtype, tokens)
     assert_close(run(backend, call), expected, *bounds(variant, dtype, row))
 

@@ -122,6 +122,17 @@ def test_a_gate_rounded_above_zero_stays_on_the_fast_path(others, variant, backe
     assert Split.TOKEN_LOOP not in trace.splits
 
 
+@pytest.mark.parametrize("batch", [1, 70])
+@pytest.mark.parametrize("factor", [1e7, 1e-7])
+def test_a_state_outside_fp16s_range_stays_on_the_fast_path(factor, batch, backend):
+    call = make_call(dtype=F16, batch=batch, tokens=150, scale=0.01 / factor)
+    call["initial_state"] *= factor
+    call["v"] *= 0
+    with traced() as trace:
+        check(backend, call)
+    assert Split.TOKEN_LOOP not in trace.splits
+
+
 def test_decodes_beside_a_prompt_see_the_call_before(backend):
     call = make_call(lengths=[1] * 40 + [300], heads=(4, 8))
     call["final_state"] = call["initial_state"]

@@ -185,29 +185,3 @@ def test_any_arrangement_of_the_projections(projections, tokens, backend):
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         deltarule.gated_delta_rule(**make_layer(tokens=2, dims=(8, 8)) | options)
-
-
-# The noise around one token's key, beta, the tokens, and the layer's bounds in docs/numerics.md on
-# the output and the state.
-HARD_LAYERS = {
-    "repeated_key": (0, 0.99, 500, 2e-2, 3e-2),
-    "similar_keys": (0.3, 0.99, 500, 8e-3, 8e-3),
-    "beta_1.9": (0.3, 1.9, 500, 1.8e-2, 1.8e-2),
-    "long_memory": (None, 0.01, 2048, 5e-3, 5e-3),
-}
-
-
-@pytest.mark.parametrize("variant", ["gdn", "kda"])
-@pytest.mark.parametrize("case", HARD_LAYERS)
-def test_hard_cases(case, variant, backend):
-    noise, beta, tokens, *bounds = HARD_LAYERS[case]
-    call = make_layer(variant, tokens=tokens, heads=(1, 1))
-    if noise is not None:
-        call["k"].copy_(call["k"][:, :1] + noise * torch.randn(call["k"].shape))
-    if beta > 1:
-        call["beta_activation"], beta = "double_sigmoid", beta / 2
-    call["beta"].fill_(torch.tensor(beta).logit())
-    call["a_log"] -= 7  # a thousandth of the decay
-    actual, expected = run_layer(backend, call), expected_layer(call)
-    for name, bound in zip(("out", "final_state"), bounds, strict=True):
-        assert relative_error(actual[name], expected[name]) < bound

@@ -6,6 +6,7 @@
 #include "core/divisor.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/runtime/launch.cuh"
+#include "cuda/tile/element.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -64,7 +65,15 @@ __device__ __forceinline__ void trace_split(const Arguments& arguments, deltarul
   }
 }
 
-template <typename Element, Variant kVariant, int kKeyPanels = 2, bool kLayer = false>
+// The types of q and k, and of v and the output.
+template <typename Keys, typename Values = Keys>
+struct Inputs {
+  using Key = Keys;
+  using Value = Values;
+};
+using UnitKeys = Inputs<Half, Bf16>;  // as the convolution of a bf16 layer leaves them
+
+template <typename Types, Variant kVariant, int kKeyPanels = 2, bool kLayer = false>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue);
 
 Status launch_schedule_batch(const Arguments& arguments, const CostModel& model,

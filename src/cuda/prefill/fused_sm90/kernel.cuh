@@ -79,7 +79,7 @@ template <Variant kVariant, int kKeyPanels, bool kLayer>
 inline constexpr bool kHasWholeHeads = !kLayer && kKeyPanels == 2 && kVariant == Variant::kScalar;
 
 // Both shapes of block share a kernel, since a launch that finds nothing to do costs over 10 us.
-template <typename Element, Variant kVariant, int kKeyPanels, bool kLayer>
+template <typename Types, Variant kVariant, int kKeyPanels, bool kLayer>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments arguments) {
   if constexpr (kHasWholeHeads<kVariant, kKeyPanels, kLayer>) {
@@ -89,24 +89,24 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       groups = arguments.schedule.counts->state_groups;
     }
     if (uniform(groups) == 2) {
-      run_block<Shape<Element, kVariant, 2, kKeyPanels, kLayer>>(arguments);
+      run_block<Shape<Types, kVariant, 2, kKeyPanels, kLayer>>(arguments);
       return;
     }
   }
-  run_block<Shape<Element, kVariant, 1, kKeyPanels, kLayer>>(arguments);
+  run_block<Shape<Types, kVariant, 1, kKeyPanels, kLayer>>(arguments);
 }
 
-template <typename Element, Variant kVariant, int kKeyPanels, bool kLayer>
+template <typename Types, Variant kVariant, int kKeyPanels, bool kLayer>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
   constexpr int kMostGroups = kHasWholeHeads<kVariant, kKeyPanels, kLayer> ? 2 : 1;
   constexpr size_t kSharedBytes =
-      std::max(sizeof(Pipeline<Shape<Element, kVariant, 1, kKeyPanels, kLayer>>),
-               sizeof(Pipeline<Shape<Element, kVariant, kMostGroups, kKeyPanels, kLayer>>));
+      std::max(sizeof(Pipeline<Shape<Types, kVariant, 1, kKeyPanels, kLayer>>),
+               sizeof(Pipeline<Shape<Types, kVariant, kMostGroups, kKeyPanels, kLayer>>));
   static_assert(kSharedBytes <= size_t{227} * 1024);
   const unsigned cluster_blocks = arguments.state_groups == 2 ? 0 : 2;
   // Started beside the kernel that copies the states, this one measures up to a quarter slower.
   const bool overlaps = arguments.schedule.counts != nullptr || !arguments.starts_from_copy;
-  return gpu::launch(prefill_kernel<Element, kVariant, kKeyPanels, kLayer>,
+  return gpu::launch(prefill_kernel<Types, kVariant, kKeyPanels, kLayer>,
                      {.blocks = dim3(blocks),
                       .threads = kBlockThreads,
                       .shared_bytes = kSharedBytes,

@@ -3,7 +3,6 @@
 
 #include "cuda/prefill/fused_sm90/arguments.cuh"
 #include "cuda/runtime/tensor_map.hpp"
-#include "cuda/tile/element.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
@@ -69,16 +68,13 @@ bool writes_initial_pool(const Problem& problem) {
          (problem.final_state.data == initial || problem.checkpoints.data == initial);
 }
 
-template <typename Element>
-auto scalar_launcher(const Problem& problem) {
-  return has_few_keys(problem) ? launch_pass<Element, Variant::kScalar, 1>
-                               : launch_pass<Element, Variant::kScalar>;
-}
-
 template <Variant kVariant>
 auto bf16_launcher(const Problem& problem) {
-  return problem.serving.has_layer() ? launch_pass<Bf16, kVariant, 2, true>
-                                     : launch_pass<Bf16, kVariant>;
+  if (problem.q.dtype == DELTARULE_BF16) {
+    return launch_pass<Inputs<Bf16>, kVariant>;
+  }
+  return problem.serving.has_layer() ? launch_pass<UnitKeys, kVariant, 2, true>
+                                     : launch_pass<UnitKeys, kVariant>;
 }
 
 auto launcher(const Problem& problem) {
@@ -88,11 +84,12 @@ auto launcher(const Problem& problem) {
   if (problem.variant == Variant::kChannelGates) {
     return bf16_launcher<Variant::kChannelGates>(problem);
   }
-  if (problem.serving.has_layer()) {
-    return bf16_launcher<Variant::kScalar>(problem);
+  if (problem.v.dtype == DELTARULE_F16) {
+    return has_few_keys(problem) ? launch_pass<Inputs<Half>, Variant::kScalar, 1>
+                                 : launch_pass<Inputs<Half>, Variant::kScalar>;
   }
-  return problem.q.dtype == DELTARULE_BF16 ? scalar_launcher<Bf16>(problem)
-                                           : scalar_launcher<Half>(problem);
+  return has_few_keys(problem) ? launch_pass<Inputs<Bf16>, Variant::kScalar, 1>
+                               : bf16_launcher<Variant::kScalar>(problem);
 }
 
 int blocks_for(int64_t segments, const PassCost& pass, const CostModel& model) {

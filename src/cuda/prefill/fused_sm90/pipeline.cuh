@@ -18,10 +18,13 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kBlockThreads = 4 * kGroupThreads;
 
-template <typename Input, Variant kGates, int kGroups, int kPanels, bool kHasLayer>
+template <typename Types, Variant kGates, int kGroups, int kPanels, bool kHasLayer>
 struct Shape {
-  using Element = Input;
   static constexpr bool kChannelDecay = kGates != Variant::kScalar;
+  using Key = typename Types::Key;
+  using Value = typename Types::Value;
+  using Element = std::conditional_t<kChannelDecay, Bf16, Key>;  // of the products' operands
+  static constexpr bool kMayNormalise = !std::is_same_v<Types, UnitKeys>;
   static constexpr bool kChannelGates = kGates == Variant::kChannelGates;
   static constexpr int kKeyPanels = kPanels;  // that can hold anything but padding
   static constexpr int kSteps = kPanels * kPanelSteps;

@@ -58,6 +58,13 @@ struct TokenFactors {
     }
   }
   __device__ __forceinline__ float operator[](int e) const { return of_element(blocks[e / 8], e); }
+  __device__ __forceinline__ TokenFactors& operator*=(float factor) {
+#pragma unroll
+    for (float4& block : blocks) {
+      block = {block.x * factor, block.y * factor, block.z * factor, block.w * factor};
+    }
+    return *this;
+  }
 };
 
 // Multiplies each column by its entry in `vector`.

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "cuda/prefill/two_pass/rows.cuh"
-#include "cuda/tile/fragments.cuh"
+#include "cuda/tile/range_scale.cuh"
 #include "cuda/tile/reduce.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
@@ -17,19 +17,6 @@ inline constexpr int kPlanes = kIsFloat<Element> ? 2 : 1;
 
 template <typename Element>
 inline constexpr bool kNeedsScaling = std::is_same_v<OperandOf<Element>, Half>;
-
-struct RangeScale {
-  float down = 1;
-  float up = 1;
-
-  // Takes `largest` to [2^14, 2^15).
-  static __device__ __forceinline__ RangeScale fitting(float largest) {
-    constexpr uint32_t kExponent = 0x7f800000U;
-    constexpr uint32_t kInverseExponents = 0x7f000000U;  // those of x and 1 / x add up to this
-    const uint32_t power = __float_as_uint(fmaxf(largest, 0x1p-100F) * 0x1p-14F) & kExponent;
-    return {__uint_as_float(kInverseExponents - power), __uint_as_float(power)};
-  }
-};
 
 template <typename Element>
 using LeftPlanes = LeftFragment<OperandOf<Element>, kPlanes<Element>>;

@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/views.hpp"
+#include "cuda/tile/element.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
@@ -33,6 +35,17 @@ __device__ __forceinline__ Rows token_rows(const TokenView& view, int64_t batch,
   return {static_cast<std::byte*>(view.data) +
               (view.offset(batch, first_row, head) + first_channel) * bytes,
           view.token_stride * bytes, channels * bytes};
+}
+
+// Calls body(an element of the view), which is as wide as the keys' `Element`. A bf16 layer's
+// convolved keys are fp16, and its other tensors are not.
+template <typename Element, typename Body>
+__device__ __forceinline__ void with_stored_type(const TokenView& view, const Body& body) {
+  if constexpr (std::is_same_v<Element, Half>) {
+    view.dtype == DELTARULE_BF16 ? body(Bf16{}) : body(Half{});
+  } else {
+    body(Element{});
+  }
 }
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -2,6 +2,6 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-template Status launch_pass<Half, Variant::kScalar, 1>(const Arguments&, int, const Queue&);
+template Status launch_pass<Inputs<Half>, Variant::kScalar, 1>(const Arguments&, int, const Queue&);
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

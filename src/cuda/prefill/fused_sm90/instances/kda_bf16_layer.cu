@@ -2,7 +2,7 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-template Status launch_pass<Bf16, Variant::kChannelDecay, 2, true>(const Arguments&, int,
-                                                                   const Queue&);
+template Status launch_pass<UnitKeys, Variant::kChannelDecay, 2, true>(const Arguments&, int,
+                                                                       const Queue&);
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

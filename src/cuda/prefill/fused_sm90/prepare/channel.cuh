@@ -26,7 +26,7 @@ template <typename Shape>
 __device__ __forceinline__ void start_scales(float raw_beta, bool decays, const Problem& problem,
                                              const Stage<Shape>& stage, const Lane& lane) {
   float2 squares = {};
-  if (problem.l2_norm) {
+  if (Shape::kMayNormalise && problem.l2_norm) {
     squares.x = own_square_in_panel(stage.tiles.keys[ptx::cluster_rank()], lane);
     if (!stage.notes.chunk.has(Chunk::kSilent)) {
       squares.y = own_square_in_panel(stage.tiles.queries[ptx::cluster_rank()], lane);

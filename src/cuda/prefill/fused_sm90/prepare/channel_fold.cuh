@@ -116,7 +116,7 @@ __device__ __forceinline__ void fold_key(Channels& exponents, uint2 keys, int to
                                          ChannelTiles& tiles, const Lane& lane) {
   Channels key;
   Channels erase = {1.0F, 1.0F, 1.0F, 1.0F};
-  unpack_four(key, keys);
+  unpack_four<typename Shape::Key>(key, keys);
   if constexpr (Shape::kChannelGates) {
     unpack_four(erase, own_entry(tiles.erasers, token, lane));
   }
@@ -131,9 +131,10 @@ __device__ __forceinline__ void fold_key(Channels& exponents, uint2 keys, int to
   own_entry(tiles.keys, token, lane) = pack_four(key);
 }
 
+template <typename Key>
 __device__ __forceinline__ uint2 fold_query(const Channels& decays, uint2 queries) {
   Channels query;
-  unpack_four(query, queries);
+  unpack_four<Key>(query, queries);
 #pragma unroll
   for (int channel = 0; channel < kLaneChannels; ++channel) {
     query[channel] *= decays[channel];
@@ -172,7 +173,7 @@ __device__ __forceinline__ void fold_decay(const Gates& sums, const Channels& or
 #pragma unroll
       for (int token = 0; token < kBatch; ++token) {
         own_entry(tiles.queries, first + token, lane) =
-            fold_query(exponents[token], queries[token]);
+            fold_query<typename Shape::Key>(exponents[token], queries[token]);
       }
     }
     take(kBatch);

@@ -38,9 +38,10 @@ __device__ __forceinline__ int first_channel(const Lane& lane) {
   return ptx::cluster_rank() * kGroupColumns + first_column(lane);
 }
 
+template <typename Stored = Bf16>
 __device__ __forceinline__ void unpack_four(Channels& values, uint2 bits) {
-  const float2 low = unpack<Bf16>(bits.x);
-  const float2 high = unpack<Bf16>(bits.y);
+  const float2 low = unpack<Stored>(bits.x);
+  const float2 high = unpack<Stored>(bits.y);
   values[0] = low.x;
   values[1] = low.y;
   values[2] = high.x;

@@ -62,11 +62,12 @@ __device__ __forceinline__ void weighted_gram(TokenSums& gram, const Problem& pr
   ChunkPanel& rows = result == Result::kUpdate ? keys : stage.tiles.queries[0];
 
   // K K^T or Q K^T. The norm of q needs the diagonal of Q Q^T first.
-  issue_gram<Element, Shape::kSteps>(gram, rows, problem.l2_norm ? rows : keys);
+  const bool normalises = Shape::kMayNormalise && problem.l2_norm;
+  issue_gram<Element, Shape::kSteps>(gram, rows, normalises ? rows : keys);
   RowPair exponents = row_exponents(problem, result, stage.notes, lane);
   sync_group();  // frees the system from the chunk before
   await_products(gram);
-  if (__builtin_expect(problem.l2_norm, 0)) {
+  if (__builtin_expect(normalises, 0)) {
     normalise(exponents, result, gram, stage.notes, lane.afresh());
     if (result == Result::kReadout) {
       issue_gram<Element, Shape::kSteps>(gram, rows, keys);  // Q K^T

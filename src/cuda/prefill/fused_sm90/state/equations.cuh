@@ -8,21 +8,23 @@
 #pragma once
 
 #include "cuda/prefill/fused_sm90/state/io.cuh"
+#include "cuda/tile/range_scale.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 template <typename Shape>
 struct Equations {
   using Element = typename Shape::Element;
+  using Value = typename Shape::Value;
   using TokenFragments = LeftFragment<Element>[kBlocks];
 
-  // fp16 may not hold S or U. The state must then stay as it is until that is known.
-  static constexpr bool kMayOverflow = std::is_same_v<Element, Half>;
+  // S and W may need scaling into fp16's range, and the results of their products scaling back.
+  static constexpr bool kScales = std::is_same_v<Element, Half>;
 
   // What R needs beside K S.
   struct Targets {
-    RightFragment<Element> values[kBlocks];  // V
-    TokenFactors key_scale;                  // exp(G)
+    RightFragment<Value> values[kBlocks];  // V
+    TokenFactors key_scale;                // exp(G)
   };
 
   State& state;
@@ -30,13 +32,15 @@ struct Equations {
   float whole_decay;  // exp(G_end) of a scalar gate
   const Stage<Shape>& stage;
   const Lane& lane;
+  RangeScale state_scale = {};
+  RangeScale write_scale = {};
 
   // stored = K S and, if it is given, recalled = Q S: a group of products each. S takes its decay
   // here too, once it is rounded for them.
   template <typename... Recalled>
-  __device__ __forceinline__ void issue_reads(TokenSums& stored, Recalled&... recalled) const {
+  __device__ __forceinline__ void issue_reads(TokenSums& stored, Recalled&... recalled) {
     LeftFragment<Element> rounded_state[Shape::kSteps];
-    round_into(rounded_state, held_keys());
+    state_scale = round_into_range(rounded_state, [&](int e) { return state[e]; });
     pin(rounded_state);
     const auto issue = [&](TokenSums& result, ChunkPanel& rows) {
       issue_gemm_nt(result, rounded_state, rows.matrix());
@@ -48,7 +52,7 @@ struct Equations {
     ptx::wgmma_fence();
     issue(stored, stage.tiles.erasing_keys());
     (issue(recalled, stage.tiles.queries[0]), ...);
-    if constexpr (!kMayOverflow && !Shape::kChannelDecay) {
+    if constexpr (!Shape::kChannelDecay) {
       decay_state_here();
     }
   }
@@ -60,7 +64,7 @@ struct Equations {
     for (int block = 0; block < kBlocks; ++block) {
       targets.values[block] = {};
       if (has_values) {
-        targets.values[block] = load_right<Element>(values_address(block));
+        targets.values[block] = load_right<Value>(values_address(block));
       }
     }
     targets.key_scale.load(stage.notes.scales.key_scale, lane);
@@ -68,12 +72,12 @@ struct Equations {
   }
 
   // R = beta (V - exp(G) K S). GDN-2's gates are in its keys and values already.
-  __device__ __forceinline__ Tf32Tokens residual(const TokenSums& stored,
-                                                 const Targets& targets) const {
+  __device__ __forceinline__ Tf32Tokens residual(const TokenSums& stored, Targets targets) const {
+    rescale(targets.key_scale, state_scale.up);
     TokenSums error;
 #pragma unroll
     for (int e = 0; e < TokenSums::kEntries; ++e) {
-      const float2 pair = unpack<Element>(transposed(targets.values[e / 8])[e / 2 % 4]);
+      const float2 pair = unpack<Value>(transposed(targets.values[e / 8])[e / 2 % 4]);
       error[e] = (e % 2 == 0 ? pair.x : pair.y) - targets.key_scale[e] * stored[e];
     }
     TokenFactors beta;
@@ -92,6 +96,7 @@ struct Equations {
   __device__ __forceinline__ TokenSums decayed_recall(const TokenSums& recalled) const {
     TokenFactors query_scale;
     query_scale.load(stage.notes.scales.query_scale, lane);
+    rescale(query_scale, state_scale.up);
     TokenSums output;
 #pragma unroll
     for (int e = 0; e < TokenSums::kEntries; ++e) {
@@ -129,47 +134,33 @@ struct Equations {
 
   // W = exp(G_end - G) U
   __device__ __forceinline__ void weigh(TokenFragments& written, const TokenSums& update,
-                                        const TokenFactors& end_weights) const {
-#pragma unroll
-    for (int e = 0; e < TokenSums::kEntries; e += 2) {
-      written[e / 8][e / 2 % 4] =
-          pack<Element>(update[e] * end_weights[e], update[e + 1] * end_weights[e + 1]);
-    }
+                                        const TokenFactors& end_weights) {
+    write_scale = round_into_range(
+        written, [&](int e) { return update[e] * end_weights[e]; }, state_scale.least_addend());
     pin(written);
+    rescale(held_keys(), write_scale.down);
   }
 
-  // S += K^T W. Returns false, with the state untouched, if fp16 did not hold S or U.
-  __device__ __forceinline__ bool issue_write(const TokenFragments& written) const {
-    if constexpr (kMayOverflow) {
-      await_products();
-      FiniteWatch watch;
-#pragma unroll
-      for (const auto& fragment : written) {
-        watch.see(fragment);
-      }
-      if (any_in_group(watch.tripped())) {
-        return false;
-      }
-      decay_state();
-    }
+  // S += K^T W
+  __device__ __forceinline__ void issue_write(const TokenFragments& written) const {
     pin(held_keys());
     ptx::wgmma_fence();
     issue_gemm_nn(held_keys(), written, stage.tiles.keys[0].matrix());
     ptx::wgmma_commit();
-    return true;
   }
 
   // O takes V's place in the stage, from where the producer stores it.
   __device__ __forceinline__ void stage_output(const TokenSums& output) const {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      const RightFragment<Element> rows = transposed(round_to<Element>(output.block(block)));
+      const RightFragment<Value> rows = transposed(round_to<Value>(output.block(block)));
       store_fragment(values_address(block), rows);
     }
   }
 
   __device__ __forceinline__ void await_state() const {
     await_products(held_keys());
+    rescale(held_keys(), write_scale.up);
     if constexpr (Shape::kChannelDecay) {
       decay_channels(&PanelDecay::rest);
     }
@@ -182,7 +173,7 @@ struct Equations {
 
   // Of 16 tokens of this warp's value columns.
   __device__ __forceinline__ uint32_t values_address(int block) const {
-    constexpr bool kLacksRegisters = kMayOverflow && Shape::kStateGroups == 2;
+    constexpr bool kLacksRegisters = kScales && Shape::kStateGroups == 2;
     return stage.tiles.values[lane.group].block_address(block, lane.warp,
                                                         kLacksRegisters ? lane.afresh() : lane);
   }

@@ -70,10 +70,10 @@ __device__ __forceinline__ Stop run_chunks(State& state, const Arguments& argume
     if (!kOutputs && !chunk.has(Chunk::kSilent)) {
       return Stop::kOtherKind;
     }
-    if ((Shape::kChannelDecay ? chunk.has(Chunk::kTokenLoop) : whole_decay < 0) ||
-        !run_chunk<kOutputs>(state, chunk, whole_decay, stage, lane)) {
+    if (Shape::kChannelDecay ? chunk.has(Chunk::kTokenLoop) : whole_decay < 0) {
       return Stop::kTokenLoop;
     }
+    run_chunk<kOutputs>(state, chunk, whole_decay, stage, lane);
     if (chunk.has(Chunk::kSaves)) {
       return Stop::kSaves;
     }

@@ -1,5 +1,4 @@
 // One chunk of the state loop: the steps of equations.cuh, in the order that the registers allow.
-// Each order returns false, with the state untouched, if fp16 cannot hold the chunk.
 #pragma once
 
 #include "cuda/prefill/fused_sm90/state/equations.cuh"
@@ -8,7 +7,7 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // The threads work while each product runs, which takes up to 32 more registers.
 template <typename Shape>
-__device__ __forceinline__ bool run_overlapped(const Equations<Shape>& step) {
+__device__ __forceinline__ void run_overlapped(Equations<Shape>& step) {
   static_assert(!Shape::kChannelDecay);
   TokenSums stored;
   TokenSums recalled;
@@ -28,18 +27,15 @@ __device__ __forceinline__ bool run_overlapped(const Equations<Shape>& step) {
   LeftFragment<typename Shape::Element> written[kBlocks];
   step.issue_readout(output, step.for_readout(update));  // O += P U
   step.weigh(written, update, end_weights);              // W = exp(G_end - G) U
-  if (!step.issue_write(written)) {                      // S = exp(G_end) S + K^T W
-    return false;
-  }
+  step.issue_write(written);                             // S = exp(G_end) S + K^T W
   await_products<1>(output);
   step.stage_output(output);
   step.await_state();
-  return true;
 }
 
 // Nothing is loaded before it is needed, and the products only overlap the output's store.
 template <typename Shape>
-__device__ __forceinline__ bool run_in_few_registers(const Equations<Shape>& step) {
+__device__ __forceinline__ void run_in_few_registers(Equations<Shape>& step) {
   TokenSums stored;
   TokenSums recalled;
   step.issue_reads(stored, recalled);  // K S and Q S
@@ -66,23 +62,20 @@ __device__ __forceinline__ bool run_in_few_registers(const Equations<Shape>& ste
   LeftFragment<typename Shape::Element> written[kBlocks];
   step.weigh(written, update, end_weights);    // W = exp(G_end - G) U
   step.issue_readout(output, readout_update);  // O += P U
-  if (!step.issue_write(written)) {            // S = exp(G_end) S + K^T W
-    return false;
-  }
+  step.issue_write(written);                   // S = exp(G_end) S + K^T W
   await_products<1>(output);
   step.stage_output(output);
   step.await_state();
-  return true;
 }
 
 // A chunk without outputs.
 template <typename Shape>
-__device__ __forceinline__ bool run_silent(const Equations<Shape>& step) {
+__device__ __forceinline__ void run_silent(Equations<Shape>& step) {
   TokenSums stored;
   step.issue_reads(stored);  // K S
   typename Equations<Shape>::Targets targets;
   const bool has_values = !step.chunk.has(Chunk::kTransition);
-  if constexpr (Equations<Shape>::kMayOverflow && Shape::kStateGroups == 2) {  // few registers
+  if constexpr (Equations<Shape>::kScales && Shape::kStateGroups == 2) {  // few registers
     await_products(stored);
     targets = step.load_targets(has_values);
   } else {
@@ -97,24 +90,21 @@ __device__ __forceinline__ bool run_silent(const Equations<Shape>& step) {
 
   LeftFragment<typename Shape::Element> written[kBlocks];
   step.weigh(written, update, end_weights);  // W = exp(G_end - G) U
-  if (!step.issue_write(written)) {          // S = exp(G_end) S + K^T W
-    return false;
-  }
+  step.issue_write(written);                 // S = exp(G_end) S + K^T W
   step.await_state();
-  return true;
 }
 
 template <bool kOutputs, typename Shape>
-__device__ __forceinline__ bool run_chunk(State& state, const Chunk& chunk, float whole_decay,
+__device__ __forceinline__ void run_chunk(State& state, const Chunk& chunk, float whole_decay,
                                           const Stage<Shape>& stage, const Lane& lane) {
   constexpr int kRegistersToOverlap = 224;
-  const Equations<Shape> step{state, chunk, whole_decay, stage, lane};
+  Equations<Shape> step{state, chunk, whole_decay, stage, lane};
   if constexpr (!kOutputs) {
-    return run_silent(step);
+    run_silent(step);
   } else if constexpr (Shape::kStateRegisters >= kRegistersToOverlap) {
-    return run_overlapped(step);
+    run_overlapped(step);
   } else {
-    return run_in_few_registers(step);
+    run_in_few_registers(step);
   }
 }
 

@@ -1,6 +1,5 @@
 // The plain recurrence in fp32, for a chunk that the tensor-core form cannot hold: a gate out of
-// range, keys that make the system grow, or a state past fp16. It is slow, and gives what is
-// written.
+// range, or keys that make the system grow. It is slow, and gives what is written.
 #pragma once
 
 #include "cuda/ops/token.cuh"
@@ -86,7 +85,7 @@ __device__ __forceinline__ void decay_state(State& state, const Problem& problem
 template <typename Shape>
 __device__ __forceinline__ auto& staged(const Stage<Shape>& stage, int token, int column,
                                         const Lane& lane) {
-  return stage.tiles.values[lane.group].template at<typename Shape::Element>(
+  return stage.tiles.values[lane.group].template at<typename Shape::Value>(
       token, lane.warp * kBlock + lane.row() + 8 * column);
 }
 
@@ -131,7 +130,6 @@ __device__ __forceinline__ void write_token(State& state, const Problem& problem
 template <typename Shape>
 __device__ __forceinline__ void run_token_loop(State& state, const Problem& problem,
                                                const Stage<Shape>& stage, const Lane& lane) {
-  using Element = typename Shape::Element;
   const Chunk& chunk = stage.notes.chunk;
 #pragma unroll 1
   for (int token = 0; token < chunk.count; ++token) {
@@ -149,7 +147,7 @@ __device__ __forceinline__ void run_token_loop(State& state, const Problem& prob
 #pragma unroll
       for (int column = 0; column < 2 && lane.column() == 0; ++column) {
         staged(stage, token, column, lane) =
-            static_cast<Element>(outputs[column] * static_cast<float>(problem.scale));
+            static_cast<typename Shape::Value>(outputs[column] * static_cast<float>(problem.scale));
       }
     }
   }

@@ -93,7 +93,8 @@ struct GateSlab {
     if (is_float() || !view.per_channel) {
       read_run<float>(data, channel, values);
     } else {
-      read_run<Element>(data, channel, values);
+      with_stored_type<Element>(
+          view, [&]<typename Stored>(Stored) { read_run<Stored>(data, channel, values); });
     }
   }
 };

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/prefill/two_pass/scan/token_sums.cuh"
+#include "cuda/prefill/two_pass/token_rows.cuh"
 #include "cuda/tile/tf32.cuh"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
@@ -53,13 +54,17 @@ __device__ __forceinline__ void load_strip(const Layout& tile, int first_column,
 template <typename Element, typename Stage>
 __device__ __forceinline__ void load_written_values(const Problem& problem, const Stage& stage,
                                                     int first_column, TokenSums& values) {
-  load_strip<Element>(stage.values(), first_column, values);
+  with_stored_type<Element>(problem.v, [&]<typename Stored>(Stored) {
+    load_strip<Stored>(stage.values(), first_column, values);
+  });
   if (problem.w.present()) {
     TokenSums gates;
     if (kIsFloat<Element> || problem.w.dtype == DELTARULE_F32) {
       load_strip<float>(stage.write_gates(), first_column, gates);
     } else {
-      load_strip<Element>(stage.write_gates(), first_column, gates);
+      with_stored_type<Element>(problem.w, [&]<typename Stored>(Stored) {
+        load_strip<Stored>(stage.write_gates(), first_column, gates);
+      });
     }
 #pragma unroll
     for (int index = 0; index < TokenSums::kEntries; ++index) {
@@ -111,14 +116,17 @@ __device__ __forceinline__ bool may_reach(float limit, const Accumulator<kKeys>&
 
 // O = read Q S + P U, into V's place in the stage. `outputs` comes as Q S.
 template <typename Element, typename Stage>
-__device__ __forceinline__ void write_outputs(const Stage& stage, int first_column,
-                                              const TokenSums& updates, TokenSums& outputs) {
+__device__ __forceinline__ void write_outputs(const Problem& problem, const Stage& stage,
+                                              int first_column, const TokenSums& updates,
+                                              TokenSums& outputs) {
   outputs = scale_columns(outputs, stage.record().read);
   multiply_triangle<kIsFloat<Element>>(stage.record().attention, updates, outputs);
-  visit_strip<Element>(stage.values(), first_column, outputs,
-                       [](auto& stored, float first, float second) {
-                         stored = narrow_pair<Element>(first, second);
-                       });
+  with_stored_type<Element>(problem.out, [&]<typename Stored>(Stored) {
+    visit_strip<Stored>(stage.values(), first_column, outputs,
+                        [](auto& stored, float first, float second) {
+                          stored = narrow_pair<Stored>(first, second);
+                        });
+  });
 }
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -89,7 +89,7 @@ __device__ __forceinline__ int run_shared_strips(const Problem& problem, const W
       break;
     }
     if (first_key == 0) {
-      write_outputs<Element>(stage, first_column, updates, outputs);  // O = read Q S + P U
+      write_outputs<Element>(problem, stage, first_column, updates, outputs);  // O = read Q S + P U
     }
     bring(kWritingKeys, [&] { producer.load_writing_keys(stage, chunk); });
     const TokenSums carried = scale_columns(updates, stage.record().carry);

@@ -126,7 +126,7 @@ __device__ __forceinline__ bool run_chunk(const Problem& problem, const ScanShap
     }
     return false;
   }
-  write_outputs<Element>(stage, first_column, updates, outputs);  // O = read Q S + P U
+  write_outputs<Element>(problem, stage, first_column, updates, outputs);  // O = read Q S + P U
   const TokenSums carried = scale_columns(updates, record.carry);
   strip.update(stage.decays(), stage.writing_keys(), 0, carried);  // S = decay S + K^T (carry U)
   return true;

@@ -94,7 +94,7 @@ __device__ __forceinline__ bool run_fp32_chunk(const Problem& problem, const Rin
   ptx::wgmma_commit();
 
   const float decay = stage.decays()[0];
-  write_outputs<float>(stage, first_column, updates, outputs);  // O = read Q S + P U
+  write_outputs<float>(problem, stage, first_column, updates, outputs);  // O = read Q S + P U
   meanwhile();
   await_products(added);
   // S = decay S + K^T (carry U)

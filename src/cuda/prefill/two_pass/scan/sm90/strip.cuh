@@ -121,9 +121,12 @@ __device__ __forceinline__ void step_tokens(const Problem& problem, const RingSt
         entry = clamped(problem, entry);
       }
     }
-    const auto pair = narrow_pair<Element>(quad_sum(outputs[0]), quad_sum(outputs[1]));
+    const float2 sums = {quad_sum(outputs[0]), quad_sum(outputs[1])};
     if (quad_lane() == 0) {
-      stage.values().at<PairIn<Element>>(token, column * sizeof(Element)) = pair;
+      with_stored_type<Element>(problem.out, [&]<typename Stored>(Stored) {
+        stage.values().at<PairIn<Stored>>(token, column * sizeof(Stored)) =
+            narrow_pair<Stored>(sums.x, sums.y);
+      });
     }
     __syncwarp();
   }

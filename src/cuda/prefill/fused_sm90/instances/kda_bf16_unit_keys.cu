@@ -1,0 +1,7 @@
+#include "cuda/prefill/fused_sm90/kernel.cuh"
+
+namespace deltarule::detail::gpu::prefill::fused_sm90 {
+
+template Status launch_pass<UnitKeys, Variant::kChannelDecay>(const Arguments&, int, const Queue&);
+
+}  // namespace deltarule::detail::gpu::prefill::fused_sm90
