@@ -111,8 +111,11 @@ __global__ void __launch_bounds__(kThreads, 4)
   };
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
-  // The first rows come last, so that the recurrence finds them in L2.
-  const unsigned block = gridDim.x - 1 - blockIdx.x;
+  // Early rows come last, so that the recurrence finds them in L2. But the very first tile may have
+  // many histories to store, and must not be the straggler.
+  const unsigned block = blockIdx.x < static_cast<unsigned>(pass.tile_blocks)
+                             ? blockIdx.x
+                             : gridDim.x - 1 + pass.tile_blocks - blockIdx.x;
   if (const unsigned tile_blocks = pass.tiles * pass.tile_blocks; block >= tile_blocks) {
     hand_over_values<kDtype>(problem, pass,
                              static_cast<int>((block - tile_blocks) / pass.value_blocks),
