@@ -40,11 +40,15 @@ __device__ __forceinline__ void visit_strip(const Layout& tile, int first_column
   }
 }
 
+// The type is chosen pair by pair, which compiles to predicates. A branch would cost 3% of the
+// scan.
 template <typename Element, typename Layout>
-__device__ __forceinline__ void load_strip(const Layout& tile, int first_column,
-                                           TokenSums& values) {
-  visit_strip<Element>(tile, first_column, values, [](auto stored, float& first, float& second) {
-    const float2 pair = widen_pair<Element>(stored);
+__device__ __forceinline__ void load_strip(const Layout& tile, const TokenView& view,
+                                           int first_column, TokenSums& values) {
+  visit_strip<Element>(tile, first_column, values, [&](auto stored, float& first, float& second) {
+    float2 pair;
+    with_stored_type<Element>(view,
+                              [&]<typename Stored>(Stored) { pair = widen_pair<Stored>(stored); });
     first = pair.x;
     second = pair.y;
   });
@@ -54,17 +58,13 @@ __device__ __forceinline__ void load_strip(const Layout& tile, int first_column,
 template <typename Element, typename Stage>
 __device__ __forceinline__ void load_written_values(const Problem& problem, const Stage& stage,
                                                     int first_column, TokenSums& values) {
-  with_stored_type<Element>(problem.v, [&]<typename Stored>(Stored) {
-    load_strip<Stored>(stage.values(), first_column, values);
-  });
+  load_strip<Element>(stage.values(), problem.v, first_column, values);
   if (problem.w.present()) {
     TokenSums gates;
     if (kIsFloat<Element> || problem.w.dtype == DELTARULE_F32) {
-      load_strip<float>(stage.write_gates(), first_column, gates);
+      load_strip<float>(stage.write_gates(), problem.w, first_column, gates);
     } else {
-      with_stored_type<Element>(problem.w, [&]<typename Stored>(Stored) {
-        load_strip<Stored>(stage.write_gates(), first_column, gates);
-      });
+      load_strip<Element>(stage.write_gates(), problem.w, first_column, gates);
     }
 #pragma unroll
     for (int index = 0; index < TokenSums::kEntries; ++index) {
@@ -121,12 +121,14 @@ __device__ __forceinline__ void write_outputs(const Problem& problem, const Stag
                                               TokenSums& outputs) {
   outputs = scale_columns(outputs, stage.record().read);
   multiply_triangle<kIsFloat<Element>>(stage.record().attention, updates, outputs);
-  with_stored_type<Element>(problem.out, [&]<typename Stored>(Stored) {
-    visit_strip<Stored>(stage.values(), first_column, outputs,
-                        [](auto& stored, float first, float second) {
-                          stored = narrow_pair<Stored>(first, second);
-                        });
-  });
+  visit_strip<Element>(stage.values(), first_column, outputs,
+                       [&](auto& stored, float first, float second) {
+                         PairIn<Element> pair;
+                         with_stored_type<Element>(problem.out, [&]<typename Stored>(Stored) {
+                           pair = narrow_pair<Stored>(first, second);
+                         });
+                         stored = pair;
+                       });
 }
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -61,7 +61,7 @@ __device__ __forceinline__ bool run_fp32_chunk(const Problem& problem, const Rin
   TokenSums residuals;
   TokenSums stored;
   TokenSums outputs;
-  load_strip<float>(stage.values(), first_column, residuals);
+  load_strip<float>(stage.values(), problem.v, first_column, residuals);
   project_split(stage, state, stored, outputs);                       // K S and Q S
   subtract_stored(record, stored, residuals);                         // R = V - erase K S
   const TokenSums updates = solve_updates<float>(record, residuals);  // U = T R
