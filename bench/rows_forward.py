@@ -10,6 +10,7 @@ import torch
 from bench.row import Row
 
 QWEN, KIMI = (16, 32), (32, 32)  # q/k and value heads
+SIX_RAGGED = (5000, 37, 1900, 255, 700, 300)
 _RAGGED = (4000, 1, 1789, 63, 2, 911, 129, 3127, 17, 450, 64, 2311, 5, 1024, 257, 2234)
 
 
@@ -17,15 +18,14 @@ def _prefill() -> list[Row]:
     targets = [
         ("gdn", QWEN, 1, 512, 22),
         ("gdn", QWEN, 1, 2048, 55),
-        ("gdn", QWEN, 1, 8192, 160),
+        ("gdn", QWEN, 1, 8192, 150),
         ("gdn", QWEN, 1, 32768, 580),
         ("gdn", QWEN, 8, 1024, 100),
         ("gdn", QWEN, 8, 4096, 340),
         ("gdn", QWEN, 64, 128, 185),
         ("gdn", (16, 64), 1, 8192, 200),
-        ("gdn", (2, 8), 1, 32768, 180),
         ("kda", KIMI, 1, 8192, 300),
-        ("kda", KIMI, 8, 1024, 260),
+        ("kda", KIMI, 8, 1024, 205),
         ("kda", (96, 96), 1, 8192, 750),
         ("gdn2", KIMI, 1, 8192, 350),
         ("gdn2", KIMI, 8, 1024, 330),
@@ -39,6 +39,7 @@ def _prefill() -> list[Row]:
         *bfloat16,
         *float32,
         *_other_shapes(),
+        *_few_heads(),
         *(
             replace(row, group=f"{decay} decay", decay=decay)
             for decay, row in itertools.product(("zero", "strong"), bfloat16 + float32)
@@ -48,6 +49,25 @@ def _prefill() -> list[Row]:
             for row in bfloat16
             if (target := row.target)
         ),
+    ]
+
+
+def _few_heads() -> list[Row]:
+    """As tensor parallelism leaves them. Without decay they may take 1.4 times as long."""
+    targets = [
+        ("gdn", (4, 16), (8192,), 95),
+        ("gdn", (4, 16), SIX_RAGGED, 100),
+        ("gdn", (2, 8), (2048,), 35),
+        ("gdn", (2, 8), (8192,), 65),
+        ("gdn", (2, 8), SIX_RAGGED, 70),
+        ("gdn", (2, 8), (32768,), 180),
+        ("kda", (12, 12), (8192,), 170),
+        ("kda", (12, 12), SIX_RAGGED, 180),
+    ]
+    return [
+        Row("few heads", variant, heads, lengths, target * slack, decay=decay)
+        for decay, slack in (("ordinary", 1.0), ("strong", 1.0), ("zero", 1.4))
+        for variant, heads, lengths, target in targets
     ]
 
 

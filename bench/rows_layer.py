@@ -12,11 +12,10 @@ import torch
 from torch.nn import functional
 
 from bench.row import Inputs, Peer, Row, Run, run_reference, widened
-from bench.rows_forward import KIMI, QWEN
+from bench.rows_forward import KIMI, QWEN, SIX_RAGGED
 from bench.rows_serving import CheckpointRow, DeferredRow, LogRow, ServingRow, SnapshotRow
 
 WIDTH = 4
-_RAGGED = (5000, 37, 1900, 255, 700, 300)
 _LAYER_KEYWORDS = ("conv_weight", "conv_state", "norm_gate", "norm_weight", "norm_activation")
 
 
@@ -206,7 +205,7 @@ def _plain() -> list[Row]:
             (8192,): 235,
             (2048,): 75,
             (1024,) * 8: 205,
-            _RAGGED: 220,
+            SIX_RAGGED: 220,
             (1,) * 64 + (2048,): 165,
             (1,): 4.5,
             (1,) * 16: 28.5,

@@ -198,11 +198,13 @@ typedef void (*deltarule_parallel_for)(void* pool, int32_t count,
 
 /* How Hopper's fused prefill can divide its work. */
 typedef enum deltarule_split {
-  DELTARULE_SPLIT_VALUES = 1,     /* two blocks took half of a head's columns each */
-  DELTARULE_SPLIT_STREAM_K = 2,   /* a block passed a state on to another */
-  DELTARULE_SPLIT_OUTPUTS = 4,    /* two blocks ran one sequence, and shared its outputs */
-  DELTARULE_SPLIT_SEGMENTS = 8,   /* the segments of a sequence ran side by side */
-  DELTARULE_SPLIT_TOKEN_LOOP = 16 /* a chunk was run token by token */
+  DELTARULE_SPLIT_VALUES = 1,      /* two blocks took half of a head's columns each */
+  DELTARULE_SPLIT_STREAM_K = 2,    /* a block passed a state on to another */
+  DELTARULE_SPLIT_OUTPUTS = 4,     /* two blocks ran one sequence, and shared its outputs */
+  DELTARULE_SPLIT_SEGMENTS = 8,    /* the segments of a sequence ran side by side */
+  DELTARULE_SPLIT_TOKEN_LOOP = 16, /* a chunk was run token by token */
+  DELTARULE_SPLIT_WINDOWS = 32,    /* a segment's end was found from its last tokens alone */
+  DELTARULE_SPLIT_RERUN = 64       /* those proved too few, and the sequence was run again whole */
 } deltarule_split;
 
 /* Shows what a GPU call did, for tests and profiles. Either part may be null. */

@@ -64,7 +64,7 @@ int32_t most_state_groups(const Problem& problem) {
 }
 
 // The times are those of an H100 SXM; only their ratios matter.
-CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_groups) {
+CostModel cost_model(const Problem& problem, const Chip& chip) {
   const int32_t heads = problem.value_heads;
   CostModel model;
   model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
@@ -74,17 +74,21 @@ CostModel cost_model(const Problem& problem, const Chip& chip, int32_t summary_g
   };
   if (has_few_keys(problem)) {
     model.outputs[0] = outputs(1, 1.2F, 4.0F);
-    model.summaries = {heads * 4, 0.9F, 4.0F};
+    model.summaries = {heads * 2, 1.0F, 4.0F};
+    model.silent_chunk_us = 0.9F;
   } else if (problem.variant == Variant::kScalar && problem.serving.has_layer()) {
     model.outputs[0] = outputs(1, 2.3F, 4.0F);
-    model.summaries = {heads * 4, 1.4F, 4.0F};
+    model.summaries = {heads * 2, 1.5F, 4.0F};
+    model.silent_chunk_us = 1.4F;
   } else if (problem.variant == Variant::kScalar) {
     model.outputs[0] = outputs(1, 1.5F, 4.0F);
     model.outputs[1] = outputs(2, 2.85F, 6.0F);
-    model.summaries = {heads * 4 / summary_groups, summary_groups == 1 ? 1.08F : 2.3F, 4.0F};
+    model.summaries = {heads * 2, 1.25F, 4.0F};
+    model.silent_chunk_us = 1.08F;
   } else {
     model.outputs[0] = outputs(1, 3.8F, 4.0F);
-    model.summaries = {heads * 4, 2.7F, 4.0F};
+    model.summaries = {heads * 2, 3.8F, 4.0F};
+    model.silent_chunk_us = 2.7F;
   }
   // Past two waves of segments, more of them cannot fill the chip any better.
   const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);
@@ -133,18 +137,15 @@ float fastest_us(const CostModel& model, int32_t groups, const Lengths& lengths,
 
 struct Candidate {
   int32_t groups = 1;
-  int32_t summary_groups = 1;
   float us = std::numeric_limits<float>::infinity();
 };
 
 Candidate best_shape(const Problem& problem, const Chip& chip, const Lengths& lengths, bool split) {
   Candidate best;
   for (int32_t groups = 1; groups <= most_state_groups(problem); ++groups) {
-    for (int32_t summary = 1; summary <= most_state_groups(problem); ++summary) {
-      const float us = fastest_us(cost_model(problem, chip, summary), groups, lengths, split);
-      if (us < best.us) {
-        best = {groups, summary, us};
-      }
+    const float us = fastest_us(cost_model(problem, chip), groups, lengths, split);
+    if (us < best.us) {
+      best = {groups, us};
     }
   }
   return best;
@@ -154,12 +155,12 @@ Candidate best_shape(const Problem& problem, const Chip& chip, const Lengths& le
 // s each and then gives the rest, so they end together when x c = x s + (1 - x) c.
 float lead_share(const CostModel& half_heads) {
   const float outputs = half_heads.outputs[0].chunk_us;
-  return outputs / (2 * outputs - half_heads.summaries.chunk_us);
+  return outputs / (2 * outputs - half_heads.silent_chunk_us);
 }
 
 float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths) {
   constexpr float kCopyUs = 2;
-  const CostModel model = cost_model(problem, chip, 1);
+  const CostModel model = cost_model(problem, chip);
   const PassCost& pass = model.outputs[0];
   if (2 * problem.sequences * pass.items_per_segment > model.blocks ||
       !may_cut_between_chunks(problem) || problem.overwrites_values) {
@@ -171,7 +172,7 @@ float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths
 
 Plan shared_plan(const Problem& problem, const Chip& chip) {
   Plan plan;
-  plan.model = cost_model(problem, chip, 1);
+  plan.model = cost_model(problem, chip);
   plan.model.boundary_capacity = 0;
   plan.model.outputs[1] = {};
   plan.lead_share = lead_share(plan.model);
@@ -196,6 +197,8 @@ void lay_out_workspace(const Problem& problem, Plan& plan) {
   const auto blocks = static_cast<size_t>(plan.model.blocks);
   plan.ranges_at = reserve((blocks + 1) * sizeof(RangeStart));
   plan.partials_at = reserve(blocks * kBlockPartials * sizeof(PartialState));
+  plan.windows_at = reserve(capacity * problem.value_heads * sizeof(Window));
+  plan.doubts_at = reserve(problem.sequences * sizeof(int32_t));
   plan.boundaries_at = reserve(2 * capacity * problem.value_heads * kStateBytes);
   plan.workspace_bytes = used;
 }
@@ -236,7 +239,7 @@ bool pads_too_much(const Problem& problem, const Chip& chip) {
 // choose among more if one long sequence would gain much by it. Each option costs a few
 // microseconds of launches even when it is not taken.
 Plan make_plan(const Problem& problem, const Chip& chip) {
-  constexpr float kGainWorthASplit = 2;
+  constexpr float kGainWorthASplit = 1.8F;
   constexpr float kGainWorthAShape = 1.2F;
   constexpr float kSchedulerUs = 9;
   const bool can_order = problem.sequences <= kMostOrderedSequences;
@@ -256,8 +259,9 @@ Plan make_plan(const Problem& problem, const Chip& chip) {
   const Candidate other = best_shape(problem, chip, lopsided, split);
 
   Plan plan;
-  plan.summary_state_groups = (splits_even ? expected : other).summary_groups;
-  plan.model = cost_model(problem, chip, plan.summary_state_groups);
+  plan.model = cost_model(problem, chip);
+  // A rerun reads v again.
+  plan.has_windows = split && problem.g.present() && !problem.overwrites_values;
   if (!split) {
     plan.model.boundary_capacity = 0;
   }

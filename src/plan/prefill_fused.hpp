@@ -24,6 +24,17 @@ struct Split {
   int32_t pieces;
 };
 
+// The last tokens of a segment, if one head's gates forget all that comes before them. Its summary
+// then starts there.
+struct Window {
+  static constexpr int kWarps = 8;  // of a head
+
+  int32_t start;  // 0: there is none
+  // Norms of each warp's columns.
+  float added[kWarps];       // N
+  float transition[kWarps];  // M
+};
+
 // Where a worker's range starts under Stream-K: before this chunk of this work tile.
 struct RangeStart {
   int32_t tile;
@@ -44,6 +55,7 @@ struct Counts {
   int32_t summaries;
   int32_t splits;
   uint32_t tickets;  // that blocks have taken
+  int32_t doubts;    // not zero if any window failed its check
 };
 
 // What the kernel needs for the layer, from the pass that convolves q and k. Both have rows of HV V
@@ -59,11 +71,10 @@ inline constexpr int kFilterRows = FusedLayer::kNormRow + 1;
 inline constexpr int kHistoryRows = DELTARULE_MAX_CONV_WIDTH - 1;
 
 struct Plan {
-  // Warpgroups that hold state in each block: 2 for a whole head, 1 for half its value columns.
-  int32_t summary_state_groups = 1;
   // If not zero, two blocks share each item, and the first gives this share of its outputs.
   float lead_share = 0;
   bool scheduled = false;  // a first kernel shares out the work, and splits sequences if that pays
+  bool has_windows = false;
   CostModel model;
 
   // Offsets in the workspace, which starts with Counts.
@@ -72,9 +83,12 @@ struct Plan {
   size_t splits_at = 0;
   size_t ranges_at = 0;
   size_t partials_at = 0;
+  size_t windows_at = 0;
+  size_t doubts_at = 0;
   size_t boundaries_at = 0;
   size_t workspace_bytes = 0;
 
+  // A block has 2 state warpgroups for a whole head, or 1 for half its value columns.
   [[nodiscard]] bool launches(int32_t state_groups) const {
     return model.outputs[state_groups - 1].items_per_segment > 0;
   }

@@ -32,7 +32,8 @@ struct CostModel {
   int32_t boundary_capacity = 0;  // segments of split sequences that the workspace can hold
   // For blocks of one state warpgroup, and of two. A shape that is not launched has no items.
   PassCost outputs[2];
-  PassCost summaries;
+  PassCost summaries;         // without windows, since the gates are not known yet
+  float silent_chunk_us = 0;  // in a block of half a head
 };
 
 // What results from cutting every sequence into equal segments of at most `limit` chunks.

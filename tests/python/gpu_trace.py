@@ -19,6 +19,8 @@ class Split(enum.IntFlag):
     OUTPUTS = 4
     SEGMENTS = 8
     TOKEN_LOOP = 16
+    WINDOWS = 32
+    RERUN = 64
 
 
 @dataclass

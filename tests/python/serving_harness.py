@@ -7,7 +7,14 @@ from harness import CUDA, TOKEN_INPUTS, Backend, on, reference, select_tokens
 # Drafts always run token by token, so only the instruction set varies.
 on_each_isa = on([Backend("cpu", isa) for isa in ("baseline", "avx2", "avx512")] + [CUDA])
 
-ACTIVATION_OPTIONS = ("l2_norm", "gate_activation", "beta_activation", "a_log", "dt_bias")
+ACTIVATION_OPTIONS = (
+    "l2_norm",
+    "gate_activation",
+    "beta_activation",
+    "a_log",
+    "dt_bias",
+    "gate_lower_bound",
+)
 
 
 def chain(length):

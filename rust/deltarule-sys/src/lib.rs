@@ -89,6 +89,8 @@ pub const DELTARULE_SPLIT_STREAM_K: deltarule_split = 2;
 pub const DELTARULE_SPLIT_OUTPUTS: deltarule_split = 4;
 pub const DELTARULE_SPLIT_SEGMENTS: deltarule_split = 8;
 pub const DELTARULE_SPLIT_TOKEN_LOOP: deltarule_split = 16;
+pub const DELTARULE_SPLIT_WINDOWS: deltarule_split = 32;
+pub const DELTARULE_SPLIT_RERUN: deltarule_split = 64;
 
 pub type deltarule_log_mode = i32;
 pub const DELTARULE_LOG_VERIFY: deltarule_log_mode = 0;

@@ -26,49 +26,60 @@ struct RangeScale {
   [[nodiscard]] __device__ __forceinline__ float least_addend() const { return up * 0x1p-80F; }
 };
 
-// Whether a warp's fp16 operands are finite and not all close to zero. Their squares show both.
+// Whether a warp's fp16 operands are finite and not all close to zero. A sum of their products, two
+// by two, shows both.
 template <int kSteps>
 __device__ __forceinline__ bool is_in_range(const LeftFragment<Half> (&operands)[kSteps]) {
-  constexpr uint32_t kLeastSum = 0x10;  // 2^-20
-  constexpr uint32_t kInfinity = 0x7c00;
-  __half2 sums[4] = {};
+  __half2 sums[2] = {};
 #pragma unroll
-  for (int index = 0; index < 4 * kSteps; ++index) {
-    const __half2 pair = as_pair<Half>(operands[index / 4][index % 4]);
-    sums[index % 4] = __hfma2(pair, pair, sums[index % 4]);
+  for (int index = 0; index < 2 * kSteps; ++index) {
+    const LeftFragment<Half>& fragment = operands[index / 2];
+    sums[index % 2] = __hfma2(as_pair<Half>(fragment[index % 2]),
+                              as_pair<Half>(fragment[2 + index % 2]), sums[index % 2]);
   }
-  const uint32_t bits = pair_bits(__hadd2(__hadd2(sums[0], sums[1]), __hadd2(sums[2], sums[3])));
-  const uint32_t sum = max(bits & 0xffffU, bits >> 16U);
-  return (__any_sync(kFullWarp, sum >= kLeastSum) & __all_sync(kFullWarp, sum < kInfinity)) != 0;
+  const float2 pair = __half22float2(__hadd2(sums[0], sums[1]));
+  const float size = fabsf(pair.x) + fabsf(pair.y);
+  return (__any_sync(kFullWarp, size > 0) & __all_sync(kFullWarp, size < 0x1p17F)) != 0;
 }
 
-// Makes a warp's left operands of `entry(number)`. fp16 ones that would leave its range are scaled.
-// The scale depends on these entries alone, so that a resumed sequence gets the same bits.
+// Makes left operands of `entry(number)`.
+template <typename Element, int kSteps, typename Entry>
+__device__ __forceinline__ void round_entries(LeftFragment<Element> (&operands)[kSteps],
+                                              const Entry& entry, float factor = 1) {
+#pragma unroll
+  for (int pair = 0; pair < 4 * kSteps; ++pair) {
+    operands[pair / 4][pair % 4] =
+        pack<Element>(factor * entry(2 * pair), factor * entry(2 * pair + 1));
+  }
+}
+
+// The same by a whole warp, with the scale that takes the largest entry to the top of the range.
+template <int kSteps, typename Entry>
+__device__ __forceinline__ RangeScale round_scaled(LeftFragment<Half> (&operands)[kSteps],
+                                                   const Entry& entry, float least_peak) {
+  float peak = least_peak;
+#pragma unroll
+  for (int index = 0; index < 8 * kSteps; ++index) {
+    peak = fmaxf(peak, fabsf(entry(index)));
+  }
+  const RangeScale scale =
+      RangeScale::fitting(__uint_as_float(__reduce_max_sync(kFullWarp, __float_as_uint(peak))));
+  round_entries(operands, entry, scale.down);
+  return scale;
+}
+
+// Scales only fp16 operands that would leave its range. That depends on these entries alone, so
+// that a resumed sequence gets the same bits.
 template <typename Element, int kSteps, typename Entry>
 __device__ __forceinline__ RangeScale round_into_range(LeftFragment<Element> (&operands)[kSteps],
                                                        const Entry& entry, float least_peak = 0) {
-  const auto round = [&](float factor) {
-#pragma unroll
-    for (int pair = 0; pair < 4 * kSteps; ++pair) {
-      operands[pair / 4][pair % 4] =
-          pack<Element>(factor * entry(2 * pair), factor * entry(2 * pair + 1));
-    }
-  };
-  RangeScale scale;
-  round(1.0F);
+  round_entries(operands, entry);
   if constexpr (std::is_same_v<Element, Half>) {
     if (!is_in_range(operands)) [[unlikely]] {
-      float peak = least_peak;
-#pragma unroll
-      for (int index = 0; index < 8 * kSteps; ++index) {
-        peak = fmaxf(peak, fabsf(entry(index)));
-      }
-      scale =
-          RangeScale::fitting(__uint_as_float(__reduce_max_sync(kFullWarp, __float_as_uint(peak))));
-      round(scale.down);
+      return round_scaled(operands, entry, least_peak);
     }
   }
-  return scale;
+  return {};
 }
 
 // `factor` is a scale's, and so nearly always 1.

@@ -69,7 +69,7 @@ def test_one_head_more_than_a_wave_holds(variant, backend):
 def test_few_heads_split_a_sequence(share, tokens, split, variant, backend):
     with traced() as trace:
         check(backend, make_call(variant, tokens=tokens, heads=(1, multiprocessors() // share)))
-    assert trace.splits == Split.VALUES | split
+    assert trace.splits & ~Split.WINDOWS == Split.VALUES | split
 
 
 @pytest.mark.parametrize("dtype, layout", [(BF16, "kv"), (F16, "vk")])
@@ -131,6 +131,14 @@ def test_a_state_outside_fp16s_range_stays_on_the_fast_path(factor, batch, backe
     with traced() as trace:
         check(backend, call)
     assert Split.TOKEN_LOOP not in trace.splits
+
+
+@pytest.mark.parametrize("batch, tokens", [(1, 300), (1, 1100), (70, 300)])
+@pytest.mark.parametrize("factor", [1e4, 0])
+def test_updates_leave_fp16s_range_before_the_state_does(factor, batch, tokens, backend):
+    call = make_call(dtype=F16, batch=batch, tokens=tokens)
+    call["v"][:, 128:192] *= factor
+    check(backend, call)
 
 
 def test_decodes_beside_a_prompt_see_the_call_before(backend):

@@ -25,14 +25,17 @@ struct Schedule {
   Split* splits = nullptr;
   RangeStart* ranges = nullptr;  // of each worker, and then the work list's end
   PartialState* partials = nullptr;
-  // A segment maps S to M S + N. Slot 2b holds N of boundary b, and later its starting state;
-  // slot 2b + 1 holds M.
+  Window* windows = nullptr;  // of each boundary's segment and each head, if the plan has them
+  int32_t* doubts = nullptr;  // of each sequence: not zero if a window failed its check
+  // A segment maps S to M S + N. Slots 2b and 2b + 1 hold N and M of the segment that ends at
+  // boundary b. The first then becomes the state there.
   StateView boundaries;
 };
 
 enum class Pass : uint8_t {
   kOutputs,
   kSummaries,  // M and N of every segment that another follows
+  kReruns,     // the outputs of every sequence that is in doubt, in one piece
 };
 
 // From an item's number to its place. A producer warp works this out on the chunks' critical path.
@@ -53,7 +56,7 @@ struct Arguments {
   FusedLayer layer;
   int32_t* splits = nullptr;  // as in deltarule_trace
   Pass pass = Pass::kOutputs;
-  int32_t state_groups = 1;       // of each block, or kSchedulersChoice
+  int32_t state_groups = 1;       // of each block that gives outputs, or kSchedulersChoice
   float lead_share = 0;           // as in Plan
   bool starts_from_copy = false;  // sequence s starts from boundary slot s
 };
@@ -78,6 +81,7 @@ Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue);
 
 Status launch_schedule_batch(const Arguments& arguments, const CostModel& model,
                              const Queue& queue);
+Status launch_find_windows(const Arguments& arguments, const CostModel& model, const Queue& queue);
 Status launch_copy_initial_states(const Arguments& arguments, const Queue& queue);
 Status launch_chain_segments(const Arguments& arguments, const CostModel& model,
                              const Queue& queue);

@@ -42,31 +42,35 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
   open_pipeline(arguments.maps, pipeline);
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
-  if (runs_stream_k(arguments)) {
+  if constexpr (Shape::kSummarises) {
+    if (uniform(arguments.schedule.counts->summaries) == 0) {
+      return;
+    }
+  } else if (runs_stream_k(arguments)) {
     take_ticket(*arguments.schedule.counts, pipeline);
   }
 
   const Lane lane = Lane::here();
   if (lane.group < Shape::kStateGroups) {
-    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kStateRegisters>();
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.state>();
     Lane own = Lane::here();  // `lane` would be spilled across the other roles' lower limit
-    own.group = Shape::kStateGroups == 1 ? 0 : own.group;  // a constant needs no register
+    own.group = Shape::kValueGroups == 1 ? 0 : own.group;  // a constant needs no register
     run_states(arguments, pipeline, own);
   } else if constexpr (Shape::kChannelDecay) {
-    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
     prepare_channels(arguments, pipeline, lane);
   } else if constexpr (!Shape::kTakesTurns) {
-    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
     prepare_and_produce(arguments, pipeline, lane);
   } else if (lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
-    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kPrepareRegisters>();
-    if constexpr (Shape::kLayer) {
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
+    if constexpr (Shape::kLayer && !Shape::kSummarises) {
       prepare_and_normalise(arguments, pipeline, lane);
     } else {
       prepare_in_turn(arguments.problem, pipeline, lane);
     }
   } else {
-    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kProducerRegisters>();
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.producer>();
     if constexpr (Shape::kLayer) {
       produce_with_layer(arguments, pipeline, lane);
     } else {
@@ -82,6 +86,12 @@ inline constexpr bool kHasWholeHeads = !kLayer && kKeyPanels == 2 && kVariant ==
 template <typename Types, Variant kVariant, int kKeyPanels, bool kLayer>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments arguments) {
+  if (arguments.pass == Pass::kReruns) {
+    ptx::wait_for_prior_grid();
+    if (uniform(arguments.schedule.counts->doubts) == 0) {
+      return;
+    }
+  }
   if constexpr (kHasWholeHeads<kVariant, kKeyPanels, kLayer>) {
     int groups = arguments.state_groups;
     if (groups == kSchedulersChoice) {
@@ -89,23 +99,41 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       groups = arguments.schedule.counts->state_groups;
     }
     if (uniform(groups) == 2) {
-      run_block<Shape<Types, kVariant, 2, kKeyPanels, kLayer>>(arguments);
+      run_block<Shape<Types, kVariant, Holds::kWholeHead, kKeyPanels, kLayer>>(arguments);
       return;
     }
   }
-  run_block<Shape<Types, kVariant, 1, kKeyPanels, kLayer>>(arguments);
+  run_block<Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>>(arguments);
+}
+
+template <typename Shape>
+__global__ void __launch_bounds__(kBlockThreads, 1)
+    summary_kernel(const __grid_constant__ Arguments arguments) {
+  run_block<Shape>(arguments);
 }
 
 template <typename Types, Variant kVariant, int kKeyPanels, bool kLayer>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
-  constexpr int kMostGroups = kHasWholeHeads<kVariant, kKeyPanels, kLayer> ? 2 : 1;
+  using Summary = Shape<Types, kVariant, Holds::kSummary, kKeyPanels, kLayer>;
+  if (arguments.pass == Pass::kSummaries) {
+    return gpu::launch(summary_kernel<Summary>,
+                       {.blocks = dim3(blocks),
+                        .threads = kBlockThreads,
+                        .shared_bytes = sizeof(Pipeline<Summary>),
+                        .cluster_blocks = Summary::kClusterBlocks,
+                        .overlaps_prior = true},
+                       queue, arguments);
+  }
+  constexpr Holds kMost =
+      kHasWholeHeads<kVariant, kKeyPanels, kLayer> ? Holds::kWholeHead : Holds::kHalfHead;
   constexpr size_t kSharedBytes =
-      std::max(sizeof(Pipeline<Shape<Types, kVariant, 1, kKeyPanels, kLayer>>),
-               sizeof(Pipeline<Shape<Types, kVariant, kMostGroups, kKeyPanels, kLayer>>));
+      std::max(sizeof(Pipeline<Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>>),
+               sizeof(Pipeline<Shape<Types, kVariant, kMost, kKeyPanels, kLayer>>));
   static_assert(kSharedBytes <= size_t{227} * 1024);
   const unsigned cluster_blocks = arguments.state_groups == 2 ? 0 : 2;
-  // Started beside the kernel that copies the states, this one measures up to a quarter slower.
-  const bool overlaps = arguments.schedule.counts != nullptr || !arguments.starts_from_copy;
+  // Blocks that share a sequence measure up to a quarter slower if they start beside the
+  // convolution or the copy of the states.
+  const bool overlaps = !arguments.starts_from_copy && !(kLayer && arguments.lead_share > 0);
   return gpu::launch(prefill_kernel<Types, kVariant, kKeyPanels, kLayer>,
                      {.blocks = dim3(blocks),
                       .threads = kBlockThreads,

@@ -46,6 +46,8 @@ Schedule schedule_in(void* workspace, const Plan& plan, const Problem& problem) 
       .splits = reinterpret_cast<Split*>(bytes + plan.splits_at),
       .ranges = reinterpret_cast<RangeStart*>(bytes + plan.ranges_at),
       .partials = reinterpret_cast<PartialState*>(bytes + plan.partials_at),
+      .windows = plan.has_windows ? reinterpret_cast<Window*>(bytes + plan.windows_at) : nullptr,
+      .doubts = reinterpret_cast<int32_t*>(bytes + plan.doubts_at),
       .boundaries = states_in(bytes + plan.boundaries_at, 2 * int64_t{plan.model.boundary_capacity},
                               problem.value_heads, kHeadDim, kHeadDim, true)};
 }
@@ -121,9 +123,11 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
     DELTARULE_TRY(launch_copy_initial_states(arguments, queue));
   }
   const auto launch_pass = launcher(problem);
+  if (plan.has_windows) {
+    DELTARULE_TRY(launch_find_windows(arguments, model, queue));
+  }
   if (plan.may_split()) {
     arguments.pass = Pass::kSummaries;
-    arguments.state_groups = plan.summary_state_groups;
     DELTARULE_TRY(
         launch_pass(arguments, blocks_for(model.boundary_capacity, model.summaries, model), queue));
     DELTARULE_TRY(launch_chain_segments(arguments, model, queue));
@@ -133,7 +137,14 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
       (plan.lead_share > 0 ? 2 : 1) * problem.sequences + model.boundary_capacity;
   const int groups = plan.launches(1) ? 1 : 2;
   arguments.state_groups = plan.launches(1) && plan.launches(2) ? kSchedulersChoice : groups;
-  return launch_pass(arguments, blocks_for(segments, model.outputs[groups - 1], model), queue);
+  DELTARULE_TRY(
+      launch_pass(arguments, blocks_for(segments, model.outputs[groups - 1], model), queue));
+  if (!plan.has_windows) {
+    return {};
+  }
+  arguments.pass = Pass::kReruns;
+  arguments.state_groups = 1;
+  return launch_pass(arguments, blocks_for(1, model.summaries, model), queue);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

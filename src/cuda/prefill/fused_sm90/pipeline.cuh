@@ -18,7 +18,34 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kBlockThreads = 4 * kGroupThreads;
 
-template <typename Types, Variant kGates, int kGroups, int kPanels, bool kHasLayer>
+// What a block's state warpgroups hold.
+enum class Holds : uint8_t {
+  kHalfHead,
+  kWholeHead,
+  kSummary,  // half of N, and half of M: they share the preparing, and give no outputs
+};
+
+// Of a thread in each role. The four warpgroups have 512 between them.
+struct Registers {
+  int state;
+  int prepare;
+  int producer = 0;  // where that is a warpgroup of its own
+};
+
+constexpr Registers share_registers(Holds holds, bool channel_decay, bool layer) {
+  if (channel_decay) {
+    return holds == Holds::kSummary ? Registers{160, 96} : Registers{200, 104};
+  }
+  if (holds == Holds::kWholeHead) {
+    return {192, 64};
+  }
+  if (holds == Holds::kSummary) {
+    return {176, 80, 80};
+  }
+  return layer ? Registers{224, 104, 80} : Registers{224, 112, 64};
+}
+
+template <typename Types, Variant kGates, Holds kHolds, int kPanels, bool kHasLayer>
 struct Shape {
   static constexpr bool kChannelDecay = kGates != Variant::kScalar;
   using Key = typename Types::Key;
@@ -31,39 +58,51 @@ struct Shape {
 
   // Four warpgroups. With scalar gates two prepare each chunk, and the last one has a producer warp
   // for each stage. With per-channel gates each preparing warpgroup owns a stage and fills it.
-  static constexpr int kStateGroups = kGroups;
-  static constexpr int kPrepareGroups = kChannelDecay ? 3 : 2;
-  static constexpr int kStages = kChannelDecay || kGroups == 2 ? 3 : 4;
+  static constexpr bool kSummarises = kHolds == Holds::kSummary;
+  static constexpr int kValueGroups = kHolds == Holds::kWholeHead ? 2 : 1;
+  static constexpr int kStateGroups = kHolds == Holds::kHalfHead ? 1 : 2;
+  static constexpr int kPrepareGroups = (kChannelDecay ? 3 : 2) - (kSummarises ? 1 : 0);
+  static constexpr int kStages = kChannelDecay ? kPrepareGroups : kValueGroups == 2 ? 3 : 4;
   static constexpr int kSolutions = 2;
 
   // The two blocks of a head form a cluster, and share the preparing. Each loads one panel of the
   // key channels. With per-channel gates it prepares that panel for both; with scalar gates both
   // get both panels, and they prepare the chunks in turn.
-  static constexpr int kClusterBlocks = 2 / kGroups;
+  static constexpr int kClusterBlocks = 2 / kValueGroups;
   static constexpr bool kTakesTurns = kClusterBlocks > 1 && !kChannelDecay;
   static constexpr int kOwnPanels = 2 / kClusterBlocks;
   __device__ __forceinline__ static int own_panel() {
     return kClusterBlocks > 1 ? ptx::cluster_rank() : 0;
   }
-  static constexpr int kPreparers = kChannelDecay ? kBlocks : 2 * kBlocks;  // warps, of one chunk
+  static constexpr int kPreparers =
+      kChannelDecay ? kBlocks : kPrepareGroups * kBlocks;  // warps, of one chunk
   // This block's state threads, and the other's state warps.
-  static constexpr int kConsumers = kGroups * kGroupThreads + 4 * (kClusterBlocks - 1);
+  static constexpr int kConsumers = kStateGroups * (kGroupThreads + 4 * (kClusterBlocks - 1));
 
   // The layer goes to whichever warps have time to spare. With scalar gates the producer convolves
   // v and the preparing warpgroups normalise; with per-channel gates the state warpgroup does both.
   static constexpr bool kLayer = kHasLayer;
   static constexpr bool kLayerInProducer = kLayer && !kChannelDecay;
   static constexpr bool kLayerInState = kLayer && kChannelDecay;
-  static_assert(!kLayer || kGroups == 1);
+  static_assert(!kLayer || kValueGroups == 1);
 
   static constexpr int kLaunchRegisters = 128;
-  static constexpr int kStateRegisters = kChannelDecay ? 200 : kGroups == 2 ? 192 : 224;
-  static constexpr int kPrepareRegisters = kChannelDecay || kLayer ? 104 : kGroups == 2 ? 64 : 112;
-  static constexpr int kProducerRegisters = kLayer ? 80 : 64;
+  static constexpr Registers kRegisters = share_registers(kHolds, kChannelDecay, kLayer);
 
   // A waiter must have seen its stage's last phase.
-  static_assert(kChannelDecay ? kStages == kPrepareGroups : kStages % kClusterBlocks == 0);
+  static_assert(kChannelDecay || kStages % kClusterBlocks == 0);
 };
+
+template <typename Shape>
+__device__ __forceinline__ bool is_silent(const Chunk& chunk) {
+  return Shape::kSummarises || chunk.has(Chunk::kSilent);
+}
+
+// Whether this state warpgroup computes M: it starts from the identity, and its v is zero.
+template <typename Shape>
+__device__ __forceinline__ bool is_transition() {
+  return Shape::kSummarises && ptx::thread_index() >= kGroupThreads;
+}
 
 // The warps that prepare one chunk.
 template <typename Shape>
@@ -158,7 +197,7 @@ struct ChannelTiles {
 
 template <typename Shape>
 using Tiles =
-    std::conditional_t<Shape::kChannelDecay, ChannelTiles, ScalarTiles<Shape::kStateGroups>>;
+    std::conditional_t<Shape::kChannelDecay, ChannelTiles, ScalarTiles<Shape::kValueGroups>>;
 
 // U = T R and O += P U. With scalar gates the readout holds -P.
 struct Solution {
@@ -171,7 +210,7 @@ struct alignas(16) Notes {
   TokenScales scales;
   std::conditional_t<Shape::kChannelDecay, ChannelDecay, ScalarDecay> decay;
   Chunk chunk;
-  TileScheduler<Shape::kStateGroups> scheduler;
+  TileScheduler<Shape::kValueGroups> scheduler;
   ptx::Mbarrier loaded;  // all but the values, which must wait for the last output to leave
   ptx::Mbarrier values_loaded;
   // The other block's part of the Gram matrices is here; with scalar gates, the keys' norms are.
@@ -225,7 +264,7 @@ struct Pipeline {
   Notes<Shape> notes[Shape::kStages];
   // Per-channel stages leave no room, and borrow the solution's.
   std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
-  std::conditional_t<Shape::kStateGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
+  std::conditional_t<Shape::kValueGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
   alignas(
       4) std::conditional_t<Shape::kLayerInState, RowSquares, char> output_squares[Shape::kStages];
 

@@ -28,7 +28,7 @@ __device__ __forceinline__ void start_scales(float raw_beta, bool decays, const 
   float2 squares = {};
   if (Shape::kMayNormalise && problem.l2_norm) {
     squares.x = own_square_in_panel(stage.tiles.keys[ptx::cluster_rank()], lane);
-    if (!stage.notes.chunk.has(Chunk::kSilent)) {
+    if (!is_silent<Shape>(stage.notes.chunk)) {
       squares.y = own_square_in_panel(stage.tiles.queries[ptx::cluster_rank()], lane);
     }
   }
@@ -66,7 +66,7 @@ __device__ __forceinline__ void gate_values(const TokenView& w, const Stage<Shap
                                             const Lane& lane) {
   constexpr int kRounds = 8;
   const Chunk& chunk = stage.notes.chunk;
-  if (chunk.has(Chunk::kTransition) || chunk.count == 0) {
+  if (chunk.count == 0) {
     return;
   }
   const int column = lane.index % 8 * 8;
@@ -117,7 +117,7 @@ __device__ __forceinline__ Folded produce_and_fold(const Arguments& arguments,
   auto& scheduler = stage.notes.scheduler;
   const Chunk& chunk = scheduler.chunk;
   const int count = chunk.has(Chunk::kNoMore) ? -1 : chunk.count;
-  const bool silent = chunk.has(Chunk::kSilent);
+  const bool silent = is_silent<Shape>(chunk);
   if (lane.warp == 0) {
     copy_chunk(decay.upcoming, chunk, lane);
   }
@@ -177,7 +177,7 @@ __device__ __forceinline__ void solve_channels(Grams& grams, const Stage<Shape>&
     return entry * (beta.rows[row] * key_scale.rows[row] * (-1.0F / kTruncationGain)) * column;
   });
   store_rows(system, grams.keys, lane);
-  if (!stage.notes.chunk.has(Chunk::kSilent)) {
+  if (!is_silent<Shape>(stage.notes.chunk)) {
     const RowPair query_scale(scales.query_scale, lane);
     weigh_all(grams.queries, scales.key_scale, lane, [&](float entry, int row, float) {
       return entry * (query_scale.rows[row] * kGains);

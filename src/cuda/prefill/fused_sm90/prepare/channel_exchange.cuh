@@ -33,7 +33,7 @@ __device__ __forceinline__ void for_each_part(Grams& grams, const Stage<Shape>& 
       }
     }
   };
-  const bool silent = stage.notes.chunk.has(Chunk::kSilent);
+  const bool silent = is_silent<Shape>(stage.notes.chunk);
   visit_rows(grams.keys, stage.solution.update);
   if (!silent) {
     visit_rows(grams.queries, stage.solution.readout);
@@ -67,7 +67,7 @@ template <typename Shape>
 __device__ __forceinline__ void send_panels(const Stage<Shape>& stage) {
   const int panel = ptx::cluster_rank();
   ptx::Mbarrier& prepared = stage.notes.prepared;
-  const bool silent = stage.notes.chunk.has(Chunk::kSilent);
+  const bool silent = is_silent<Shape>(stage.notes.chunk);
   prepared.expect_bytes((silent ? 2 : 3) * sizeof(ChunkPanel) + sizeof(PanelDecay));
   other_block().copy(stage.tiles.erasers[panel], prepared);
   if (!silent) {

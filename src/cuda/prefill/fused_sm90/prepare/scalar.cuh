@@ -133,7 +133,7 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   const Stage<Shape> stage = pipeline.stage(number);
   const Chunk chunk = stage.notes.chunk;
   zero_key_tail(chunk.count, stage, lane);
-  const bool wanted = result == Result::kUpdate || !chunk.has(Chunk::kSilent);
+  const bool wanted = result == Result::kUpdate || !is_silent<Shape>(chunk);
   if (wanted) {
     TokenSums gram;
     weighted_gram(gram, problem, result, stage, lane.afresh());
@@ -151,7 +151,8 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
 // In a block of half a head. T takes longer than P, so the two warpgroups swap after each chunk.
 template <typename Shape>
 __device__ __forceinline__ Result result_in_turn(uint32_t number, const Lane& lane) {
-  const bool solves = static_cast<int>(number / 2 % 2) == lane.group - Shape::kStateGroups;
+  const bool solves =
+      Shape::kSummarises || static_cast<int>(number / 2 % 2) == lane.group - Shape::kStateGroups;
   return solves ? Result::kUpdate : Result::kReadout;
 }
 

@@ -126,7 +126,7 @@ __device__ __forceinline__ void receive_solution(const Stage<Shape>& stage, cons
   if (lane.index == 0) {
     constexpr uint32_t kReadoutBytes = sizeof(Triangle) + sizeof(notes.scales.query_scale);
     notes.prepared.expect_bytes(sizeof(Solution) + sizeof(notes.scales) + sizeof(notes.decay.end) -
-                                (notes.chunk.has(Chunk::kSilent) ? kReadoutBytes : 0));
+                                (is_silent<Shape>(notes.chunk) ? kReadoutBytes : 0));
   }
   notes.prepared.arrive(Shape::kPreparers);
 }

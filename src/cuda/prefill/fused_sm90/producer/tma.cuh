@@ -22,12 +22,12 @@ template <typename Shape>
 __device__ __forceinline__ void store_output(const Arguments& arguments, const Stage<Shape>& stage,
                                              const Lane& lane) {
   const Chunk& chunk = stage.notes.chunk;
-  if (stage.phase == 0 || chunk.has(Chunk::kSilent)) {
+  if (stage.phase == 0 || is_silent<Shape>(chunk)) {
     return;
   }
   const TokenView& out = arguments.problem.out;
 #pragma unroll 1
-  for (int group = 0; group < Shape::kStateGroups; ++group) {
+  for (int group = 0; group < Shape::kValueGroups; ++group) {
     ChunkPanel& panel = stage.tiles.values[group];
     const int first_column = chunk.column + group * kGroupColumns;
     if (__builtin_expect(chunk.count < kChunk, 0)) {
@@ -64,7 +64,7 @@ __device__ __forceinline__ void load_keys(const Arguments& arguments, const Stag
     }
   };
   load(stage.tiles.keys, arguments.maps.k);
-  if (!chunk.has(Chunk::kSilent)) {
+  if (!is_silent<Shape>(chunk)) {
     load(stage.tiles.queries, arguments.maps.q);
   }
   if constexpr (Shape::kChannelGates) {
@@ -83,7 +83,7 @@ __device__ __forceinline__ void prefetch_tiles(const TensorMaps& maps, const Chu
   for (int panel = 0; panel < Shape::kOwnPanels; ++panel) {
     const int4 at = chunk.box(chunk.key_head, (Shape::own_panel() + panel) * kGroupColumns);
     ptx::prefetch_box(maps.k, at);
-    if (!chunk.has(Chunk::kSilent)) {
+    if (!is_silent<Shape>(chunk)) {
       ptx::prefetch_box(maps.q, at);
     }
     if constexpr (Shape::kChannelGates) {
@@ -91,7 +91,7 @@ __device__ __forceinline__ void prefetch_tiles(const TensorMaps& maps, const Chu
     }
   }
 #pragma unroll
-  for (int group = 0; group < Shape::kStateGroups; ++group) {
+  for (int group = 0; group < Shape::kValueGroups; ++group) {
     ptx::prefetch_box(maps.v, chunk.box(chunk.head, chunk.column + group * kGroupColumns));
   }
   if constexpr (Shape::kChannelGates) {
@@ -107,7 +107,7 @@ __device__ __forceinline__ void prefetch_state(const Problem& problem, const Chu
       chunk.start_slot < 0) {
     return;
   }
-  const int columns = min(Shape::kStateGroups * kGroupColumns, problem.value_dim - chunk.column);
+  const int columns = min(Shape::kValueGroups * kGroupColumns, problem.value_dim - chunk.column);
   const StateView& view = problem.initial_state;
   const bool by_key = view.value_stride == 1;
   const int bytes = element_bytes(view.dtype);
@@ -140,12 +140,12 @@ __device__ __forceinline__ void load_values(const Arguments& arguments, const St
     if constexpr (!Shape::kLayer) {
       ptx::wait_box_stores();
     }
-    if (next.count > 0 && !next.has(Chunk::kTransition)) {
-      load_panels<Shape::kStateGroups>(stage.tiles.values, arguments.maps.v,
+    if (next.count > 0) {
+      load_panels<Shape::kValueGroups>(stage.tiles.values, arguments.maps.v,
                                        next.box(next.head, next.column), stage.notes.values_loaded);
     }
     stage.notes.values_loaded.arrive();
-    if (Shape::kLayer && next.count > 0 && !next.has(Chunk::kSilent)) {
+    if (Shape::kLayer && next.count > 0 && !is_silent<Shape>(next)) {
       ptx::prefetch_box(arguments.maps.norm_gate, next.box(next.head, next.column));
     }
   }
@@ -215,7 +215,7 @@ __device__ __forceinline__ void await_values(const Stage<Shape>& stage, const La
   const int count = stage.notes.chunk.count;
   stage.notes.values_loaded.wait(stage.phase);
   if (__builtin_expect(count < kChunk, 0)) {
-    zero_rows(stage.tiles.values, Shape::kStateGroups, count, lane.index, 32);
+    zero_rows(stage.tiles.values, Shape::kValueGroups, count, lane.index, 32);
   }
 }
 

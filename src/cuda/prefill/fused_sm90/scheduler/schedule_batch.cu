@@ -103,13 +103,14 @@ __device__ void list_segments(Batch& batch, const Choice& choice, int32_t overhe
   }
   if (pieces > 1) {
     schedule.splits[before.splits] = {own, first_boundary, pieces};
+    schedule.doubts[own] = 0;
   }
   if (before.sequences == batch.count - 1) {
     Totals all = before;
     all.add(chunks, pieces, overhead);
     batch.list[batch.count] = {all.length, all.segments, 0};
     *schedule.counts = {
-        choice.groups, choice.in_waves ? 0 : 1, all.segments, all.summaries, all.splits, 0};
+        choice.groups, choice.in_waves ? 0 : 1, all.segments, all.summaries, all.splits, 0, 0};
   }
 }
 
@@ -210,7 +211,7 @@ __global__ void __launch_bounds__(kMostOrderedSequences, 1)
   }
   if (threadIdx.x == 0) {
     batch.first_shared = batch.count;
-    *schedule.counts = {choice.groups, 0, 0, 0, 0, 0};  // stands if no sequence needs anything
+    *schedule.counts = {choice.groups, 0, 0, 0, 0, 0, 0};  // stands if no sequence needs anything
   }
   __syncthreads();
   const PassCost& pass = model.outputs[choice.groups - 1];

@@ -6,51 +6,9 @@
 
 #include "core/sequence.hpp"
 #include "cuda/prefill/fused_sm90/arguments.cuh"
+#include "cuda/prefill/fused_sm90/scheduler/chunk.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
-
-// Up to 64 tokens of one item. An empty or skipped sequence is one chunk of no tokens.
-struct alignas(8) Chunk {
-  enum Flag : uint32_t {
-    kNoMore = 1,
-    kFirst = 2,
-    kLast = 4,
-    kFromBoundary = 8,     // start_slot is among the boundary states
-    kTransition = 16,      // computes M: starts from the identity, and v is zero
-    kSilent = 32,          // only advances the state
-    kSaves = 64,           // a checkpoint or the item's end follows it
-    kTokenLoop = 128,      // is outside the range of the chunked form, or empty
-    kLoadsPartial = 256,   // its item's state comes from the worker before
-    kStoresPartial = 512,  // and goes to the worker after
-  };
-
-  uint32_t flags;
-  int32_t count;
-  int32_t batch;
-  int32_t row;
-  int32_t head;
-  int32_t key_head;  // these four spare every chunk the divisions
-  int32_t decay_head;
-  int32_t erase_head;
-  int32_t write_head;
-  int32_t column;      // the item's first value column
-  int32_t start_slot;  // slots are -1 where there is none
-  int32_t checkpoint_slot;
-  int32_t end_slot;
-  int32_t sequence;
-  int32_t first_row;  // of the sequence
-
-  [[nodiscard]] __device__ __forceinline__ bool has(Flag flag) const { return (flags & flag) != 0; }
-
-  // Of its first token, in the view's own head `view_head`.
-  [[nodiscard]] __device__ __forceinline__ int64_t offset(const TokenView& view,
-                                                          int view_head) const {
-    return batch * view.batch_stride + row * view.token_stride + view_head * view.head_stride;
-  }
-  [[nodiscard]] __device__ __forceinline__ int4 box(int view_head, int channel = 0) const {
-    return make_int4(channel, row, view_head, batch);
-  }
-};
 
 __device__ __forceinline__ bool runs_stream_k(const Arguments& arguments) {
   return arguments.schedule.counts != nullptr && arguments.pass == Pass::kOutputs &&
@@ -58,7 +16,7 @@ __device__ __forceinline__ bool runs_stream_k(const Arguments& arguments) {
 }
 
 // Lives in shared memory; one thread advances it.
-template <int kStateGroups>
+template <int kValueGroups>
 class TileScheduler {
  public:
   Chunk chunk;
@@ -84,7 +42,7 @@ class TileScheduler {
         chunk.flags &= ~Chunk::kFirst;
         chunk.row += chunk.count;
       }
-      cut_chunk(arguments.problem);
+      cut_chunk(arguments);
     }
   }
 
@@ -105,7 +63,7 @@ class TileScheduler {
     if (!runs_stream_k(arguments)) {
       return {round * gridDim.x + blockIdx.x};
     }
-    const Divisor& size = arguments.numbering.worker_blocks[kStateGroups - 1];
+    const Divisor& size = arguments.numbering.worker_blocks[kValueGroups - 1];
     const RangeStart* ranges = arguments.schedule.ranges + size.quotient(ticket);
     const RangeStart from = ranges[0];
     const RangeStart to = ranges[1];
@@ -115,46 +73,38 @@ class TileScheduler {
   }
 
   __device__ __forceinline__ void start_item(const Arguments& arguments) {
-    const Schedule& schedule = arguments.schedule;
-    const Problem& problem = arguments.problem;
-    const bool summarises = arguments.pass == Pass::kSummaries;
     const bool shared = arguments.lead_share > 0;
     const Numbering& numbering = arguments.numbering;
-    const Divisor& column_parts = numbering.column_parts[kStateGroups - 1];
+    const Divisor& column_parts = numbering.column_parts[kValueGroups - 1];
     const Part part = next_part(arguments);
-    const unsigned doubling = summarises || shared ? 1 : 0;
+    const unsigned doubling = shared ? 1 : 0;
     const unsigned task = column_parts.quotient(part.item);
     const unsigned rank = numbering.heads.quotient(task >> doubling);
-    auto segments = static_cast<unsigned>(problem.sequences);
-    if (schedule.counts != nullptr) {
-      segments = summarises ? schedule.counts->summaries : schedule.counts->segments;
-    }
     position_ = stop_ = end_ = checkpoint_ = first_output_ = 0;
-    if (rank >= segments) {
+    chunk.window = -1;
+    if (rank >= segment_count(arguments)) {
       chunk.flags = Chunk::kNoMore;
       return;
     }
-    const bool second = (task & doubling) != 0;
-    chunk.flags = Chunk::kFirst | (summarises && second ? Chunk::kTransition : 0U);
+    chunk.flags = Chunk::kFirst;
     chunk.head = static_cast<int32_t>(numbering.heads.remainder(task >> doubling));
     chunk.key_head = numbering.key_head(chunk.head);
     chunk.decay_head = numbering.decay_head(chunk.head);
     chunk.erase_head = numbering.erase_head(chunk.head);
     chunk.write_head = numbering.write_head(chunk.head);
     chunk.column =
-        static_cast<int32_t>(column_parts.remainder(part.item)) * kStateGroups * kGroupColumns;
-    const Segment* table = summarises ? schedule.summaries : schedule.segments;
-    enter(problem,
-          table != nullptr ? table[rank] : Segment{static_cast<int32_t>(rank), 0, INT32_MAX, -1},
-          summarises);
+        static_cast<int32_t>(column_parts.remainder(part.item)) * kValueGroups * kGroupColumns;
+    enter(arguments, segment_at(arguments, rank));
     if (shared) {
-      take_share(arguments, second);
+      take_share(arguments, (task & 1U) != 0);
     }
     narrow_to(part);
-    trace_split(arguments, DELTARULE_SPLIT_VALUES, kStateGroups == 1);
+    trace_split(arguments, DELTARULE_SPLIT_VALUES, kValueGroups == 1);
     trace_split(arguments, DELTARULE_SPLIT_STREAM_K, chunk.has(Chunk::kLoadsPartial));
     trace_split(arguments, DELTARULE_SPLIT_OUTPUTS, shared && first_output_ > 0);
-    trace_split(arguments, DELTARULE_SPLIT_SEGMENTS, summarises);
+    trace_split(arguments, DELTARULE_SPLIT_SEGMENTS, arguments.pass == Pass::kSummaries);
+    trace_split(arguments, DELTARULE_SPLIT_WINDOWS, chunk.window >= 0);
+    trace_split(arguments, DELTARULE_SPLIT_RERUN, arguments.pass == Pass::kReruns && end_ > 0);
     stop_ = position_;
   }
 
@@ -197,34 +147,65 @@ class TileScheduler {
     }
   }
 
-  __device__ __forceinline__ void enter(const Problem& problem, const Segment& segment,
-                                        bool summarises) {
+  __device__ __forceinline__ static unsigned segment_count(const Arguments& arguments) {
+    const Counts* counts = arguments.schedule.counts;
+    if (counts == nullptr) {
+      return static_cast<unsigned>(arguments.problem.sequences);
+    }
+    if (arguments.pass == Pass::kReruns) {
+      return counts->splits;
+    }
+    return arguments.pass == Pass::kSummaries ? counts->summaries : counts->segments;
+  }
+
+  __device__ __forceinline__ static Segment segment_at(const Arguments& arguments, unsigned rank) {
+    const Schedule& schedule = arguments.schedule;
+    if (arguments.pass == Pass::kReruns) {
+      const Split split = schedule.splits[rank];
+      return {split.sequence, 0, schedule.doubts[split.sequence] != 0 ? INT32_MAX : 0,
+              split.first_boundary};
+    }
+    const Segment* table =
+        arguments.pass == Pass::kSummaries ? schedule.summaries : schedule.segments;
+    return table != nullptr ? table[rank] : Segment{static_cast<int32_t>(rank), 0, INT32_MAX, -1};
+  }
+
+  __device__ __forceinline__ void enter(const Arguments& arguments, const Segment& segment) {
+    const Problem& problem = arguments.problem;
+    const bool split = segment.boundary >= 0;
+    const int32_t window = segment.boundary * problem.value_heads + chunk.head;
+    const Window* windows = arguments.schedule.windows;
+    int32_t window_start = split && windows != nullptr ? windows[window].start : 0;
     const Sequence sequence = resolve_sequence(problem, segment.sequence);
     const auto length = static_cast<int32_t>(sequence.length);
+    window_start =
+        segment.end > 0 && segment.end < length ? window_start : 0;  // or it has no summary
+    chunk.window = window_start > 0 ? window : -1;
     chunk.sequence = segment.sequence;
-    chunk.first_row = static_cast<int32_t>(sequence.first_row);
+    chunk.first_row = chunk.row = static_cast<int32_t>(sequence.first_row);
     chunk.batch = static_cast<int32_t>(sequence.batch);
-    chunk.row = static_cast<int32_t>(sequence.first_row) + segment.begin;
     chunk.start_slot = chunk.end_slot = -1;
     if (sequence.skipped) {
       return;
     }
     position_ = segment.begin;
     end_ = min(segment.end, length);
-    if (summarises) {
+    if (arguments.pass == Pass::kSummaries) {
+      position_ = max(position_, window_start);
       first_output_ = end_;
-      chunk.end_slot = 2 * segment.boundary + (chunk.has(Chunk::kTransition) ? 1 : 0);
+      chunk.end_slot = 2 * (segment.boundary + 1);
     } else {
-      const bool split = segment.boundary >= 0;
       chunk.flags |= split ? Chunk::kFromBoundary : 0U;
       chunk.start_slot = split ? 2 * segment.boundary : static_cast<int32_t>(sequence.read_slot);
       chunk.end_slot = end_ == length ? static_cast<int32_t>(sequence.write_slot) : -1;
     }
+    chunk.row += position_;
   }
 
-  __device__ __forceinline__ void cut_chunk(const Problem& problem) {
+  __device__ __forceinline__ void cut_chunk(const Arguments& arguments) {
     if (__builtin_expect(position_ == stop_, 0)) {
-      find_stop(problem);
+      find_stop(arguments.problem);
+      stop_at_window(arguments.schedule);
     }
     const int32_t stop = min(position_ + kChunk, stop_);
     chunk.count = stop - position_;
@@ -251,6 +232,16 @@ class TileScheduler {
         stop_slot_ = at <= end_ ? slot : -1;
         return;
       }
+    }
+  }
+
+  __device__ __forceinline__ void stop_at_window(const Schedule& schedule) {
+    chunk.flags &= ~Chunk::kBeforeWindow;
+    const int32_t start = chunk.window >= 0 ? schedule.windows[chunk.window].start : 0;
+    if (start > position_ && start <= stop_) {
+      chunk.flags |= Chunk::kBeforeWindow;
+      stop_slot_ = start == stop_ ? stop_slot_ : -1;
+      stop_ = start;
     }
   }
 

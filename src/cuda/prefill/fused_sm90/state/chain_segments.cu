@@ -1,5 +1,6 @@
-// Chains a split sequence's summaries, S <- M S + N, and leaves each segment's starting state in
-// place of its N. A block takes 16 value columns of one head; a warp takes 16 keys of the result.
+// Chains a split sequence's summaries, S <- M S + N, and leaves each state in place of the N
+// before it. Where a summary has a window, its N is that state already. A block takes 16 value
+// columns of one head; a warp takes 16 keys of the result.
 #include <algorithm>
 
 #include "core/sequence.hpp"
@@ -31,29 +32,28 @@ struct Share {
   [[nodiscard]] __device__ int column(int e) const { return quad + e / 2 % 2 * 8; }
 };
 
-struct Summary {
-  float4 transition[2][kSteps];  // M
-  float added[8];                // N
-};
+// Each thread copies the entries of M that it will multiply, and so waits for no other.
+struct Transition {
+  float4 entries[kSteps][2][kThreads];
 
-__device__ __forceinline__ Summary load_summary(const float* added, const float* transition,
-                                                const Share& share) {
-  Summary summary;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const auto* row = reinterpret_cast<const float4*>(
-        transition + (share.first_key + 8 * half + share.quad) * kHeadDim);
-#pragma unroll
+  __device__ __forceinline__ void fetch(const float* matrix, const Share& share) {
+    const float* own = matrix + (share.first_key + share.quad) * kHeadDim + 4 * share.member;
+#pragma unroll 1
     for (int step = 0; step < kSteps; ++step) {
-      summary.transition[half][step] = row[4 * step + share.member];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        ptx::copy_async_16(ptx::shared_address(&entries[step][half][threadIdx.x]),
+                           own + 8 * half * kHeadDim + 16 * step);
+      }
     }
   }
-#pragma unroll
-  for (int e = 0; e < 8; ++e) {
-    summary.added[e] = added[share.key(e) * kHeadDim + share.column(e)];
-  }
-  return summary;
-}
+};
+
+struct Memory {
+  Transition transitions[2];
+  float states[2][kColumns][kPitch];
+  bool has_window[kMostPieces];
+};
 
 // M is near the identity when little is written, so it needs fp32's accuracy.
 __device__ __forceinline__ void multiply_split(float (&sums)[3][4], const float (&a)[4], float b0,
@@ -64,19 +64,20 @@ __device__ __forceinline__ void multiply_split(float (&sums)[3][4], const float 
       __float_as_uint(b0), __float_as_uint(b1));
 }
 
-// S = M S + N
-__device__ __forceinline__ void apply(float (&state)[8], const Summary& summary,
+// state = M S + N, where it comes as N. The kernel runs once, from a cold instruction cache, so the
+// loop stays rolled.
+__device__ __forceinline__ void apply(float (&state)[8], const Transition& transition,
                                       const float (&earlier)[kColumns][kPitch],
                                       const Share& share) {
   float sums[2][3][4] = {};
-#pragma unroll
+#pragma unroll 1
   for (int step = 0; step < kSteps; ++step) {
     const int key = 16 * step + 4 * share.member;
     const float4 upper = *reinterpret_cast<const float4*>(&earlier[share.quad][key]);
     const float4 lower = *reinterpret_cast<const float4*>(&earlier[share.quad + 8][key]);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float4 m = summary.transition[half][step];
+      const float4 m = transition.entries[step][half][threadIdx.x];
       multiply_split(sums[half], {upper.x, lower.x, upper.y, lower.y}, m.x, m.y);
       multiply_split(sums[half], {upper.z, lower.z, upper.w, lower.w}, m.z, m.w);
     }
@@ -84,72 +85,90 @@ __device__ __forceinline__ void apply(float (&state)[8], const Summary& summary,
 #pragma unroll
   for (int e = 0; e < 8; ++e) {
     const auto& parts = sums[e / 4];
-    state[e] = summary.added[e] + (parts[0][e % 4] + (parts[1][e % 4] + parts[2][e % 4]));
+    state[e] += parts[0][e % 4] + (parts[1][e % 4] + parts[2][e % 4]);
   }
 }
 
-// The chain is serial, so it must not wait for DRAM at each step. Each block of a head fetches its
-// part of the rows.
-__device__ __forceinline__ void prefetch_summaries(const StateView& boundaries, const Split& split,
-                                                   int head) {
-  constexpr int kLine = 32;  // floats
-  constexpr int kLines = kColumns * kHeadDim / kLine;
-  const int thread = thread_index();
-  const float* own =
-      static_cast<const float*>(boundaries.data) + (blockIdx.x * kLines + thread % kLines) * kLine;
-#pragma unroll 1
-  for (int slot = thread / kLines; slot < 2 * (split.pieces - 1); slot += kThreads / kLines) {
-    ptx::prefetch_l2(own + boundaries.offset(2 * split.first_boundary + slot, head));
+__device__ __forceinline__ void load_initial(float (&state)[8], const Problem& problem,
+                                             int sequence, int head, int first_column,
+                                             const Share& share) {
+  const int64_t slot = resolve_sequence(problem, sequence).read_slot;
+  if (slot < 0 || share.first_key >= problem.key_dim || first_column >= problem.value_dim) {
+    return;
+  }
+  const StateView& initial = problem.initial_state;
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+    state[e] = load_element(initial.data, initial.dtype,
+                            initial.offset(slot, head) + share.key(e) * initial.key_stride +
+                                (first_column + share.column(e)) * initial.value_stride);
   }
 }
 
 __global__ void __launch_bounds__(kThreads)
     chain_segments(const __grid_constant__ Problem problem, const Schedule schedule) {
-  __shared__ __align__(16) float exchange[2][kColumns][kPitch];
+  auto& memory = *reinterpret_cast<Memory*>(ptx::dynamic_shared());
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
+  const Split split = schedule.splits[blockIdx.z];
   if (static_cast<int>(blockIdx.z) >= schedule.counts->splits) {
     return;
   }
-  const Split split = schedule.splits[blockIdx.z];
   const auto head = static_cast<int>(blockIdx.y);
   const int first_column = static_cast<int>(blockIdx.x) * kColumns;
-  const StateView& boundaries = schedule.boundaries;
-  float* added = static_cast<float*>(boundaries.data) +
-                 boundaries.offset(2 * split.first_boundary, head) + first_column;
-  const int64_t to_transition = boundaries.slot_stride - first_column;
   const Share share;
-  Summary next = load_summary(added, added + to_transition, share);
-
-  prefetch_summaries(boundaries, split, head);
-
-  float state[8] = {};
-  if (const int64_t slot = resolve_sequence(problem, split.sequence).read_slot;
-      slot >= 0 && share.first_key < problem.key_dim && first_column < problem.value_dim) {
-    const StateView& initial = problem.initial_state;
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      state[e] = load_element(initial.data, initial.dtype,
-                              initial.offset(slot, head) + share.key(e) * initial.key_stride +
-                                  (first_column + share.column(e)) * initial.value_stride);
-    }
+  const int last = split.pieces - 1;
+  if (const int piece = thread_index(); piece <= last) {
+    memory.has_window[piece] =
+        piece < last && schedule.windows != nullptr &&
+        schedule.windows[(split.first_boundary + piece) * problem.value_heads + head].start > 0;
   }
-  for (int piece = 0;; ++piece) {
+  float state[8] = {};
+  load_initial(state, problem, split.sequence, head, first_column, share);
+  __syncthreads();
+
+  const StateView& boundaries = schedule.boundaries;
+  const auto start_of = [&](int piece) {
+    return static_cast<float*>(boundaries.data) +
+           boundaries.offset(2 * (split.first_boundary + piece), head);
+  };
+  const auto entry = [&](int piece, int e) -> float& {
+    return start_of(piece)[share.key(e) * kHeadDim + first_column + share.column(e)];
+  };
+  // The first piece from this one on that has an M to apply.
+  const auto fetch_next = [&](int piece, Transition& transition) {
+    while (memory.has_window[piece]) {
+      ++piece;
+    }
+    if (piece < last) {
+      transition.fetch(start_of(piece + 1) + boundaries.slot_stride, share);
+    }
+    ptx::commit_copies();
+    return piece;
+  };
+  int piece = fetch_next(0, memory.transitions[0]);
+  for (int held = 0, turn = 0;; turn ^= 1) {  // the state is that at the start of piece `held`
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      added[share.key(e) * kHeadDim + share.column(e)] = state[e];
-      exchange[piece % 2][share.column(e)][share.key(e)] = state[e];
+      entry(held, e) = state[e];
     }
-    if (piece + 1 == split.pieces) {
+    if (piece == last) {
       return;
     }
-    const Summary summary = next;
-    added += 2 * boundaries.slot_stride;
-    if (piece + 2 < split.pieces) {
-      next = load_summary(added, added + to_transition, share);
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      memory.states[turn][share.column(e)][share.key(e)] =
+          piece == held ? state[e] : entry(piece, e);
     }
-    __syncthreads();  // every warp's keys of S are in the exchange
-    apply(state, summary, exchange[piece % 2], share);
+    held = piece + 1;
+#pragma unroll
+    for (int e = 0; e < 8; ++e) {
+      state[e] = entry(held, e);
+    }
+    piece = fetch_next(held, memory.transitions[turn ^ 1]);
+    ptx::wait_copies<1>();
+    __syncthreads();  // every warp's keys of S are there
+    apply(state, memory.transitions[turn], memory.states[turn], share);
   }
 }
 
@@ -162,6 +181,7 @@ Status launch_chain_segments(const Arguments& arguments, const CostModel& model,
   return gpu::launch(chain_segments,
                      {.blocks = dim3(kHeadDim / kColumns, problem.value_heads, splits),
                       .threads = kThreads,
+                      .shared_bytes = sizeof(Memory),
                       .overlaps_prior = true},
                      queue, problem, arguments.schedule);
 }

@@ -18,8 +18,11 @@ struct Equations {
   using Value = typename Shape::Value;
   using TokenFragments = LeftFragment<Element>[kBlocks];
 
-  // S and W may need scaling into fp16's range, and the results of their products scaling back.
+  // S and W may need scaling into fp16's range, and the results of their products scaling back. A
+  // jump over rare code costs as much as dozens of multiplies, so there is only one for each,
+  // unless the registers are too few for that.
   static constexpr bool kScales = std::is_same_v<Element, Half>;
+  static constexpr bool kLacksRegisters = kScales && Shape::kValueGroups == 2;
 
   // What R needs beside K S.
   struct Targets {
@@ -32,15 +35,23 @@ struct Equations {
   float whole_decay;  // exp(G_end) of a scalar gate
   const Stage<Shape>& stage;
   const Lane& lane;
+  float& unit;  // of the state, which keeps W's scale until it is next read
   RangeScale state_scale = {};
-  RangeScale write_scale = {};
 
   // stored = K S and, if it is given, recalled = Q S: a group of products each. S takes its decay
   // here too, once it is rounded for them.
   template <typename... Recalled>
   __device__ __forceinline__ void issue_reads(TokenSums& stored, Recalled&... recalled) {
     LeftFragment<Element> rounded_state[Shape::kSteps];
-    state_scale = round_into_range(rounded_state, [&](int e) { return state[e]; });
+    const auto entry = [&](int e) { return state[e]; };
+    round_entries(rounded_state, entry);
+    if constexpr (kScales) {
+      if (!is_in_range(rounded_state) | (unit != 1.0F)) [[unlikely]] {
+        held_keys() *= unit;
+        unit = 1.0F;
+        state_scale = round_into_range(rounded_state, entry);
+      }
+    }
     pin(rounded_state);
     const auto issue = [&](TokenSums& result, ChunkPanel& rows) {
       issue_gemm_nt(result, rounded_state, rows.matrix());
@@ -73,7 +84,7 @@ struct Equations {
 
   // R = beta (V - exp(G) K S). GDN-2's gates are in its keys and values already.
   __device__ __forceinline__ Tf32Tokens residual(const TokenSums& stored, Targets targets) const {
-    rescale(targets.key_scale, state_scale.up);
+    undo_scaling(targets.key_scale);
     TokenSums error;
 #pragma unroll
     for (int e = 0; e < TokenSums::kEntries; ++e) {
@@ -96,7 +107,7 @@ struct Equations {
   __device__ __forceinline__ TokenSums decayed_recall(const TokenSums& recalled) const {
     TokenFactors query_scale;
     query_scale.load(stage.notes.scales.query_scale, lane);
-    rescale(query_scale, state_scale.up);
+    undo_scaling(query_scale);
     TokenSums output;
 #pragma unroll
     for (int e = 0; e < TokenSums::kEntries; ++e) {
@@ -135,10 +146,16 @@ struct Equations {
   // W = exp(G_end - G) U
   __device__ __forceinline__ void weigh(TokenFragments& written, const TokenSums& update,
                                         const TokenFactors& end_weights) {
-    write_scale = round_into_range(
-        written, [&](int e) { return update[e] * end_weights[e]; }, state_scale.least_addend());
+    const auto entry = [&](int e) { return update[e] * end_weights[e]; };
+    round_entries(written, entry);
+    if constexpr (kScales) {
+      if (!is_in_range(written)) [[unlikely]] {
+        const RangeScale scale = round_scaled(written, entry, state_scale.least_addend());
+        held_keys() *= scale.down;
+        unit = scale.up;
+      }
+    }
     pin(written);
-    rescale(held_keys(), write_scale.down);
   }
 
   // S += K^T W
@@ -160,9 +177,21 @@ struct Equations {
 
   __device__ __forceinline__ void await_state() const {
     await_products(held_keys());
-    rescale(held_keys(), write_scale.up);
+    if constexpr (kLacksRegisters) {
+      rescale(held_keys(), unit);
+      unit = 1.0F;
+    }
     if constexpr (Shape::kChannelDecay) {
       decay_channels(&PanelDecay::rest);
+    }
+  }
+
+  // For the factors of a product with the rounded state.
+  __device__ __forceinline__ void undo_scaling(TokenFactors& factors) const {
+    if constexpr (kLacksRegisters) {
+      rescale(factors, state_scale.up);
+    } else {
+      factors *= state_scale.up;
     }
   }
 
@@ -173,7 +202,6 @@ struct Equations {
 
   // Of 16 tokens of this warp's value columns.
   __device__ __forceinline__ uint32_t values_address(int block) const {
-    constexpr bool kLacksRegisters = kScales && Shape::kStateGroups == 2;
     return stage.tiles.values[lane.group].block_address(block, lane.warp,
                                                         kLacksRegisters ? lane.afresh() : lane);
   }

@@ -77,29 +77,36 @@ __device__ __forceinline__ int stored_keys(const Problem& problem, bool padded, 
   return first_value_column(chunk, lane) < problem.value_dim ? problem.key_dim : 0;
 }
 
+// Of this thread.
+__device__ __forceinline__ int64_t first_entry(const StateView& view, int slot, const Chunk& chunk,
+                                               const Lane& lane) {
+  return view.offset(slot, chunk.head) + lane.column() * view.key_stride +
+         value_column(chunk, lane) * view.value_stride;
+}
+
 template <bool kStore>
 __device__ __forceinline__ void move_state(State& state, const StateView& view, int slot, int keys,
                                            const Chunk& chunk, const Lane& lane) {
-  const int64_t offset = view.offset(slot, chunk.head) + lane.column() * view.key_stride +
-                         value_column(chunk, lane) * view.value_stride;
+  const int64_t offset = first_entry(view, slot, chunk, lane);
   with_state_width(view.dtype, [&]<typename Stored>(Stored) {
     move_state_as<kStore, Stored>(state, view, offset, keys);
   });
 }
 
+template <typename Shape>
 __device__ __forceinline__ void start_state(State& state, const Arguments& arguments,
                                             const Chunk& chunk, const Lane& lane) {
 #pragma unroll
   for (float& entry : state.entries) {
     entry = 0.0F;
   }
-  if (chunk.start_slot >= 0) {
+  if (!Shape::kSummarises && chunk.start_slot >= 0) {
     const Problem& problem = arguments.problem;
     const bool aside = chunk.has(Chunk::kFromBoundary);
     move_state<false>(
         state, aside ? arguments.schedule.boundaries : problem.initial_state, chunk.start_slot,
         stored_keys(problem, aside && !arguments.starts_from_copy, chunk, lane), chunk, lane);
-  } else if (chunk.has(Chunk::kTransition)) {
+  } else if (is_transition<Shape>()) {
     const int diagonal = value_column(chunk, lane) - lane.column();
 #pragma unroll
     for (int e = 0; e < State::kEntries; ++e) {
@@ -108,19 +115,27 @@ __device__ __forceinline__ void start_state(State& state, const Arguments& argum
   }
 }
 
-__device__ __forceinline__ void save_state(State& state, const Arguments& arguments,
-                                           const Chunk& chunk, const Lane& lane) {
+// A summary that starts late needs no M but its norm.
+template <typename Shape>
+__device__ __forceinline__ void save_summary(State& state, const Schedule& schedule,
+                                             const Chunk& chunk, const Lane& lane) {
+  if (!is_transition<Shape>() || chunk.window < 0) {
+    const StateView& view = schedule.boundaries;
+    const int slot = chunk.end_slot + (is_transition<Shape>() ? 1 : 0);
+    move_state_as<true, float>(state, view, first_entry(view, slot, chunk, lane), kHeadDim);
+  }
+}
+
+__device__ __forceinline__ void save_state(State& state, const Problem& problem, const Chunk& chunk,
+                                           const Lane& lane) {
   const int end_slot = chunk.has(Chunk::kLast) ? chunk.end_slot : -1;
-  const Problem& problem = arguments.problem;
-  const bool summarises = arguments.pass == Pass::kSummaries;
-  const int keys = stored_keys(problem, summarises, chunk, lane);
-  const StateView& ends = summarises ? arguments.schedule.boundaries : problem.final_state;
+  const int keys = stored_keys(problem, false, chunk, lane);
   // A loop keeps one copy of the stores.
 #pragma unroll 1
   for (int target = chunk.checkpoint_slot >= 0 ? 0 : 1; target < (end_slot >= 0 ? 2 : 1);
        ++target) {
     pin(state);  // or the roundings leave the loop, and take every register
-    move_state<true>(state, target == 0 ? problem.checkpoints : ends,
+    move_state<true>(state, target == 0 ? problem.checkpoints : problem.final_state,
                      target == 0 ? chunk.checkpoint_slot : end_slot, keys, chunk, lane);
   }
 }

@@ -5,6 +5,7 @@
 #include "cuda/prefill/fused_sm90/state/step.cuh"
 #include "cuda/prefill/fused_sm90/state/stream_k.cuh"
 #include "cuda/prefill/fused_sm90/state/token_loop.cuh"
+#include "cuda/prefill/fused_sm90/state/window.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -48,14 +49,14 @@ __device__ __forceinline__ void finish_chunk(const Arguments& arguments, Pipelin
 
 // The hot loop. It does not release the chunk on which it stops.
 template <bool kOutputs, typename Shape>
-__device__ __forceinline__ Stop run_chunks(State& state, const Arguments& arguments,
+__device__ __forceinline__ Stop run_chunks(State& state, float& unit, const Arguments& arguments,
                                            Pipeline<Shape>& pipeline, Progress& progress,
                                            const Lane& lane) {
   for (;; ++progress.number) {
     const Stage<Shape> stage = pipeline.stage(progress.number);
     if constexpr (Shape::kLayerInState) {  // the values come long before the chunk is prepared
       stage.notes.loaded.wait(stage.phase);
-      if (!kOutputs && !stage.notes.chunk.has(Chunk::kSilent)) {
+      if (!kOutputs && !is_silent<Shape>(stage.notes.chunk)) {
         return Stop::kOtherKind;
       }
       convolve_values<kBlock>(arguments, stage, lane.warp * kBlock, lane.afresh());
@@ -67,17 +68,41 @@ __device__ __forceinline__ Stop run_chunks(State& state, const Arguments& argume
     if constexpr (!Shape::kChannelDecay) {
       whole_decay = stage.notes.decay.end.whole;
     }
-    if (!kOutputs && !chunk.has(Chunk::kSilent)) {
+    if (!kOutputs && !is_silent<Shape>(chunk)) {
       return Stop::kOtherKind;
     }
     if (Shape::kChannelDecay ? chunk.has(Chunk::kTokenLoop) : whole_decay < 0) {
       return Stop::kTokenLoop;
     }
-    run_chunk<kOutputs>(state, chunk, whole_decay, stage, lane);
+    run_chunk<kOutputs>(state, unit, chunk, whole_decay, stage, lane);
     if (chunk.has(Chunk::kSaves)) {
       return Stop::kSaves;
     }
     finish_chunk<kOutputs>(arguments, pipeline, progress, lane);
+  }
+}
+
+// Passes on the state after a chunk to whatever wants it.
+template <typename Shape>
+__device__ __forceinline__ void deliver(State& state, const Arguments& arguments,
+                                        const Chunk& chunk, Pipeline<Shape>& pipeline,
+                                        const Lane& lane) {
+  if constexpr (Shape::kSummarises) {
+    if (chunk.has(Chunk::kLast)) {
+      save_summary<Shape>(state, arguments.schedule, chunk, lane.afresh());
+      if (chunk.window >= 0) {
+        record_norm<Shape>(state, arguments.schedule, chunk, lane.afresh());
+      }
+    }
+  } else {
+    if (chunk.has(Chunk::kSaves) && chunk.has(Chunk::kBeforeWindow)) {
+      check_window<Shape>(state, arguments.schedule, chunk, lane.afresh());
+    }
+    save_state(state, arguments.problem, chunk, lane.afresh());
+    if (chunk.has(Chunk::kLast) && chunk.has(Chunk::kStoresPartial)) {
+      store_partial_state<Shape::kValueGroups>(state, arguments, pipeline.notes[0].scheduler.ticket,
+                                               lane.afresh());
+    }
   }
 }
 
@@ -94,18 +119,22 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       return;
     }
     if (chunk.has(Chunk::kFirst)) {
-      if (chunk.has(Chunk::kLoadsPartial)) {
+      if (!Shape::kSummarises && chunk.has(Chunk::kLoadsPartial)) {
         load_partial_state(state, arguments, pipeline.notes[0].scheduler.ticket, lane.afresh());
       } else {
-        start_state(state, arguments, chunk, lane.afresh());
+        start_state<Shape>(state, arguments, chunk, lane.afresh());
       }
     }
 
     rehouse<Shape>(state);
-    Stop stop = run_chunks<false>(state, arguments, pipeline, progress, lane.afresh());
-    if (stop == Stop::kOtherKind) {
-      stop = run_chunks<true>(state, arguments, pipeline, progress, lane.afresh());
+    float unit = 1.0F;
+    Stop stop = run_chunks<false>(state, unit, arguments, pipeline, progress, lane.afresh());
+    if constexpr (!Shape::kSummarises) {
+      if (stop == Stop::kOtherKind) {
+        stop = run_chunks<true>(state, unit, arguments, pipeline, progress, lane.afresh());
+      }
     }
+    state.part<Shape::kSteps * kBlock>(0) *= unit;
     rehouse<Shape>(state);
     const Stage<Shape> last = pipeline.stage(progress.number);
     if (stop == Stop::kTokenLoop) {
@@ -114,12 +143,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
       run_token_loop(state, problem, last, lane.afresh());
     }
     const Chunk finished = last.notes.chunk;
-    finish_chunk<true>(arguments, pipeline, progress, lane);
-    save_state(state, arguments, finished, lane.afresh());
-    if (finished.has(Chunk::kLast) && finished.has(Chunk::kStoresPartial)) {
-      store_partial_state<Shape::kStateGroups>(state, arguments, pipeline.notes[0].scheduler.ticket,
-                                               lane.afresh());
-    }
+    finish_chunk<!Shape::kSummarises>(arguments, pipeline, progress, lane);
+    deliver(state, arguments, finished, pipeline, lane);
   }
 }
 

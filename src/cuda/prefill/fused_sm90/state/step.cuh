@@ -74,8 +74,8 @@ __device__ __forceinline__ void run_silent(Equations<Shape>& step) {
   TokenSums stored;
   step.issue_reads(stored);  // K S
   typename Equations<Shape>::Targets targets;
-  const bool has_values = !step.chunk.has(Chunk::kTransition);
-  if constexpr (Equations<Shape>::kScales && Shape::kStateGroups == 2) {  // few registers
+  const bool has_values = !is_transition<Shape>();
+  if constexpr (Shape::kSummarises || Equations<Shape>::kLacksRegisters) {  // few registers
     await_products(stored);
     targets = step.load_targets(has_values);
   } else {
@@ -95,13 +95,14 @@ __device__ __forceinline__ void run_silent(Equations<Shape>& step) {
 }
 
 template <bool kOutputs, typename Shape>
-__device__ __forceinline__ void run_chunk(State& state, const Chunk& chunk, float whole_decay,
-                                          const Stage<Shape>& stage, const Lane& lane) {
+__device__ __forceinline__ void run_chunk(State& state, float& unit, const Chunk& chunk,
+                                          float whole_decay, const Stage<Shape>& stage,
+                                          const Lane& lane) {
   constexpr int kRegistersToOverlap = 224;
-  Equations<Shape> step{state, chunk, whole_decay, stage, lane};
+  Equations<Shape> step{state, chunk, whole_decay, stage, lane, unit};
   if constexpr (!kOutputs) {
     run_silent(step);
-  } else if constexpr (Shape::kStateRegisters >= kRegistersToOverlap) {
+  } else if constexpr (Shape::kRegisters.state >= kRegistersToOverlap) {
     run_overlapped(step);
   } else {
     run_in_few_registers(step);

@@ -116,7 +116,7 @@ __device__ __forceinline__ void write_token(State& state, const Problem& problem
                               value_column(chunk, lane) + 8 * column);
     };
     float written = 0.0F;
-    if (!chunk.has(Chunk::kTransition) && value_column(chunk, lane) < problem.value_dim) {
+    if (!is_transition<Shape>() && value_column(chunk, lane) < problem.value_dim) {
       written = Shape::kLayer ? static_cast<float>(staged(stage, token, column, lane)) *
                                     (Shape::kChannelGates ? 1.0F : beta)
                               : load(problem.v) * (Shape::kChannelGates ? load(problem.w) : beta);
@@ -137,7 +137,7 @@ __device__ __forceinline__ void run_token_loop(State& state, const Problem& prob
       decay_state(state, problem, chunk, token, lane);
     }
     write_token(state, problem, stage, token, lane);
-    if (!chunk.has(Chunk::kSilent)) {
+    if (!is_silent<Shape>(chunk)) {
       SpreadRow query = SpreadRow::load(problem.q, problem.key_dim, chunk, token, 0.0F, lane);
       if (problem.l2_norm) {
         query.normalise();
