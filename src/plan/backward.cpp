@@ -71,18 +71,19 @@ int stages_that_fit(const Chip& chip, int stage_bytes) {
   return std::min(kMostStages, chip.shared_bytes / stage_bytes);
 }
 
-// A chip with under about 140 KB of shared memory has no room for fp32's third plane.
-int planes_for(const Problem& problem, const Chip& chip, const Plan& plan) {
+static_assert(GradientShape{3, false}.shared_bytes(1) <= kLeastSharedBytes &&
+              GradientShape{3, true}.shared_bytes(1) <= kLeastSharedBytes);
+
+int planes_for(const Problem& problem) {
   if (problem.q.dtype == DELTARULE_BF16) {
     return 1;
   }
-  const bool fits = GradientShape{3, plan.per_channel}.shared_bytes(1) <= chip.shared_bytes;
-  return problem.q.dtype == DELTARULE_F32 && fits ? 3 : 2;
+  return problem.q.dtype == DELTARULE_F32 ? 3 : 2;
 }
 
 // Sets the planes and the scan's shape. Shapes that do not fit take the one general scan.
 void choose_scan(const Problem& problem, const Chip& chip, Plan& plan) {
-  plan.planes = planes_for(problem, chip, plan);
+  plan.planes = planes_for(problem);
   const int keys = problem.key_dim <= 128 ? 128 : 256;
   const auto stages = [&](int warps) {
     return stages_that_fit(chip,

@@ -79,6 +79,10 @@ struct GradientShape {
 
   static constexpr int kSharedVectorBytes = 5376;
   static constexpr int kExchangePitch = 72;  // floats
+  // Per-channel gates multiply only across blocks of tokens. That takes the triangles without their
+  // diagonals, all the keys, and the queries and erasing keys of every block but the first.
+  static constexpr int kCrossingBlocks = kTriangleBlocks - kChunkBlocks;
+  static constexpr int kDecayedColumns = kChunk + 2 * (kChunk - kBlock);
 
   [[nodiscard]] DELTARULE_SHARED constexpr int span() const {
     return planes == 1 && !per_channel ? 128 : 64;
@@ -91,16 +95,21 @@ struct GradientShape {
   [[nodiscard]] DELTARULE_SHARED constexpr int state_bytes() const {
     return planes * span() * slice() * 2;
   }
+  // dO, U and dR, and the values, which only a write gate needs.
+  [[nodiscard]] DELTARULE_SHARED constexpr int stage_tiles() const { return per_channel ? 4 : 3; }
   [[nodiscard]] DELTARULE_SHARED constexpr int stage_bytes() const {
-    return 4 * tile_bytes(planes, slice()) + 2 * state_bytes() + 4 * kChunk;
+    return stage_tiles() * tile_bytes(planes, slice()) + 2 * state_bytes() + 4 * kChunk;
   }
   // What is in use only between two heads' slices, and so may lie over a lone stage.
   [[nodiscard]] DELTARULE_SHARED constexpr int transient_bytes() const {
-    return per_channel ? 3 * tile_bytes(planes == 1 ? 2 : planes, kChunk) : 0;
+    constexpr int kExchangeBytes = 3 * kChunk * kExchangePitch * 4;
+    const int decayed = tile_bytes(planes, kDecayedColumns);
+    const int larger = decayed > kExchangeBytes ? decayed : kExchangeBytes;
+    return per_channel ? larger : triangle_bytes(planes) + triangle_bytes(lower_planes());
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int lasting_bytes() const {
-    const int own = per_channel ? 2 * kChunk * kBlock * 4 : 2 * tile_bytes(planes, span());
-    return kSharedVectorBytes + triangle_bytes(planes) + triangle_bytes(lower_planes()) + own;
+    const int matrices = 2 * (planes * kCrossingBlocks * kBlockBytes + kChunk * kBlock * 4);
+    return kSharedVectorBytes + (per_channel ? matrices : 2 * tile_bytes(planes, span()));
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int shared_bytes(int stages) const {
     const int larger = stage_bytes() > transient_bytes() ? stage_bytes() : transient_bytes();

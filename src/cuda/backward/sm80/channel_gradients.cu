@@ -62,7 +62,7 @@ class ChannelPolicy {
 
  private:
   static constexpr int kSpan = Size::kSpan;
-  enum Kind : uint8_t { kQuery, kErase, kKey };
+  enum Kind : uint8_t { kKey, kQuery, kErase };
 
   struct Memory {
     SharedVectors shared;
@@ -70,19 +70,20 @@ class ChannelPolicy {
     float leaving[kChunkBlocks][kSpan];             // k . what its gradient owes to later chunks
     float totals[kChunkBlocks][kSpan];              // of the running log decay's gradient
     alignas(16) float2 own[kChunkBlocks][kBlock][kBlock];  // dP and dA on the diagonal blocks
-    alignas(16) std::byte attention[triangle_bytes(kPlanes)];
-    alignas(16) std::byte lower[triangle_bytes(kPlanes)];
+    // And below those: triangles whose first row is the second block of tokens.
+    alignas(16) std::byte attention[GradientShape::kCrossingBlocks][kPlanes * kBlockBytes];
+    alignas(16) std::byte lower[GradientShape::kCrossingBlocks][kPlanes * kBlockBytes];
   };
   static_assert(sizeof(Memory) <= Size::kLastingBytes);
-  static_assert(3 * tile_bytes(kPlanes, kChunk) <= Size::kTransientBytes);
 
   struct Tokens {
     Column query, key, beta, erase, decay;  // after the norms; erase is b k
   };
 
   // The transient memory holds the decayed operands, [channel, token], and then the products.
+  // Only the keys have a first block of tokens: the others' would lie over their neighbour's last.
   [[nodiscard]] __device__ __forceinline__ Tile<kPlanes> operands(Kind kind) const {
-    return {transient_ + kind * tile_bytes(kPlanes, kChunk), kChunk};
+    return {transient_ + kind * (kChunk - kBlock) * sizeof(Bf16), GradientShape::kDecayedColumns};
   }
   [[nodiscard]] __device__ __forceinline__ float* products(Kind kind, int token) const {
     return reinterpret_cast<float*>(transient_) +
@@ -132,9 +133,10 @@ class ChannelPolicy {
     for (int index = 0; index < 2; ++index) {
       const int early = at_.half + 2 * index;
       if (early < at_.row) {
-        Packed<kPlanes>{memory_.attention}.store(at_.row, early,
-                                                 narrow<kPlanes>(sums.attention[index]));
-        Packed<kPlanes>{memory_.lower}.store(at_.row, early, narrow<kPlanes>(sums.lower[index]));
+        Packed<kPlanes>{memory_.attention[0]}.store(at_.row - 1, early,
+                                                    narrow<kPlanes>(sums.attention[index]));
+        Packed<kPlanes>{memory_.lower[0]}.store(at_.row - 1, early,
+                                                narrow<kPlanes>(sums.lower[index]));
       } else if (early == at_.row) {
 #pragma unroll
         for (int element = 0; element < 8; ++element) {
@@ -158,15 +160,17 @@ class ChannelPolicy {
       key[mirror] = __fmul_rn(tokens.key[mirror], after);
       after *= tokens.decay[mirror];
     }
-    query.store(operands(kQuery), own_channel(), own_block());
-    erase.store(operands(kErase), own_channel(), own_block());
+    if (own_block() > 0) {
+      query.store(operands(kQuery), own_channel(), own_block());
+      erase.store(operands(kErase), own_channel(), own_block());
+    }
     key.store(operands(kKey), own_channel(), own_block());
     memory_.decays[own_block()][own_channel()] = before;
   }
 
   __device__ __forceinline__ void add_other_blocks(Products<Size>& sums) const {
-    const Packed<kPlanes> attention{memory_.attention};
-    const Packed<kPlanes> lower{memory_.lower};
+    const Packed<kPlanes> attention{memory_.attention[0]};
+    const Packed<kPlanes> lower{memory_.lower[0]};
     const int first = at_.half * Size::kWarpBlocks;
 #pragma unroll
     for (int block = 0; block < Size::kWarpBlocks; ++block) {
@@ -182,8 +186,8 @@ class ChannelPolicy {
     }
 #pragma unroll 1
     for (int early = 0; early < at_.row; ++early) {
-      const Left<kPlanes> reads = attention.block(at_.row, early);
-      const Left<kPlanes> erases = lower.block(at_.row, early);
+      const Left<kPlanes> reads = attention.block(at_.row - 1, early);
+      const Left<kPlanes> erases = lower.block(at_.row - 1, early);
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const float* decays = memory_.decays[early] + (first + block) * kBlock;
@@ -196,8 +200,8 @@ class ChannelPolicy {
     }
 #pragma unroll 1
     for (int late = kChunkBlocks - 1; late > at_.row; --late) {
-      const Left<kPlanes> reads = attention.block(late, at_.row).transposed();
-      const Left<kPlanes> erases = lower.block(late, at_.row).transposed();
+      const Left<kPlanes> reads = attention.block(late - 1, at_.row).transposed();
+      const Left<kPlanes> erases = lower.block(late - 1, at_.row).transposed();
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         Block& sum = sums.key[block];

@@ -40,6 +40,7 @@ struct Sizes {
   static constexpr int kPlanes = kPlaneCount;
   static constexpr int kSpan = kShape.span();
   static constexpr int kSlice = kShape.slice();
+  static constexpr int kStageTiles = kShape.stage_tiles();
   static constexpr int kStageBytes = kShape.stage_bytes();
   static constexpr int kStateBytes = kShape.state_bytes();
   static constexpr int kLastingBytes = kShape.lasting_bytes();
@@ -80,7 +81,7 @@ struct Stage {
         update{data + kTileBytes, Size::kSlice},
         d_residual{data + 2 * kTileBytes, Size::kSlice},
         value{data + 3 * kTileBytes, Size::kSlice},
-        state{data + 4 * kTileBytes},
+        state{data + Size::kStageTiles * kTileBytes},
         adjoint{state.data + Size::kStateBytes},
         beta(reinterpret_cast<float*>(adjoint.data + Size::kStateBytes)) {}
 
@@ -96,7 +97,7 @@ struct Stage {
     fetch_rows(plan.update, update);
     fetch_rows(plan.d_residual, d_residual);
     if (span == plan.spans - 1) {
-      if (work.problem.w.present()) {
+      if (Size::kShape.per_channel && work.problem.w.present()) {
         fetch_rows(plan.value, value);
       }
       fetch_bytes(beta, plan.gates[record].beta, sizeof(TokenGates::beta), copiers);

@@ -79,12 +79,17 @@ class ScalarPolicy {
     SharedVectors shared;
     float own_attention[kChunk];  // dP's diagonal, over all siblings; no gate depends on it
     RowDots dots[2][kChunk];
-    alignas(16) std::byte attention[triangle_bytes(kPlanes)];
-    alignas(16) std::byte lower[triangle_bytes(kLowerPlanes)];
     alignas(16) std::byte tiles[2][tile_bytes(kPlanes, Size::kSpan)];
   };
   static_assert(sizeof(Memory) <= Size::kLastingBytes);
 
+  // The transient memory holds dP and dA.
+  static __device__ __forceinline__ Packed<kPlanes> stored_attention() {
+    return {ptx::dynamic_shared() + Size::kLastingBytes};
+  }
+  static __device__ __forceinline__ Packed<kLowerPlanes> stored_lower() {
+    return {stored_attention().data + triangle_bytes(kPlanes)};
+  }
   [[nodiscard]] __device__ __forceinline__ Tile<kPlanes> queries() const {
     return {memory_.tiles[0], Size::kSpan};
   }
@@ -124,8 +129,8 @@ class ScalarPolicy {
         lower[element] = early < late ? sums.lower[index][element] * weight * erase : 0.0F;
         own[element / 2 % 2] = early == late ? read : own[element / 2 % 2];
       }
-      Packed<kPlanes>{memory_.attention}.store(at_.row, column, narrow<kPlanes>(attention));
-      Packed<kLowerPlanes>{memory_.lower}.store(at_.row, column, narrow<kLowerPlanes>(lower));
+      stored_attention().store(at_.row, column, narrow<kPlanes>(attention));
+      stored_lower().store(at_.row, column, narrow<kLowerPlanes>(lower));
       if (column == at_.row && own_row(0) / 2 == own_column(0) / 2) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -163,8 +168,8 @@ class ScalarPolicy {
   }
 
   __device__ __forceinline__ void add_own_chunk(Products<Size>& sums) const {
-    const Packed<kPlanes> attention{memory_.attention};
-    const Packed<kLowerPlanes> lower{memory_.lower};
+    const Packed<kPlanes> attention = stored_attention();
+    const Packed<kLowerPlanes> lower = stored_lower();
 #pragma unroll 1
     for (int early = 0; early <= at_.row; ++early) {
       const Left<kPlanes> reads = attention.block(at_.row, early);
