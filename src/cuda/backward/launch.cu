@@ -12,11 +12,11 @@ Status launch_gradients(const Work& work, const Queue& queue) {
     return kHasSm90 && work.plan.wgmma ? sm90::launch_scalar_gradients(work, queue)
                                        : sm80::launch_scalar_gradients(work, queue);
   }
-  if (!kHasSm90 || !work.plan.wgmma) {
-    return sm80::launch_channel_gradients(work, queue);
+  if (kHasSm90 && work.plan.wgmma) {
+    DELTARULE_TRY(sm90::launch_channel_gradients(work, queue));
+    return work.problem.w.present() ? sm90::launch_write_gate_gradients(work, queue) : Status{};
   }
-  DELTARULE_TRY(sm90::launch_channel_gradients(work, queue));
-  return work.problem.w.present() ? sm90::launch_write_gate_gradients(work, queue) : Status{};
+  return sm80::launch_channel_gradients(work, queue);
 }
 
 Status launch_passes(const Problem& problem, const Gradients& gradients, const Queue& queue) {
