@@ -19,7 +19,7 @@ int64_t longest_sequence(const Problem& problem) {
 
 }  // namespace
 
-HeadPlan plan_heads(const Problem& problem) {
+HeadPlan plan_heads(const Problem& problem, const Chip& chip) {
   const Serving& serving = problem.serving;
   const auto tokens = static_cast<int32_t>(longest_sequence(problem));
   HeadPlan plan;
@@ -39,8 +39,13 @@ HeadPlan plan_heads(const Problem& problem) {
   plan.tokens_at = plan.task_at + 4 * ceil_div<int32_t>(sizeof(HeadTask), 16);
   plan.lineages_at = plan.tokens_at + tokens * plan.record.size;
   plan.shelf_at = plan.lineages_at + DELTARULE_MAX_DRAFTS;
-  const int32_t shelf = serving.parents.present() ? plan.warps * plan.tile.cells() : 0;
-  plan.shared_bytes = sizeof(float) * (plan.shelf_at + shelf);
+  // A tree keeps each warp's tile on the shelf. Where those do not fit, fewer warps take turns.
+  const int32_t shelved = serving.parents.present() ? plan.tile.cells() : 0;
+  const auto bytes = [&] { return sizeof(float) * (plan.shelf_at + plan.warps * shelved); };
+  while (plan.warps > 1 && bytes() > static_cast<size_t>(chip.shared_bytes)) {
+    plan.warps = ceil_div(plan.warps, 2);
+  }
+  plan.shared_bytes = bytes();
   return plan;
 }
 

@@ -7,6 +7,7 @@
 #include "core/drafts.hpp"
 #include "core/problem.hpp"
 #include "core/record.hpp"
+#include "plan/chip.hpp"
 #include "plan/decode.hpp"
 
 namespace deltarule::detail {
@@ -35,6 +36,6 @@ struct HeadPlan {
   size_t shared_bytes = 0;
 };
 
-HeadPlan plan_heads(const Problem& problem);
+HeadPlan plan_heads(const Problem& problem, const Chip& chip);
 
 }  // namespace deltarule::detail

@@ -14,7 +14,7 @@ namespace fused = gpu::prefill::fused_sm90;
 size_t aligned(size_t bytes) { return ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment; }
 
 Status check_fits_block(const Problem& recurrence, const Chip& chip) {
-  const size_t needed = plan_heads(recurrence).shared_bytes;
+  const size_t needed = plan_heads(recurrence, chip).shared_bytes;
   if (needed > static_cast<size_t>(chip.shared_bytes)) {
     return {DELTARULE_UNSUPPORTED,
             "drafts: expected a log capacity and a count of drafts that fit this GPU's " +

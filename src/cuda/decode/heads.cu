@@ -305,7 +305,7 @@ auto kernel_for(const Problem& problem) {
 }  // namespace
 
 Status launch_heads(const Problem& problem, const Queue& queue, int64_t longest) {
-  HeadPlan plan = plan_heads(problem);
+  HeadPlan plan = plan_heads(problem, queue.chip);
   if (longest < INT64_MAX) {
     plan.prefetch.first = 0;  // they may all be prompts
   }
