@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <limits>
 
 #include "plan/alignment.hpp"
@@ -113,6 +114,37 @@ ScanShape plan_scan(const Problem& problem, const Chip& chip) {
   return best;
 }
 
+// The slab scan moves rows in aligned pieces of `unit` elements, and takes strides as 32 bits.
+bool moves_in_pieces(const TokenView& view, int unit) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 29;
+  return !view.present() ||
+         (view.per_channel && is_aligned(view.data, unit * element_bytes(view.dtype)) &&
+          (view.batch_stride | view.token_stride | view.head_stride) % unit == 0 &&
+          std::abs(view.token_stride) < kStrideLimit);
+}
+
+// It sums over keys in an order of its own, so invariant mode cannot choose it by the batch's size.
+bool suits_slabs(const Problem& problem) {
+  const bool keys_load = problem.variant != Variant::kScalar || problem.q.dtype == DELTARULE_F32 ||
+                         (moves_in_pieces(problem.q, 8) && moves_in_pieces(problem.k, 8));
+  return !problem.invariant && problem.state_limit == 0 && problem.key_dim % kSlabKeys == 0 &&
+         problem.key_dim <= kMostSlabs * kSlabKeys && problem.value_dim % 2 == 0 && keys_load &&
+         moves_in_pieces(problem.v, 2) && moves_in_pieces(problem.w, 2) &&
+         moves_in_pieces(problem.out, 2);
+}
+
+ScanShape with_slabs(const Problem& problem, int32_t strips) {
+  ScanShape shape;
+  shape.slabs = true;
+  shape.warp_keys = kSlabKeys;
+  shape.key_groups = problem.key_dim / kSlabKeys;
+  shape.strips = strips;
+  shape.slices = ceil_div(problem.value_dim, shape.columns());
+  shape.stage.partial_sums = resting_bytes(problem, shape);
+  shape.shared_bytes = shape.stage.partial_sums + strips * kExchangeBytes;
+  return shape;
+}
+
 bool suits_wgmma(const Problem& problem) {
   constexpr int kUnit = 8;  // elements of 16 bytes
   const bool keys_load = problem.variant != Variant::kScalar ||
@@ -187,17 +219,57 @@ int64_t chunk_bound(const Problem& problem) {
          problem.sequences * (int64_t{1} + problem.checkpoint_slots.columns);
 }
 
-// As many as still leave every multiprocessor its fill of warps.
-int32_t count_siblings(const Problem& problem, const Chip& chip, int64_t chunks) {
-  constexpr int64_t kFillingWarps = 24;
+// Slabs take a chunk sooner than whole strips, but a multiprocessor holds only two strips of them.
+// In fp32, whole strips are slower still: they split their own rows, and per-channel gates leave
+// them room for one stage.
+bool prefers_slabs(const Problem& problem, const Chip& chip, bool wgmma) {
+  const int64_t waves =
+      ceil_div<int64_t>(scan_blocks(problem, with_slabs(problem, 2)), chip.multiprocessors);
+  if (problem.q.dtype != DELTARULE_F32) {
+    return !wgmma && waves <= 1;
+  }
+  // A short chunk's slabs take as much workspace as a full one's.
+  const bool fills_chunks = chunk_bound(problem) * kChunk <= 2 * problem.batch * problem.tokens;
+  return waves <= (wgmma ? 1 : 2) || (problem.variant != Variant::kScalar && fills_chunks);
+}
+
+ScanShape choose_scan(const Problem& problem, const Chip& chip, bool hopper) {
+  const bool wgmma = hopper && suits_wgmma(problem);
+  if (suits_slabs(problem) && prefers_slabs(problem, chip, wgmma)) {
+    const ScanShape narrow = with_slabs(problem, 1);
+    return scan_blocks(problem, narrow) <= chip.multiprocessors ? narrow : with_slabs(problem, 2);
+  }
+  return wgmma ? plan_wgmma_scan(problem, chip) : plan_scan(problem, chip);
+}
+
+// The most value heads of one q/k head, up to `most`, that divide them evenly.
+int32_t count_siblings(const Problem& problem, int64_t most) {
   const int32_t ratio =
       problem.variant == Variant::kScalar ? problem.value_heads / std::max(problem.qk_heads, 1) : 1;
-  const int64_t most = chunks * problem.value_heads / (kFillingWarps * chip.multiprocessors);
   auto siblings = static_cast<int32_t>(std::max<int64_t>(std::min<int64_t>(most, ratio), 1));
   while (ratio % siblings != 0) {
     --siblings;
   }
   return siblings;
+}
+
+// Few records get teams, as large as can all run at once. Many get as many siblings to a warp as
+// still leave every multiprocessor its fill.
+void share_out_records(const Problem& problem, const Chip& chip, Plan& plan) {
+  constexpr int64_t kFillingWarps = 24;
+  const bool per_channel = problem.variant != Variant::kScalar;
+  const int64_t records = plan.chunks * problem.value_heads;
+  const int32_t slabs = ceil_div(
+      problem.key_dim, per_channel ? kSlabKeys : kScalarSlabWidth / element_bytes(problem.q.dtype));
+  const int64_t room = int64_t{resident_prepare_warps(per_channel)} * chip.multiprocessors;
+  // A team's size sets the order of the sums over keys.
+  for (plan.team = problem.invariant ? 1 : kPrepareWarps; plan.team > 1; plan.team /= 2) {
+    plan.siblings = count_siblings(problem, plan.team);
+    if (plan.team <= slabs && records / plan.siblings * plan.team <= room) {
+      return;
+    }
+  }
+  plan.siblings = count_siblings(problem, records / (kFillingWarps * chip.multiprocessors));
 }
 
 }  // namespace
@@ -213,11 +285,10 @@ bool accepts(const Problem& problem, const Chip& chip) {
 
 Plan make_plan(const Problem& problem, const Chip& chip, bool hopper) {
   Plan plan;
-  plan.scan =
-      hopper && suits_wgmma(problem) ? plan_wgmma_scan(problem, chip) : plan_scan(problem, chip);
+  plan.scan = choose_scan(problem, chip, hopper);
   plan.indexed = is_indexed(problem);
   plan.chunks = chunk_bound(problem);
-  plan.siblings = count_siblings(problem, chip, plan.chunks);
+  share_out_records(problem, chip, plan);
 
   const auto reserve = [&plan](int64_t bytes) {
     const size_t offset = plan.workspace_bytes;
@@ -229,7 +300,12 @@ Plan make_plan(const Problem& problem, const Chip& chip, bool hopper) {
     plan.chunk_table = reserve(plan.chunks * int64_t{sizeof(ChunkRows)});
     plan.first_chunks = reserve(problem.sequences * int64_t{sizeof(int32_t)});
   }
-  if (problem.variant != Variant::kScalar) {
+  if (plan.scan.slabs && problem.q.dtype == DELTARULE_F32) {
+    const int32_t operands =
+        problem.variant == Variant::kScalar ? 2 * problem.qk_heads : 3 * problem.value_heads;
+    plan.chunk_slabs = operands * plan.scan.key_groups;
+    plan.operands = reserve(plan.chunks * plan.chunk_slabs * int64_t{sizeof(SplitSlab)});
+  } else if (problem.variant != Variant::kScalar) {
     plan.operand_keys = round_up(problem.key_dim, kSlabKeys);
     const int64_t bytes = problem.value_heads * problem.batch * problem.tokens * plan.operand_keys *
                           element_bytes(problem.q.dtype);

@@ -25,6 +25,15 @@ inline constexpr int kGroupKeys = 128;             // of each warp, where severa
 inline constexpr int kSlabKeys = 32;  // decayed rows are made, and padded, this many keys at a time
 inline constexpr int kTokenVectors = 4;  // that the token loop keeps beside the state
 inline constexpr int kPrepareWarps = 4;
+inline constexpr int kScalarSlabWidth =
+    128;  // bytes of each row that a scalar Gram takes at a time
+
+// Of a multiprocessor. Registers set the limit.
+constexpr int resident_prepare_warps(bool per_channel) { return per_channel ? 8 : 16; }
+
+// The slab scan.
+inline constexpr int kMostSlabs = 4;
+inline constexpr int kExchangeBytes = 33808;  // that the warps of one strip share
 
 // The wgmma scan.
 inline constexpr int kGroupStrips = 4;  // of a warpgroup
@@ -37,9 +46,11 @@ inline constexpr int kStageHeadBytes = 128;  // barriers, before the record
 // Registers set the limit. A key row has `panels`, counting both planes of an fp32 one.
 constexpr int most_groups(int panels) { return panels <= 2 ? kMostGroups : 1; }
 
+inline constexpr int kTriangleBlocks = 10;
+
 // A lower-triangular kChunk x kChunk matrix, as its row-major 8x8 blocks, row by row.
 struct alignas(16) Triangle {
-  float blocks[10][64];
+  float blocks[kTriangleBlocks][64];
 };
 
 // All that the scan needs to know of one chunk and head, beside its rows. In memory it is followed
@@ -53,6 +64,12 @@ struct alignas(16) ChunkRecord {
   float reach[kChunk];  // |k|: bounds what an update adds to any entry of the state
   int32_t grows;        // some log decay is positive
   int32_t padding[3];
+};
+
+// A chunk's fp32 rows over one slab of keys, scaled and split into two fp16 planes.
+struct alignas(16) SplitSlab {
+  uint32_t planes[2][kChunk / 8][32][4];  // [plane, eight rows, lane]: a lane has eight keys
+  float up[32];                           // undoes the scale, for each lane
 };
 
 // The rows of one chunk. An unused entry has no length.
@@ -82,6 +99,7 @@ constexpr int most_strips(int warp_keys, bool is_float) {
 
 struct ScanShape {
   bool wgmma = false;
+  bool slabs = false;        // a warp holds kSlabKeys keys of all the block's strips
   bool splits_rows = false;  // fp32 keys and queries reach it as fp16 planes, in the workspace
   int32_t warp_keys = 0;     // key rows of the state that a warp holds
   int32_t key_groups = 1;    // warps that share a strip
@@ -95,6 +113,9 @@ struct ScanShape {
   [[nodiscard]] DELTARULE_SHARED int32_t columns() const { return strips * kStripColumns; }
   [[nodiscard]] DELTARULE_SHARED int32_t state_warps() const { return strips * key_groups; }
   [[nodiscard]] int32_t warps() const {
+    if (slabs) {
+      return key_groups + 2 * strips;
+    }
     const int32_t producers = key_groups > 1 ? 0 : kProducerWarps;
     return state_warps() + (wgmma ? kTmaWarps : producers);
   }
@@ -112,6 +133,7 @@ struct Plan {
   int64_t chunks = 0;  // an upper bound if indexed
 
   int32_t siblings = 1;  // value heads whose records one warp makes from the same products
+  int32_t team = 1;  // warps that share those products. If several, each takes at most one sibling
 
   // Offsets in the workspace, which starts with the records.
   size_t chunk_table = 0;
@@ -119,6 +141,7 @@ struct Plan {
   size_t operands = 0;  // decayed or split rows: three or two of [head, row, operand_keys]
   size_t operand_bytes = 0;
   int32_t operand_keys = 0;
+  int32_t chunk_slabs = 0;  // if not zero, each chunk has this many SplitSlabs there instead
 };
 
 bool accepts(const Problem& problem, const Chip& chip);

@@ -1,5 +1,6 @@
 // The GPU planner is plain C++, so these need no GPU.
 #include "api/checks.hpp"
+#include "plan/decode_heads.hpp"
 #include "plan/forward.hpp"
 #include "support.hpp"
 
@@ -170,6 +171,37 @@ TEST(Plan, APrefillsLayerAddsOneCopyOfQAndKToTheWorkspace) {
     };
     EXPECT_EQ(added(2 * kTokens) - added(kTokens), sizeof(Bfloat16) * 4 * kTokens * 2 * 16 * 128);
   }
+}
+
+TEST(Plan, ATreeTakesFewerWarpsWhereTheirTilesDoNotFit) {
+  Args args = qwen(1, 16);
+  deltarule_drafts drafts{};
+  drafts.struct_size = sizeof drafts;
+  drafts.parents = View<int32_t, 2>(nullptr, {1, 16});
+  args.drafts = &drafts;
+  args.g = args.beta = args.w = args.v;
+  const detail::Problem problem = checked(args);
+  EXPECT_LT(plan_heads(problem, kRtx4090).warps, plan_heads(problem, kA100).warps);
+  EXPECT_EQ(kernel_for(args, kRtx4090), "cuda_drafts");
+}
+
+auto two_pass_plan(const Args& args, const Chip& chip) {
+  return detail::gpu::prefill::two_pass::make_plan(checked(args), chip, chip.has_wgmma);
+}
+
+TEST(Plan, TakesSlabsAndTeamsOnlyWhileTheChipHasRoom) {
+  EXPECT_TRUE(two_pass_plan(qwen(1, 512), kRtx4090).scan.slabs);
+  EXPECT_FALSE(two_pass_plan(qwen(1, 512), kA100).scan.slabs);
+  EXPECT_FALSE(two_pass_plan(qwen(2, 512), kRtx5090).scan.slabs);
+  EXPECT_EQ(two_pass_plan(qwen(1, 512), kRtx4090).team, 2);
+  EXPECT_EQ(two_pass_plan(qwen(1, 8192), kRtx4090).team, 1);
+}
+
+TEST(Plan, TakesNeitherSlabsNorTeamsIfInvariant) {
+  Args args = qwen(1, 512);
+  args.flags |= DELTARULE_INVARIANT;
+  EXPECT_FALSE(two_pass_plan(args, kRtx4090).scan.slabs);
+  EXPECT_EQ(two_pass_plan(args, kRtx4090).team, 1);
 }
 
 auto hopper_plan(const Args& args) {

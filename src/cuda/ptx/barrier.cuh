@@ -15,6 +15,16 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
 // not allow that.
 __device__ __forceinline__ void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
+__device__ __forceinline__ bool sync_roles_any(bool vote) {
+  uint32_t result;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; barrier.red.or.pred p, 0, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "r"(static_cast<uint32_t>(vote))
+      : "memory");
+  return result != 0;
+}
+
 __device__ __forceinline__ bool sync_threads_any(int barrier, int threads, bool vote) {
   uint32_t result;
   asm volatile(

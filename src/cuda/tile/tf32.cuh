@@ -56,6 +56,8 @@ struct RightOperand {
   uint32_t high[2];
   uint32_t correction[2];
 
+  RightOperand() = default;
+
   __device__ __forceinline__ RightOperand(float first, float second) {
     high[0] = __float_as_uint(first);
     high[1] = __float_as_uint(second);

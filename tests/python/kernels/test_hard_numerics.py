@@ -129,6 +129,17 @@ def test_extreme_decay(decay, variant, dtype, backend):
     assert_close(run(backend, call), expected, *bounds(variant, dtype))
 
 
+@on(CUDA_BACKENDS[1:])
+@gated
+@pytest.mark.parametrize("case", [*TABLE, *DECAYS])
+def test_the_kernels_of_full_batches(case, variant, dtype, backend):
+    """One head alone gets others, but not in invariant mode."""
+    tokens, edit = TABLE[case][:2] if case in TABLE else (200, DECAYS[case])
+    call, expected = edited_case(edit, variant, dtype, tokens)
+    limits = bounds(variant, dtype, case if case in TABLE else "ordinary")
+    assert_close(run(backend, call | {"invariant": True}), expected, *limits)
+
+
 @gated
 def test_zero_keys_and_queries_under_the_l2_norm(variant, dtype, backend):
     call = make_call(variant, dtype, l2_norm=True)

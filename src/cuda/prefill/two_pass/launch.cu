@@ -23,12 +23,17 @@ Workspace lay_out(const Problem& problem, const Plan& plan, std::byte* memory) {
   workspace.scan = plan.scan;
   workspace.chunks = static_cast<int32_t>(plan.chunks);
   workspace.siblings = plan.siblings;
+  workspace.team = plan.team;
   workspace.records = memory;
   if (plan.indexed) {
     workspace.chunk_table = reinterpret_cast<ChunkRows*>(memory + plan.chunk_table);
     workspace.first_chunks = reinterpret_cast<int32_t*>(memory + plan.first_chunks);
   }
-  const bool prepared = plan.operand_keys > 0;
+  if (plan.chunk_slabs > 0) {
+    workspace.slabs = reinterpret_cast<SplitSlab*>(memory + plan.operands);
+    workspace.chunk_slabs = plan.chunk_slabs;
+  }
+  const bool prepared = problem.variant != Variant::kScalar || plan.scan.splits_rows;
   workspace.erasing_keys = prepared ? operand_rows(problem, plan, memory, 0) : problem.k;
   workspace.queries = prepared ? operand_rows(problem, plan, memory, 1) : problem.q;
   if (problem.variant != Variant::kScalar) {

@@ -9,10 +9,13 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
+enum KeyOperand : uint8_t { kQueries, kErasingKeys, kWritingKeys };
+
 struct Workspace {
   ScanShape scan;
   int32_t chunks = 0;
   int32_t siblings = 1;
+  int32_t team = 1;
   std::byte* records = nullptr;      // [chunk, head]
   ChunkRows* chunk_table = nullptr;  // null if the plan is not indexed
   int32_t* first_chunks = nullptr;   // of each sequence
@@ -22,6 +25,23 @@ struct Workspace {
   TokenView erasing_keys;  // k (times a per-channel beta), decayed from the chunk's start
   TokenView queries;       // q, decayed from the chunk's start
   TokenView writing_keys;  // k, decayed to the chunk's end
+
+  // The slab scan takes fp32 rows from here instead: [chunk, head, operand, slab].
+  SplitSlab* slabs = nullptr;
+  int32_t chunk_slabs = 0;
+
+  [[nodiscard]] DELTARULE_SHARED KeyOperand last_operand() const {
+    return writing_keys.present() ? kWritingKeys : kErasingKeys;
+  }
+  [[nodiscard]] DELTARULE_SHARED const TokenView& rows_of(KeyOperand operand) const {
+    const TokenView& keys = operand == kErasingKeys ? erasing_keys : writing_keys;
+    return operand == kQueries ? queries : keys;
+  }
+  [[nodiscard]] DELTARULE_SHARED SplitSlab* split_slabs(int32_t chunk, int32_t value_head,
+                                                        KeyOperand operand) const {
+    const int32_t row = queries.head_of(value_head) * (last_operand() + 1) + operand;
+    return slabs + int64_t{chunk} * chunk_slabs + row * scan.key_groups;
+  }
 };
 
 Status launch_list_chunks(const Problem& problem, const Workspace& workspace, const Queue& queue);

@@ -360,6 +360,7 @@ struct alignas(16) ChunkPlaces {
   Rows keys, queries, decays, betas;
   int64_t first_decayed;  // an element of each of the three decayed tensors
   float* chunk_decays;
+  SplitSlab* split;  // takes fp32 rows instead, unless it is null
 };
 
 // Also writes the decayed rows and `chunk_decays`. Returns the largest log decay that this lane
@@ -369,7 +370,8 @@ template <typename Element>
 __device__ __forceinline__ float form_channel_gram(const Problem& problem,
                                                    const Workspace& workspace,
                                                    const ChunkHead& chunk, std::byte* scratch,
-                                                   int second_slabs, float* chunk_decays) {
+                                                   int second_slabs, float* chunk_decays,
+                                                   SplitSlab* split) {
   constexpr int kWidth = kSlabWidth<Element>;
   const int length = chunk.rows.length;
   auto& rows = *reinterpret_cast<ChunkPlaces*>(scratch);
@@ -379,25 +381,30 @@ __device__ __forceinline__ float form_channel_gram(const Problem& problem,
             chunk.of(problem.g, problem.g.per_channel ? problem.key_dim : 0),
             chunk.of(problem.beta, problem.beta.per_channel ? problem.key_dim : 0),
             workspace.queries.offset(chunk.rows.batch, chunk.rows.first_row, chunk.head),
-            chunk_decays};
+            chunk_decays,
+            split};
   }
   __syncwarp();
+  const int key_step = workspace.team * kSlabKeys;
   const auto slabs_of = [&](int first_key) {
     return Slabs<Element>(
-        problem, scratch + sizeof(ChunkPlaces) + (first_key & kSlabKeys ? second_slabs : 0));
+        problem, scratch + sizeof(ChunkPlaces) + (first_key & key_step ? second_slabs : 0));
   };
-  if (second_slabs == 0) {
-    prefetch_rows(rows.decays, length);
-    prefetch_rows(rows.betas, length);
+  if (workspace.team == 1) {
+    if (second_slabs == 0) {
+      prefetch_rows(rows.decays, length);
+      prefetch_rows(rows.betas, length);
+    }
+    prefetch_rows(rows.keys, length);
+    prefetch_rows(rows.queries, length);
   }
-  prefetch_rows(rows.keys, length);
-  prefetch_rows(rows.queries, length);
 
   ChannelSums sums = {};
   float largest = 0;
-  const int lead = second_slabs == 0 ? 0 : kSlabKeys;
+  const int lead = second_slabs == 0 ? 0 : key_step;
 #pragma unroll 1
-  for (int first_key = -lead; first_key < problem.key_dim; first_key += kSlabKeys) {
+  for (int first_key = place_in_team(workspace.team) * kSlabKeys - lead;
+       first_key < problem.key_dim; first_key += key_step) {
     if (const int next_key = first_key + lead; next_key < problem.key_dim) {
       const Slabs<Element> next = slabs_of(next_key);
       load_slab<kWidth>(next.keys.data, rows.keys, next_key * sizeof(Element), length);
@@ -425,10 +432,19 @@ __device__ __forceinline__ float form_channel_gram(const Problem& problem,
                              rows.chunk_decays + first_key);
     }
     __syncwarp();
-    store_slab<Element>(slabs.erasing_keys(), workspace.erasing_keys,
-                        rows.first_decayed + first_key, length);
-    store_slab<Element>(slabs.queries, workspace.queries, rows.first_decayed + first_key, length);
-    store_slab<Element>(slabs.keys, workspace.writing_keys, rows.first_decayed + first_key, length);
+    if (kIsFloat<Element> && rows.split != nullptr) {
+#pragma unroll 1
+      for (int operand = kQueries; operand <= kWritingKeys; ++operand) {
+        std::byte* keys = operand == kErasingKeys ? slabs.decays.data : slabs.keys.data;
+        split_slab({operand == kQueries ? slabs.queries.data : keys, kWidth},
+                   rows.split[(operand * problem.key_dim + first_key) / kSlabKeys]);
+      }
+    } else {
+      const int64_t first = rows.first_decayed + first_key;
+      store_slab<Element>(slabs.erasing_keys(), workspace.erasing_keys, first, length);
+      store_slab<Element>(slabs.queries, workspace.queries, first, length);
+      store_slab<Element>(slabs.keys, workspace.writing_keys, first, length);
+    }
     __syncwarp();
   }
   gather_sums(sums, *reinterpret_cast<Gram*>(scratch));

@@ -1,4 +1,5 @@
 // The part of the work that needs no state: a warp turns one chunk of one head into its record.
+// Where that would leave the chip idle, a block is one team of warps, which share out the keys.
 #pragma once
 
 #include <algorithm>
@@ -69,10 +70,14 @@ struct SiblingHeads {
   }
 };
 
-// The first value head of each q/k head does this for all of them.
+// The first value head of each q/k head writes the planes for all of them.
+__device__ __forceinline__ bool is_first_sibling(const Problem& problem, int head) {
+  return head == problem.k.head_of(head) * problem.k.head_divisor;
+}
+
 __device__ __forceinline__ void write_planes(const Problem& problem, const Workspace& workspace,
                                              const ChunkHead& chunk, const Gram& gram) {
-  if (chunk.head != problem.k.head_of(chunk.head) * problem.k.head_divisor) {
+  if (!is_first_sibling(problem, chunk.head)) {
     return;
   }
   __syncwarp();
@@ -86,17 +91,43 @@ __device__ __forceinline__ void write_planes(const Problem& problem, const Works
   }
 }
 
+// Sums a team's Grams into those of its first `takers` warps. Returns whether any lane voted.
+__device__ __forceinline__ bool pool_grams(int team, int takers, int scratch_bytes, bool vote) {
+  const auto piece_of = [scratch_bytes](int warp, int piece) -> float4& {
+    return reinterpret_cast<float4*>(ptx::dynamic_shared() + warp * scratch_bytes)[piece];
+  };
+  __syncthreads();  // every part is stored
+#pragma unroll 2
+  for (int piece = thread_index(); piece < sizeof(Gram) / sizeof(float4); piece += 32 * team) {
+    float4 sum = piece_of(0, piece);
+#pragma unroll
+    for (int warp = 1; warp < kPrepareWarps; ++warp) {
+      const float4 part = warp < team ? piece_of(warp, piece) : float4{};
+      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    }
+#pragma unroll
+    for (int warp = 0; warp < kPrepareWarps; ++warp) {
+      if (warp < takers) {
+        piece_of(warp, piece) = sum;
+      }
+    }
+  }
+  return __syncthreads_or(vote) != 0;
+}
+
 template <typename Element, bool kPerChannel>
 __global__ __launch_bounds__(
     32 * kPrepareWarps,
-    (kPerChannel ? 8 : 16) /
+    resident_prepare_warps(kPerChannel) /
         kPrepareWarps) void prepare_chunks(const __grid_constant__ Problem problem,
                                            const __grid_constant__ Workspace workspace,
                                            int scratch_bytes, int second_slabs) {
   ptx::wait_for_prior_grid();
   const int siblings = kPerChannel ? 1 : workspace.siblings;
   const int families = problem.value_heads / siblings;
-  const auto task = static_cast<int32_t>(blockIdx.x * kPrepareWarps + warp_index());
+  const int team = workspace.team;
+  const auto task =
+      static_cast<int32_t>(team > 1 ? blockIdx.x : blockIdx.x * kPrepareWarps + warp_index());
   const int32_t index = task / families;
   if (index >= workspace.chunks) {
     return;
@@ -107,9 +138,13 @@ __global__ __launch_bounds__(
     return;
   }
   std::byte* scratch = ptx::dynamic_shared() + warp_index() * scratch_bytes;
+  const bool splits = kIsFloat<Element> && workspace.slabs != nullptr &&
+                      (kPerChannel || is_first_sibling(problem, heads.first));
+  SplitSlab* split = splits ? workspace.split_slabs(index, heads.first, kQueries) : nullptr;
 
 #pragma unroll 1
-  for (int sibling = 0; sibling < siblings; ++sibling, chunk.head += heads.step) {
+  for (int sibling = place_in_team(team);; sibling += team) {
+    chunk.head = heads.first + min(sibling, siblings - 1) * heads.step;
     auto& record = *reinterpret_cast<ChunkRecord*>(
         workspace.records +
         int64_t{index * problem.value_heads + chunk.head} * workspace.scan.record_bytes());
@@ -119,17 +154,24 @@ __global__ __launch_bounds__(
     int written_decays = 0;
     if constexpr (kPerChannel) {
       largest_gate = form_channel_gram<Element>(problem, workspace, chunk, scratch, second_slabs,
-                                                chunk_decays);
+                                                chunk_decays, split);
       written_decays = ceil_div(problem.key_dim, kSlabKeys) * kSlabKeys;
-    } else if (sibling == 0) {
-      form_scalar_gram<Element>(problem, chunk, scratch);
-      if (kIsFloat<Element> && workspace.scan.splits_rows) {
-        write_planes(problem, workspace, chunk, *reinterpret_cast<Gram*>(scratch));
+    } else if (sibling < team) {
+      form_scalar_gram<Element>(problem, chunk, team, scratch, split);
+    }
+    bool channel_grows = largest_gate > kLargestChunkedGate;
+    if (team > 1) {
+      channel_grows = pool_grams(team, siblings, scratch_bytes, channel_grows);
+      if (sibling >= siblings) {
+        return;
       }
     }
+    if (!kPerChannel && kIsFloat<Element> && sibling == 0 && workspace.scan.splits_rows) {
+      write_planes(problem, workspace, chunk, *reinterpret_cast<Gram*>(scratch));
+    }
     const float log2_decay = gates.log2_decay(problem, chunk.head);
-    const int grows = __any_sync(
-        kFullWarp, largest_gate > kLargestChunkedGate || log2_decay > kLog2E * kLargestChunkedGate);
+    const int grows =
+        __any_sync(kFullWarp, channel_grows || log2_decay > kLog2E * kLargestChunkedGate);
     if (lane_index() == 0) {
       reinterpret_cast<int4&>(record.grows) = {grows, 0, 0, 0};  // the padding is copied too
     }
@@ -140,6 +182,9 @@ __global__ __launch_bounds__(
 #pragma unroll 1
     for (int key = written_decays + lane_index(); key < workspace.scan.keys(); key += 32) {
       chunk_decays[key] = chunk_decay;
+    }
+    if (kPerChannel || sibling + team >= siblings) {
+      return;
     }
   }
 }
@@ -155,9 +200,10 @@ Status launch_prepare(const Problem& problem, const Workspace& workspace, const 
       sizeof(RecordScratch), slabs + second_slabs + (per_channel ? sizeof(ChunkPlaces) : 0));
   const auto tasks =
       static_cast<unsigned>(workspace.chunks * (problem.value_heads / workspace.siblings));
-  const Grid grid = {.blocks = ceil_div<unsigned>(tasks, kPrepareWarps),
-                     .threads = 32 * kPrepareWarps,
-                     .shared_bytes = static_cast<size_t>(kPrepareWarps * scratch_bytes),
+  const int warps = workspace.team > 1 ? workspace.team : kPrepareWarps;
+  const Grid grid = {.blocks = ceil_div<unsigned>(tasks, warps / workspace.team),
+                     .threads = static_cast<unsigned>(32 * warps),
+                     .shared_bytes = static_cast<size_t>(warps * scratch_bytes),
                      .overlaps_prior = true};
   return gpu::launch(per_channel ? prepare_chunks<Element, true> : prepare_chunks<Element, false>,
                      grid, queue, problem, workspace, scratch_bytes, second_slabs);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/problem.hpp"
+#include "cuda/prefill/two_pass/prepare/split_slab.cuh"
 #include "cuda/prefill/two_pass/rows.cuh"
 #include "cuda/prefill/two_pass/token_rows.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -57,7 +58,6 @@ __device__ __forceinline__ void prefetch_rows(const Rows& rows, int length) {
   }
 }
 
-inline constexpr int kScalarSlabWidth = 128;
 inline constexpr int kScalarSlabsBytes = 2 * slab_bytes(kScalarSlabWidth);
 
 // 32 bytes of each row of a slab, as [sixteen rows][fragment register].
@@ -88,24 +88,38 @@ __device__ __forceinline__ void multiply_rows(float (&sum)[4], const RowFragment
   }
 }
 
+// The warps of a team take turns at the slabs, and each forms its part of the Gram.
+__device__ __forceinline__ int place_in_team(int team) { return warp_index() & (team - 1); }
+
+// Unless it is null, `split` receives the slabs of fp32 queries, and then those of the keys.
 template <typename Element>
 __device__ __forceinline__ void form_scalar_gram(const Problem& problem, const ChunkHead& chunk,
-                                                 std::byte* scratch) {
+                                                 int team, std::byte* scratch, SplitSlab* split) {
   const Rows key_rows = chunk.of(problem.k, problem.key_dim);
   const Rows query_rows = chunk.of(problem.q, problem.key_dim);
   const Tile key_slab = {scratch, kScalarSlabWidth};
   const Tile query_slab = key_slab.from_row(kChunk);
-  prefetch_rows(key_rows, chunk.rows.length);
-  prefetch_rows(query_rows, chunk.rows.length);
+  if (team == 1) {
+    prefetch_rows(key_rows, chunk.rows.length);
+    prefetch_rows(query_rows, chunk.rows.length);
+  }
 
   float key_key[2][4][4] = {};
   float query_key[2][4][4] = {};
   float query_query[4][4] = {};
 #pragma unroll 1
-  for (int offset = 0; offset < key_rows.width; offset += kScalarSlabWidth) {
+  for (int offset = place_in_team(team) * kScalarSlabWidth; offset < key_rows.width;
+       offset += team * kScalarSlabWidth) {
     load_slab<kScalarSlabWidth>(key_slab.data, key_rows, offset, chunk.rows.length);
     load_slab<kScalarSlabWidth>(query_slab.data, query_rows, offset, chunk.rows.length);
     wait_for_slabs();
+    if (kIsFloat<Element> && split != nullptr) {
+#pragma unroll 1
+      for (int operand = 0; operand < 2; ++operand) {
+        split_slab(operand == 0 ? query_slab : key_slab,
+                   split[(operand * key_rows.width + offset) / kScalarSlabWidth]);
+      }
+    }
 #pragma unroll 1
     for (int byte = 0; byte < kScalarSlabWidth; byte += 32) {
       const RowFragments keys(key_slab, byte);

@@ -10,19 +10,24 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
+template <bool kSplit>
+__device__ __forceinline__ RightOperand<kSplit> operand_of(const Triangle& matrix, int block) {
+  const float2 pair = *reinterpret_cast<const float2*>(matrix.blocks[block] + 2 * lane_index());
+  return {pair.x, pair.y};
+}
+
 // sums += matrix tiles. 16-bit inputs use TF32 here: with bf16, similar keys cancel its rounding
 // into the result, and fp16 lacks the range.
-template <bool kSplit>
-__device__ __forceinline__ void multiply_triangle(const Triangle& matrix, const TokenSums& tiles,
+template <bool kSplit, typename Matrix>
+__device__ __forceinline__ void multiply_triangle(const Matrix& matrix, const TokenSums& tiles,
                                                   TokenSums& sums) {
 #pragma unroll
   for (int column = 0; column < kTokenTiles; ++column) {
     const LeftOperand<kSplit> operand(tiles.half_block(column));
 #pragma unroll
     for (int row = column; row < kTokenTiles; ++row) {
-      const float* block = matrix.blocks[row * (row + 1) / 2 + column];
-      const float2 pair = *reinterpret_cast<const float2*>(block + 2 * lane_index());
-      multiply_add(sums.half_block(row), operand, {pair.x, pair.y});
+      multiply_add(sums.half_block(row), operand,
+                   operand_of<kSplit>(matrix, row * (row + 1) / 2 + column));
     }
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/prefill/two_pass/scan/sm80/shared_strips.cuh"
+#include "cuda/prefill/two_pass/scan/sm80/slabs/run.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/token_loop.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/whole_strips.cuh"
 #include "cuda/prefill/two_pass/segments.cuh"
@@ -9,13 +10,10 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
-template <typename Element, int kKeys, bool kSharedStrips = false>
-__global__ __launch_bounds__(
-    32 * (kSharedStrips ? kSharingWarps : most_strips(kKeys, kIsFloat<Element>) + kProducerWarps),
-    kKeys == 64 && !kIsFloat<Element>
-        ? 2
-        : 1) void scan_chunks(const __grid_constant__ Problem problem,
-                              const __grid_constant__ Workspace workspace) {
+// `run_chunks` is one of the run_* functions, which differ in how the warps share the state.
+template <auto run_chunks, int kMostWarps, int kLeastBlocks = 1>
+__global__ __launch_bounds__(32 * kMostWarps, kLeastBlocks) void scan_chunks(
+    const __grid_constant__ Problem problem, const __grid_constant__ Workspace workspace) {
   const ScanShape& shape = workspace.scan;
   ptx::wait_for_prior_grid();
   const ScanTask task = task_of_block(problem, shape);
@@ -30,14 +28,9 @@ __global__ __launch_bounds__(
   for (Segment segment; advance(problem, task.index, task.length(), segment);) {
     for (int position = segment.begin; position < segment.end; position += kChunk, ++chunk) {
       const int64_t record = int64_t{chunk} * problem.value_heads + task.head;
-      const ChunkRun run = {position, segment.end,
+      const ChunkRun run = {position, segment.end, chunk,
                             workspace.records + record * shape.record_bytes()};
-      int done = 0;
-      if constexpr (kSharedStrips) {
-        done = run_shared_strips<Element>(problem, workspace, own_slice(), run);
-      } else {
-        done = run_whole_strips<Element, kKeys>(problem, workspace, own_slice(), run);
-      }
+      const int done = run_chunks(problem, workspace, own_slice(), run);
       __syncthreads();  // the state is at rest
       chunk += done;
       position += done * kChunk;
@@ -56,20 +49,32 @@ __global__ __launch_bounds__(
       .store(problem, problem.final_state, own_slice(), sequence.write_slot);
 }
 
+template <typename Element, int kKeys>
+auto* whole_strips_kernel() {
+  constexpr int kWarps = most_strips(kKeys, kIsFloat<Element>) + kProducerWarps;
+  constexpr int kBlocks = kKeys == 64 && !kIsFloat<Element> ? 2 : 1;
+  return scan_chunks<run_whole_strips<Element, kKeys>, kWarps, kBlocks>;
+}
+
 template <typename Element>
 auto* scan_kernel(const ScanShape& shape) {
+  if (shape.slabs) {
+    return shape.strips == 1 ? scan_chunks<run_slabs<Element, 1>, kMostSlabs + 2>
+                             : scan_chunks<run_slabs<Element, 2>, kMostSlabs + 4>;
+  }
   if (shape.key_groups > 1) {
-    return scan_chunks<Element, kGroupKeys, true>;
+    return scan_chunks<run_shared_strips<Element>, kSharingWarps>;
   }
   if constexpr (!kIsFloat<Element>) {
     if (shape.warp_keys == 96) {
-      return scan_chunks<Element, 96>;
+      return whole_strips_kernel<Element, 96>();
     }
     if (shape.warp_keys == 256) {
-      return scan_chunks<Element, 256>;
+      return whole_strips_kernel<Element, 256>();
     }
   }
-  return shape.warp_keys == 64 ? scan_chunks<Element, 64> : scan_chunks<Element, 128>;
+  return shape.warp_keys == 64 ? whole_strips_kernel<Element, 64>()
+                               : whole_strips_kernel<Element, 128>();
 }
 
 template <typename Element>

@@ -9,10 +9,11 @@ namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
 static_assert(kProducerWarps * kBandRows == kChunk);
 
-// Tokens [begin, end) of a block's sequence, and the record of the first chunk among them.
+// Tokens [begin, end) of a block's sequence, and the number and record of their first chunk.
 struct ChunkRun {
   int begin;
   int end;
+  int first_chunk;
   const std::byte* records;
 
   [[nodiscard]] __device__ __forceinline__ int chunks() const {
@@ -59,8 +60,6 @@ struct Stage {
   }
 };
 
-enum KeyOperand : uint8_t { kQueries, kErasingKeys, kWritingKeys };
-
 // One of kProducerWarps warps, each of which moves its own band of every chunk's rows.
 template <typename Element>
 class Producer {
@@ -95,15 +94,24 @@ class Producer {
 
   __device__ __forceinline__ void load_record_and_values(const Stage<Element>& stage,
                                                          int chunk) const {
+    const uint32_t to = ptx::shared_address(stage.data);
+    const std::byte* from = records_ + int64_t{chunk * problem_.value_heads} * stage.record_bytes();
     const int own_byte = (band_ / kBandRows * 32 + lane_index()) * kCopyBytes;
-    const uint32_t to = ptx::shared_address(stage.data) + own_byte;
-    const std::byte* from =
-        records_ + int64_t{chunk * problem_.value_heads} * stage.record_bytes() + own_byte;
+    // For fp32, a warp copies its band of the four scales itself, since `split` changes them.
+    constexpr int kScalesAt = offsetof(ChunkRecord, erase);
+    constexpr int kScalesEnd = offsetof(ChunkRecord, grows);
 #pragma unroll 4
-    for (int byte = 0; byte < stage.record_bytes(); byte += kProducerWarps * 32 * kCopyBytes) {
-      if (byte + own_byte < stage.record_bytes()) {
+    for (int first = 0; first < stage.record_bytes(); first += kProducerWarps * 32 * kCopyBytes) {
+      const int byte = first + own_byte;
+      if (byte < stage.record_bytes() &&
+          !(kIsFloat<Element> && byte >= kScalesAt && byte < kScalesEnd)) {
         ptx::copy_async_16(to + byte, from + byte);
       }
+    }
+    if (kIsFloat<Element> && lane_index() < 8) {
+      const int token = band_ + lane_index() % 2 * 4;
+      const int byte = kScalesAt + (lane_index() / 2 * kChunk + token) * sizeof(float);
+      ptx::copy_async_16(to + byte, from + byte);
     }
     load(stage.values(), values_, chunk);
     if (problem_.w.present()) {
@@ -118,23 +126,19 @@ class Producer {
     load_record_and_values(stage, chunk);
   }
 
-  // Splits an fp32 operand that has arrived, as must all of the record, which takes up its scales.
+  // Splits an fp32 operand that has arrived, as must the band's scales, which take up its own.
   template <int kMostKeys>
   __device__ __forceinline__ void split(const Stage<Element>& stage, int operand) const {
     const StageLayout& layout = stage.layout;
     const int key_offset = operand == kErasingKeys ? layout.erasing_keys : layout.writing_keys;
     const Tile tile = stage.key_tile(operand == kQueries ? layout.queries : key_offset);
-    const bool writes = operand == last_operand();
+    const bool writes = operand == workspace_.last_operand();
     split_band<kMostKeys>(tile.from_row(band_), [&](int row, float factor) {
       ChunkRecord& record = stage.record();
       record.read[band_ + row] *= operand == kQueries ? factor : 1.0F;
       record.erase[band_ + row] *= operand == kErasingKeys ? factor : 1.0F;
       record.carry[band_ + row] *= writes ? factor : 1.0F;
     });
-  }
-
-  [[nodiscard]] __device__ __forceinline__ int last_operand() const {
-    return workspace_.writing_keys.present() ? kWritingKeys : kErasingKeys;
   }
 
   // The band may be refilled at once.

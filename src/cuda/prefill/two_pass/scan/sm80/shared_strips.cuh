@@ -55,7 +55,7 @@ __device__ __forceinline__ int run_shared_strips(const Problem& problem, const W
     }
     __syncthreads();  // the operand is loaded
     if constexpr (kIsFloat<Element>) {
-      if (produces && operand <= producer.last_operand()) {
+      if (produces && operand <= workspace.last_operand()) {
         producer.template split<DELTARULE_MAX_HEAD_DIM>(stage, operand);
       }
       __syncthreads();  // and split into planes

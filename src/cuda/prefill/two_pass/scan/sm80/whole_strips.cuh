@@ -22,9 +22,12 @@ namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 //
 // The stages lie over the resting state. With two or more, chunk c has arrived by the time that the
 // producers meet sync_chunk_done. A lone stage can only be refilled after that, so the state warps
-// then wait for sync_lone_stage_filled too.
+// then wait for sync_lone_stage_filled too. At sync_chunk_done they also tell the producers if the
+// chunk needs the token loop.
 __device__ __forceinline__ void sync_state_taken() { ptx::sync_roles(); }
-__device__ __forceinline__ void sync_chunk_done() { ptx::sync_roles(); }
+__device__ __forceinline__ bool sync_chunk_done(bool gave_up = false) {
+  return ptx::sync_roles_any(gave_up);
+}
 __device__ __forceinline__ void sync_stages_idle() { ptx::sync_roles(); }
 __device__ __forceinline__ void sync_lone_stage_filled(const ScanShape& shape) {
   if (shape.stages == 1) {
@@ -32,29 +35,23 @@ __device__ __forceinline__ void sync_lone_stage_filled(const ScanShape& shape) {
   }
 }
 
-// Each role has a barrier of its own too.
-inline constexpr int kStateWarpsBarrier = 1;
-inline constexpr int kProducersBarrier = 2;
+inline constexpr int kLimitVoteBarrier = 1;  // of the state warps
 
 __device__ __forceinline__ int next_stage(const ScanShape& shape, int index) {
   return index + 1 == shape.stages ? 0 : index + 1;
 }
 
-// By the producers, of a stage that has been handed back. None refills it before all have looked.
-__device__ __forceinline__ bool needs_token_loop(const ChunkRecord& record) {
-  return ptx::sync_threads_any(kProducersBarrier, 32 * kProducerWarps, record.grows != 0);
-}
-
 // Waits for the copies of `chunk`, which are the oldest, and makes planes of fp32 operands.
 template <int kKeys, typename Element>
 __device__ __forceinline__ void await_chunk(const Producer<Element>& producer,
-                                            const ScanShape& shape, int chunk) {
+                                            const Workspace& workspace, int chunk) {
+  const ScanShape& shape = workspace.scan;
   static_assert(kMaxStages <= 4);
   ptx::wait_for_oldest_stage(shape.stages);
   if constexpr (kIsFloat<Element>) {
-    ptx::sync_threads(kProducersBarrier, 32 * kProducerWarps);  // all of the record has arrived
+    __syncwarp();  // all of this band has arrived, with its scales
 #pragma unroll 1
-    for (int operand = kQueries; operand <= producer.last_operand(); ++operand) {
+    for (int operand = kQueries; operand <= workspace.last_operand(); ++operand) {
       producer.template split<kKeys>(Stage<Element>(shape, chunk % shape.stages, kKeys), operand);
     }
   }
@@ -72,13 +69,10 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
 #pragma unroll 1
   for (int index = 0;; ++done, index = next_stage(shape, index)) {
     const Stage<Element> stage(shape, index, kKeys);
-    if (done >= -1) {
-      sync_chunk_done();
+    if (done >= -1 && sync_chunk_done()) {
+      break;
     }
     if (done >= 0) {
-      if (needs_token_loop(stage.record())) {
-        break;
-      }
       producer.store_outputs(stage, done);
     }
     if (done + 1 == chunks) {
@@ -92,7 +86,7 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
 
     // The chunk after the one that the state warps now have; with one stage, that one itself.
     if (const int due = shape.stages == 1 ? done + 1 : done + 2; due >= 0 && due < chunks) {
-      await_chunk<kKeys>(producer, shape, due);
+      await_chunk<kKeys>(producer, workspace, due);
     }
     sync_lone_stage_filled(shape);
   }
@@ -119,11 +113,8 @@ __device__ __forceinline__ bool run_chunk(const Problem& problem, const ScanShap
     return false;
   }
   if (problem.state_limit > 0 &&
-      ptx::sync_threads_any(kStateWarpsBarrier, 32 * shape.strips,
+      ptx::sync_threads_any(kLimitVoteBarrier, 32 * shape.strips,
                             may_reach(problem.state_limit, strip.held, record, updates))) {
-    if (thread_index() == 0) {
-      stage.record().grows = 1;  // tells the producers
-    }
     return false;
   }
   write_outputs<Element>(problem, stage, first_column, updates, outputs);  // O = read Q S + P U
@@ -149,7 +140,7 @@ __device__ __forceinline__ int carry_strip(const Problem& problem, const ScanSha
       break;
     }
   }
-  sync_chunk_done();
+  sync_chunk_done(chunk < chunks);
   sync_stages_idle();
   strip.put_back({problem, shape}, 0, first_column);
   return chunk;
