@@ -4,7 +4,7 @@
 #   make test            the C++ and Python tests
 #   make test-oldest     the tests of `patch` on the oldest supported transformers
 #   make test-fla        the tests that need flash-linear-attention, which it installs
-#   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama or --cuda for llama.cpp
+#   make test-ggml       the ggml back end against ggml's own op; ARGS=--llama, --cuda or --peer for llama.cpp
 #   make test-engines    the plugins in vLLM and SGLang, against the plain engines
 #   make test-rust       the Rust crates: their tests, clippy and rustfmt
 #   make bench           the benchmark

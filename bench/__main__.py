@@ -36,6 +36,12 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         help="in place of each row's own: g is uniform in (-0.1, 0), zero, or uniform in (-20, 0)",
     )
     add("--fused", action="store_true", help="run the L2 norm and the softplus gate in the call")
+    add(
+        "--shared-kb",
+        type=int,
+        choices=[99, 163],
+        help="run the portable kernels, as on a GPU with this much shared memory a block",
+    )
     add("--threads", nargs="+", type=int, default=[1], help="for the CPU rows")
     add(
         "--sweep", nargs="+", choices=["gdn", "kda", "gdn2"], help="lengths and head counts instead"
@@ -74,7 +80,10 @@ def choose_rows(arguments: argparse.Namespace) -> list[Row]:
         for threads in (arguments.threads if row.device == "cpu" else [None])
         if arguments.device in (row.device, "all")
     ]
-    return [row for row in rows if is_chosen(row, arguments)]
+    rows = [row for row in rows if is_chosen(row, arguments)]
+    if arguments.shared_kb:  # the targets are those of Hopper's kernels
+        return [dataclasses.replace(r, shared_kb=arguments.shared_kb, target=None) for r in rows]
+    return rows
 
 
 def print_result(result: Result, earlier: list[Result]) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from bench import timing
 from bench.row import Inputs, Peer, Row, Run
+from deltarule import _native
 
 OURS = "deltarule"
 _PEER_BOUND = 5e-2  # peers promise less than we do: past this, a result is not just rounding
@@ -100,6 +101,8 @@ def measure(
     announce(OURS)
     if row.threads:
         torch.set_num_threads(row.threads)
+    if row.shared_kb:
+        _native.limit_shared_bytes(1024 * row.shared_kb)
     sets = [row.make_inputs(0)]
     moved_bytes, reference = row.moved_bytes(sets[0]), row.reference(sets[0])
     result = replace(unmeasured(row), kernel=row.kernel(sets[0]))

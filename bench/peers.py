@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import importlib.metadata
 import importlib.util
@@ -19,6 +20,7 @@ from bench.row import LOWEST_GATE, TOKEN_INPUTS, Inputs, Peer, Row, Run
 # FLA would otherwise forward some calls to these two.
 os.environ.update(FLA_FLASH_QLA="0", FLA_FLASH_KDA="0")
 
+_GGML_CHUNKED = Path(__file__).parents[1] / "build" / "libggml-chunked.so"
 _GATE_FLOOR = -5.0  # of the peers' bounded-gate modes
 _FLA_OPERATORS = {"gdn": "gated_delta_rule", "kda": "kda", "gdn2": "gdn2"}
 
@@ -134,6 +136,28 @@ def cudnn(row: Row, inputs: Inputs) -> Run | None:
     return lambda: _unpacked(inputs, function(*tensors, **keywords))
 
 
+def llama_cpp(row: Row, inputs: Inputs) -> Run | None:
+    """Its chunked kernel, which `make test-ggml ARGS=--peer` builds. It gets any inputs as fp32."""
+    plain = row.variant == "gdn" and row.dims == (128, 128) and not (row.fused or row.packed)
+    if not plain or row.device == "cpu" or row.layout != "kv" or inputs["q"].requires_grad:
+        return None
+    # Its heads are tiled. The first and the last, which the check samples, keep their places.
+    order = torch.arange(row.heads[1]).view(row.heads[0], -1).T.flatten()
+    tensors = [inputs["q"], inputs["k"], *(inputs[n][:, :, order] for n in ("v", "g", "beta"))]
+    tensors = [x.float().contiguous() for x in (*tensors, inputs["initial_state"][:, order].mT)]
+    function = ctypes.CDLL(str(_GGML_CHUNKED)).ggml_chunked
+    function.argtypes = [ctypes.c_void_p, *[ctypes.c_int64] * 4, ctypes.c_void_p]
+    function.restype = ctypes.c_bool
+
+    def run() -> tuple[torch.Tensor, torch.Tensor] | None:
+        out, state = torch.empty_like(tensors[2]), torch.empty_like(tensors[5])
+        pointers = (ctypes.c_void_p * 8)(*(x.data_ptr() for x in (*tensors, out, state)))
+        stream = torch.cuda.current_stream().cuda_stream
+        return (out, state.mT) if function(pointers, *out.shape[:2], *row.heads, stream) else None
+
+    return run if run() else None
+
+
 PEERS = [
     Peer("FLA", fla, "fla", "fla-core"),
     Peer("transformers", transformers, "transformers", "transformers"),
@@ -141,6 +165,7 @@ PEERS = [
     Peer("FlashQLA", flash_qla, "flash_qla", "flash-qla"),
     Peer("FlashKDA", flash_kda, "flash_kda", "tokenspeed-flashkda"),
     Peer("cuDNN", cudnn, "cudnn", "nvidia-cudnn-frontend"),
+    Peer("llama.cpp", llama_cpp, library=_GGML_CHUNKED),
 ]
 
 
@@ -166,6 +191,8 @@ def choose(names: list[str] | None, file: Path | None) -> list[Peer]:
 def version(peer: Peer) -> str | None:
     """None if the peer is not installed."""
     if peer.module and importlib.util.find_spec(peer.module) is None:
+        return None
+    if peer.library and not peer.library.exists():
         return None
     found = importlib.metadata.distributions(name=peer.distribution or peer.name)
     return next((distribution.version for distribution in found), "(no version)")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -35,6 +36,7 @@ class Peer:
     prepare: Callable[[Row, Inputs], Run | None]
     module: str | None = None  # the peer is missing unless this can be imported
     distribution: str | None = None  # whose version is reported
+    library: Path | None = None  # the peer is missing unless this has been built
 
 
 def widened(inputs: Inputs) -> Inputs:
@@ -65,6 +67,7 @@ class Row:
     threads: int | None = None
     decay: str = "ordinary"  # a key of LOWEST_GATE
     fused: bool = False  # the L2 norm and the softplus gate run inside the call
+    shared_kb: int = 0  # plans as for a GPU with this much shared memory a block
     note: str = ""
     without_peers: tuple[str, ...] = ()
 
@@ -90,6 +93,7 @@ class Row:
             "[V,K]" if self.layout == "vk" else "",
             "" if self.decay == "ordinary" else f"{self.decay} decay",
             "fused" if self.fused else "",
+            f"in {self.shared_kb} KB" if self.shared_kb else "",
             f"threads={self.threads}" if self.threads else "",
             self.note,
         ]

@@ -4,6 +4,7 @@
 #   check.sh BUILD           the op, through ggml's scheduler. BUILD is a configured build folder
 #   check.sh BUILD --llama   also llama.cpp itself on a seeded Qwen3.5, and the CPU benchmark's peer
 #   check.sh BUILD --cuda    instead, llama.cpp on a GPU, built with cuda/enable.cmake
+#   check.sh BUILD --peer    instead, only builds its chunked GPU kernel, for the benchmark
 #
 # The tree comes from llama-cpp-python's source package, in the version that RELEASE names.
 set -euo pipefail
@@ -20,6 +21,14 @@ if [ ! -e "$home/unpacked" ]; then
     "llama-cpp-python==$release"
   tar -xzf "$home"/llama_cpp_python-*.tar.gz -C "$home"
   touch "$home/unpacked"
+fi
+
+if [ "${2:-}" = --peer ]; then
+  kernels=$tree/ggml/src/ggml-cuda
+  nvcc -shared -Xcompiler=-fPIC -O3 -std=c++17 -use_fast_math -extended-lambda -DNDEBUG \
+    -gencode=arch=compute_80,code=compute_80 -I"$kernels" -I"$kernels/.." -I"$tree/ggml/include" \
+    bench/ggml_chunked.cu "$kernels/gated-delta-net-mma.cu" -o build/libggml-chunked.so
+  exit
 fi
 
 tests=$build/adapters/ggml/test
@@ -43,18 +52,18 @@ if [ "${2:-}" = --cuda ]; then
   cmake -S "$tree" -B "$home/cuda" "${only_libraries[@]}" "${on_cuda[@]}"
   cmake --build "$home/cuda" --target llama
   build_tests "$home/cuda/bin" test-backend-ops cuda_test time_cuda_op compare_llama_cuda
-  export GGML_CUDA_DELTARULE_MIN_TOKENS=1 # so that every length is tested and timed
-  "$tests/test-backend-ops" -b CUDA0 -o 'GATED_DELTA_NET.*'
-  "$tests/cuda_test"
-  "$tests/time_cuda_op"
+  at_any_length=(env GGML_CUDA_DELTARULE_MIN_TOKENS=1)
+  "${at_any_length[@]}" "$tests/test-backend-ops" -b CUDA0 -o 'GATED_DELTA_NET.*'
+  "${at_any_length[@]}" "$tests/cuda_test"
+  "${at_any_length[@]}" "$tests/time_cuda_op"
   echo "==> Kimi Linear"
   make_model --type F16 --architecture kimi-linear
   "$tests/compare_llama_cuda" "$home/model.gguf"
   make_model --type F16
-  for drafts in 0 3; do
-    echo "==> Qwen3.5, $drafts drafts"
-    "$tests/compare_llama_cuda" "$home/model.gguf" $drafts
-  done
+  echo "==> Qwen3.5"
+  "$tests/compare_llama_cuda" "$home/model.gguf"
+  echo "==> Qwen3.5, 3 drafts"
+  "${at_any_length[@]}" "$tests/compare_llama_cuda" "$home/model.gguf" 3
   exit
 fi
 
