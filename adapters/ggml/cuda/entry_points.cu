@@ -19,7 +19,7 @@ static std::atomic<uint64_t> computed_ops = 0;
 
 // ggml's token loop is the faster one below about this many tokens a sequence.
 static int64_t fewest_tokens() {
-  constexpr int64_t kDefault = 80;
+  constexpr int64_t kDefault = 48;
   const char* chosen = std::getenv("GGML_CUDA_DELTARULE_MIN_TOKENS");
   return chosen != nullptr ? std::strtoll(chosen, nullptr, 10) : kDefault;
 }

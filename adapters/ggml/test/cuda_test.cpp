@@ -49,6 +49,15 @@ TEST(GgmlCuda, LeavesTheRestToGgml) {
   }
 }
 
+TEST(GgmlCuda, TakesPromptsAndLeavesDecodesByDefault) {
+  constexpr const char* kName = "GGML_CUDA_DELTARULE_MIN_TOKENS";
+  unsetenv(kName);  // NOLINT(concurrency-mt-unsafe)
+  expect_same_as_ggml({.tokens = 1}, false);
+  expect_same_as_ggml({.tokens = 47}, false);
+  expect_same_as_ggml({.tokens = 48});
+  setenv(kName, "1", 1);  // NOLINT(concurrency-mt-unsafe)
+}
+
 TEST(GgmlCuda, CanBeTurnedOff) {
   use_deltarule(false);
   expect_same_as_ggml({}, false);
