@@ -7,9 +7,10 @@ then adds what those exchanges would take on a network of the given latency and 
 from __future__ import annotations
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -19,6 +20,7 @@ import torch.distributed as dist
 import deltarule
 from bench.row import TOKEN_INPUTS, Inputs, Row
 from bench.rows_forward import KIMI, QWEN
+from bench.timing import time_row
 from deltarule import _relay, distributed
 
 Message = tuple[torch.Tensor, int] | None
@@ -30,35 +32,21 @@ def training_step(function: Callable[..., Any], inputs: Inputs) -> Callable[[], 
     return lambda: torch.autograd.grad(function(**inputs)[0], leaves, d_out)
 
 
-def seconds(step: Callable[[], Any], device: str, repeats: int = 3) -> float:
-    times = []
-    for _ in range(4):  # the first warms up
-        start = time.perf_counter()
-        for _ in range(repeats):
-            step()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) / repeats)
-    return statistics.median(times[1:])
-
-
-def busiest_rank(inputs: Inputs, ranks: int, device: str) -> tuple[float, list[int]]:
-    """A middle rank's seconds of computing, and the bytes of each exchange that it waits for."""
+@contextlib.contextmanager
+def middle_rank(ranks: int) -> Iterator[list[int]]:
+    """Makes this process the busiest of `ranks`. The list gets the bytes of each exchange."""
     sizes: list[int] = []
 
     def exchange(send: Message, receive: Message, _group: Any) -> torch.Tensor | None:
         sizes.append(max((message[0].nbytes for message in (send, receive) if message), default=0))
-        return None if receive is None else torch.zeros_like(receive[0])
+        return None if receive is None else receive[0].zero_()
 
-    step = training_step(distributed.gated_delta_rule, inputs)
     with (
-        mock.patch.object(_relay, "_exchange", exchange),
+        mock.patch.object(_relay, "exchange", exchange),
         mock.patch.object(dist, "get_rank", lambda _group: ranks // 2),
         mock.patch.object(dist, "get_world_size", lambda _group: ranks),
     ):
-        step()
-        one_step = [size for size in sizes if size]
-        return seconds(step, device), one_step
+        yield sizes
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -75,17 +63,24 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("expected at least 3 ranks, at least 1 token and a positive bandwidth")
 
     print(
-        "| Tokens a GPU | GPUs | Alone, us | A rank, us | Network (model), us | Speed-up (model) |"
+        "| Tokens a GPU | GPUs | Alone, us | A rank, us | The same in a CUDA graph, us "
+        "| Network (model), us | Speed-up (model) |"
     )
-    print("|---|---|---|---|---|---|")
-    heads = QWEN if options.variant == "gdn" else KIMI
+    print("|---|---|---|---|---|---|---|")
     for tokens in options.tokens:
-        inputs = Row("", options.variant, heads, (tokens,), device=options.device).make_inputs(0)
-        alone = seconds(training_step(deltarule.gated_delta_rule, inputs), options.device)
+        heads = QWEN if options.variant == "gdn" else KIMI
+        graph = Row("", options.variant, heads, (tokens,), device=options.device)
+        eager = dataclasses.replace(graph, timing="eager")
+        inputs = eager.make_inputs(0)
+        alone = time_row(eager, [training_step(deltarule.gated_delta_rule, inputs)])
         for ranks in options.ranks:
-            computing, sizes = busiest_rank(inputs, ranks, options.device)
-            network = sum(1e-6 * options.latency + 1e-9 * n / options.bandwidth for n in sizes)
-            times = " | ".join(f"{1e6 * part:.0f}" for part in (alone, computing, network))
+            step = training_step(distributed.gated_delta_rule, inputs)
+            with middle_rank(ranks) as sizes:
+                step()
+                network = sum(options.latency + 1e-3 * n / options.bandwidth for n in sizes if n)
+                computing = time_row(eager, [step])
+                captured = time_row(graph, [step]) if options.device != "cpu" else math.nan
+            times = " | ".join(f"{part:.0f}" for part in (alone, computing, captured, network))
             speed_up = ranks * alone / (computing + network)
             print(f"| {tokens} | {ranks} | {times} | {speed_up:.1f} |", flush=True)
 

@@ -7,7 +7,12 @@ set(portable_sources
     backward/common/prepare_channels.cu
     backward/common/prepare_scalar.cu
     backward/common/sum_gates.cu
+    backward/common/sum_parts.cu
     backward/launch.cu
+    backward/layer/convolution_gradients.cu
+    backward/layer/convolve.cu
+    backward/layer/gates.cu
+    backward/layer/norm.cu
     backward/sm80/channel_gradients.cu
     backward/sm80/scalar_gradients.cu
     backward/sm80/scan.cu

@@ -40,7 +40,24 @@ typedef struct deltarule_gradients {
   deltarule_tensor norm_weight;
   /* Read: absent (zero), or that of the history which the forward left. Any float type. */
   deltarule_tensor final_conv_state;
+  /* Read: absent, or what deltarule_forward_saving left for these same `args`. */
+  deltarule_tensor saved;
 } deltarule_gradients;
+
+/* deltarule_forward, for a layer whose backward will follow. On a GPU, it leaves in `saved` what
+ * that would otherwise compute again, in a form private to this version of the library. A CPU call
+ * neither writes nor reads it. What deltarule_backward refuses, this refuses too.
+ *
+ * `saved` is one contiguous axis in q's type. It has as many elements as q, k and v together if the
+ * layer has a convolution, as many more as `out` if it has a norm, and as many more as `g` if that
+ * is per channel and has an activation, and q is bf16. */
+DELTARULE_API deltarule_status deltarule_forward_saving(const deltarule_args* args,
+                                                        const deltarule_tensor* saved,
+                                                        const deltarule_context* context);
+DELTARULE_API deltarule_status deltarule_plan_forward_saving(const deltarule_args* args,
+                                                             const deltarule_tensor* saved,
+                                                             const deltarule_context* context,
+                                                             deltarule_plan* plan);
 
 /* Checks the arguments, and says which kernel would run and how much workspace it needs. */
 DELTARULE_API deltarule_status deltarule_plan_backward(const deltarule_args* args,
@@ -50,7 +67,7 @@ DELTARULE_API deltarule_status deltarule_plan_backward(const deltarule_args* arg
 
 /* `args` are the forward's. The states between are computed again, so nothing else need be kept:
  * `args.out` and `args.final_state` are not read and may be absent. Slots, token states,
- * checkpoints, drafts and the state limit are refused, and on a GPU so is the layer.
+ * checkpoints, drafts and the state limit are refused.
  *
  * The layer's `conv_state` is [N, C, L], the history that the forward started from. A forward with
  * both states overwrites that, so keep a copy, and pass it here with `args.final_state` absent.

@@ -162,6 +162,19 @@ inline void forward(const deltarule_args& args, const deltarule_context& context
   check(deltarule_forward(&args, &context));
 }
 
+[[nodiscard]] inline deltarule_plan plan_forward_saving(
+    const deltarule_args& args, const deltarule_tensor& saved,
+    const deltarule_context& context = cpu_context()) {
+  auto plan = defaults<deltarule_plan>();
+  check(deltarule_plan_forward_saving(&args, &saved, &context, &plan));
+  return plan;
+}
+
+inline void forward_saving(const deltarule_args& args, const deltarule_tensor& saved,
+                           const deltarule_context& context = cpu_context()) {
+  check(deltarule_forward_saving(&args, &saved, &context));
+}
+
 [[nodiscard]] inline deltarule_plan plan_backward(
     const deltarule_args& args, const deltarule_gradients& gradients,
     const deltarule_context& context = cpu_context()) {

@@ -1,4 +1,4 @@
-// deltarule_backward on Python arrays.
+// deltarule_backward and deltarule_forward_saving on Python arrays.
 #include "backward.hpp"
 
 #include <iterator>
@@ -21,6 +21,7 @@ constexpr GradientField kGradients[] = {
     {"gradients.out", &deltarule_gradients::out, Use::kChannels},
     {"gradients.final_state", &deltarule_gradients::final_state, Use::kChannels},
     {"gradients.final_conv_state", &deltarule_gradients::final_conv_state, Use::kRead},
+    {"gradients.saved", &deltarule_gradients::saved, Use::kChannels},
     {"gradients.q", &deltarule_gradients::q, Use::kWrite},
     {"gradients.k", &deltarule_gradients::k, Use::kWrite},
     {"gradients.v", &deltarule_gradients::v, Use::kWrite},
@@ -36,6 +37,21 @@ constexpr GradientField kGradients[] = {
     {"gradients.norm_gate", &deltarule_gradients::norm_gate, Use::kWrite},
     {"gradients.norm_weight", &deltarule_gradients::norm_weight, Use::kWrite},
 };
+
+void forward_saving(const nb::tuple& inputs, const nb::dict& options, nb::handle array) {
+  Call call;
+  const Arguments arguments(call, inputs, options);
+  deltarule_tensor saved{};
+  call.view(array, "saved", Use::kWrite, saved);
+  deltarule_plan plan{};
+  plan.struct_size = sizeof(plan);
+  Call::raise_unless_ok(
+      deltarule_plan_forward_saving(&arguments.args, &saved, &call.context(), &plan));
+  call.reserve_workspace(plan.workspace_bytes);
+  call.run([&](const deltarule_context* context) {
+    return deltarule_forward_saving(&arguments.args, &saved, context);
+  });
+}
 
 // `arrays` are in the order of kGradients. Returns the kernel's name.
 const char* backward(const nb::tuple& inputs, const nb::dict& options, const nb::tuple& arrays) {
@@ -63,6 +79,9 @@ const char* backward(const nb::tuple& inputs, const nb::dict& options, const nb:
 
 }  // namespace
 
-void bind_backward(nb::module_& module) { module.def("backward", backward); }
+void bind_backward(nb::module_& module) {
+  module.def("forward_saving", forward_saving);
+  module.def("backward", backward);
+}
 
 }  // namespace deltarule::python

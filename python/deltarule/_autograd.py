@@ -15,7 +15,6 @@ from deltarule._options import (
     INDICES,
     INPUTS,
     KEYWORDS,
-    LAYER,
     MAX_CONV_WIDTH,
     SCALARS,
     SETTINGS,
@@ -57,19 +56,19 @@ def call(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any, Any]:
     compiling = _is_recorded(inputs[0])
     if records:
         refuse_all_but(given, () if compiling else FORWARD_ONLY)
-        _check_trained_layer(given)
+        check_trained_layer(given)
     transformed = not compiling and torch._C._are_functorch_transforms_active()
     if not compiling and not transformed and inputs[0].is_cuda:
         _check_lists(given, options)
     is_pure = "conv_state" not in given and all(name in _PURE for name in given)
     if records or (is_pure and (compiling or transformed)):
-        return _differentiable_call(given, compiling, transformed)
+        return _differentiable_call(given, records, compiling, transformed)
     q, k, v, g, beta, w = [given.pop(name, None) for name in INPUTS]
     return (_record_writes if compiling else _eager.forward)((q, k, v, g, beta, w), given)
 
 
 def _differentiable_call(
-    given: dict[str, Any], compiling: bool, transformed: bool
+    given: dict[str, Any], records: bool, compiling: bool, transformed: bool
 ) -> tuple[Any, Any]:
     wants_state = bool(given.get("output_final_state"))
     history = given.get("conv_state") if wants_state else None
@@ -77,20 +76,19 @@ def _differentiable_call(
         given = given | {"conv_state": history.clone()}
     tensors = [given.get(name) for name in TENSORS]
     if compiling:
-        out, state, next_history = _ops.forward(*tensors, wants_state, **settings_of(given))
+        results = _ops.forward(*tensors, wants_state, saves=records, **settings_of(given))
     else:
         extras = {name: given[name] for name in FORWARD_ONLY if name in given}
         function: Any = Transformed if transformed else _Differentiable
-        out, state, next_history = function.apply(settings_of(given), extras, *tensors)
+        results = function.apply(settings_of(given), extras | {"saves": records}, *tensors)
+    out, state, next_history = results[:3]
     if history is not None:
         history.copy_(next_history)
     return out, state if wants_state else None
 
 
-def _check_trained_layer(given: dict[str, Any]) -> None:
+def check_trained_layer(given: dict[str, Any]) -> None:
     """Refuses before the forward what would otherwise fail after it."""
-    if given["q"].is_cuda:
-        refuse_layer(given, "a GPU call that needs a gradient, since only the CPU has one for it")
     history = given.get("conv_state")
     if history is None:
         return
@@ -104,12 +102,6 @@ def _check_trained_layer(given: dict[str, Any]) -> None:
             "conv_state: expected a tensor that the call can overwrite, got a leaf that needs a "
             "gradient (pass its clone)"
         )
-
-
-def refuse_layer(given: dict[str, Any], where: str) -> None:
-    for name in LAYER:
-        if name in given:
-            raise ValueError(f"{name}: expected None in {where}")
 
 
 def given_arguments(inputs: _eager.Inputs, options: dict[str, Any]) -> dict[str, Any]:
@@ -202,23 +194,25 @@ def _record_writes(inputs: _eager.Inputs, options: dict[str, Any]) -> tuple[Any,
 
 
 class _Differentiable(torch.autograd.Function):
-    """Eager calls go round the dispatcher. Only the inputs are kept for the backward."""
+    """Eager calls go round the dispatcher. No state is kept for the backward."""
 
     @staticmethod
     def forward(ctx: Any, settings: dict[str, Any], extras: dict[str, Any], *tensors: Any) -> Any:
         ctx.settings = _gradients.backward_settings(settings, extras)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
-        return _gradients.forward(tensors, settings | extras)
+        *results, saved = _gradients.forward(tensors, settings | extras)
+        ctx.save_for_backward(saved, *tensors)
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> Any:
-        tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
+        saved, *tensors = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
         # With create_graph=True, the operator leaves a node that refuses to be differentiated.
         if torch.is_grad_enabled() or torch.compiler.is_compiling():
             settings = settings_of(ctx.settings)
-            gradients = _ops.recorded_backward(tensors, settings, d_results, wanted)
+            gradients = _ops.recorded_backward(tensors, settings, d_results, wanted, saved)
         else:
-            gradients = _gradients.allocate_gradients(tensors, wanted)
-            _gradients.backward(tensors, ctx.settings, d_results, gradients)
+            gradients = _gradients.allocate_eager_gradients(tensors, wanted)
+            _gradients.backward(tensors, ctx.settings, d_results, gradients, saved)
         return None, None, *gradients, None

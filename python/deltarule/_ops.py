@@ -22,11 +22,11 @@ _TENSORS = ", ".join(f"Tensor{'' if name in INPUTS[:3] else '?'} {name}" for nam
 @torch.library.custom_op(
     "deltarule::forward",
     mutates_args=(),
-    schema=f"({_TENSORS}, bool output_final_state, *, {_optional(SETTINGS)}) "
-    "-> (Tensor, Tensor, Tensor)",
+    schema=f"({_TENSORS}, bool output_final_state, *, bool saves=False, {_optional(SETTINGS)}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
 )
 def forward(*arguments: Any, **settings: Any) -> tuple[Tensor, ...]:
-    """The final state and history are empty if the call has none."""
+    """Those of `_gradients.Results` that the call does not have are empty."""
     return _run_forward(_gradients.forward, arguments, settings)
 
 
@@ -44,14 +44,14 @@ def _run_forward(run: Any, arguments: Sequence[Any], settings: Any) -> tuple[Ten
 @torch.library.custom_op(
     "deltarule::backward",
     mutates_args=(),
-    schema=f"({_TENSORS}, Tensor?[] d_results, bool[] wanted, *, "
+    schema=f"({_TENSORS}, Tensor? saved, Tensor?[] d_results, bool[] wanted, *, "
     f"{_optional(SETTINGS)}) -> Tensor[]",
 )
 def backward(*arguments: Any, **settings: Any) -> list[Tensor]:
     """Returns only the wanted gradients."""
-    *tensors, d_results, wanted = arguments
+    *tensors, saved, d_results, wanted = arguments
     gradients = _gradients.allocate_gradients(tensors, wanted)
-    _gradients.backward(tensors, settings, d_results, gradients)
+    _gradients.backward(tensors, settings, d_results, gradients, saved)
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -66,26 +66,30 @@ def recorded_backward(
     settings: dict[str, Any],
     d_results: Sequence[Tensor | None],
     wanted: Sequence[bool],
+    saved: Tensor | None,
 ) -> list[Tensor | None]:
     """A gradient or None for each of DIFFERENTIABLE, through the operator."""
-    results = iter(backward(*tensors, list(d_results), list(wanted), **settings))
+    results = iter(backward(*tensors, saved, list(d_results), list(wanted), **settings))
     return [next(results) if needed else None for needed in wanted]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], keyword_only_inputs: Any, output: Any) -> None:
     *tensors, ctx.has_final_state = inputs
-    ctx.settings = keyword_only_inputs
+    ctx.settings = {name: x for name, x in keyword_only_inputs.items() if name in SETTINGS}
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
+    saved = output[-1]
+    ctx.mark_non_differentiable(saved)
+    ctx.save_for_backward(saved if saved.numel() > 0 else None, *tensors)
 
 
-def _differentiate(ctx: Any, d_out: Tensor | None, d_state: Any, d_history: Any) -> Any:
-    tensors, wanted = ctx.saved_tensors, ctx.needs_input_grad[: len(DIFFERENTIABLE)]
+def _differentiate(ctx: Any, d_out: Tensor | None, d_state: Any, d_history: Any, _: Any) -> Any:
+    saved, *tensors = ctx.saved_tensors
+    wanted = ctx.needs_input_grad[: len(DIFFERENTIABLE)]
     if not ctx.has_final_state:
         d_state = None
     if not ctx.has_final_state or tensors[TENSORS.index("conv_state")] is None:
         d_history = None
-    gradients = recorded_backward(tensors, ctx.settings, (d_out, d_state, d_history), wanted)
+    gradients = recorded_backward(tensors, ctx.settings, (d_out, d_state, d_history), wanted, saved)
     return *gradients, None, None
 
 

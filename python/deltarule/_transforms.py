@@ -35,12 +35,14 @@ class Transformed(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.settings = _gradients.backward_settings(inputs[0], inputs[1])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs[2:])
+        if (saved := output[-1]) is not None:
+            ctx.mark_non_differentiable(saved)
+        ctx.save_for_backward(saved, *inputs[2:])
 
     @staticmethod
     def backward(ctx: Any, *d_results: Tensor | None) -> Any:
         wanted = ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
-        gradients = _Backward.apply(ctx.settings, wanted, *d_results, *ctx.saved_tensors)
+        gradients = _Backward.apply(ctx.settings, wanted, *d_results[:-1], *ctx.saved_tensors)
         return None, None, *gradients, None
 
     @staticmethod
@@ -51,9 +53,9 @@ class Transformed(torch.autograd.Function):
 class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(settings: dict[str, Any], wanted: Sequence[bool], *arguments: Any) -> Any:
-        d_results, tensors = arguments[: -len(TENSORS)], arguments[-len(TENSORS) :]
+        (*d_results, saved), tensors = arguments[: -len(TENSORS)], arguments[-len(TENSORS) :]
         gradients = _gradients.allocate_gradients(tensors, wanted)
-        _gradients.backward(tensors, settings, d_results, gradients)
+        _gradients.backward(tensors, settings, d_results, gradients, saved)
         return tuple(gradients)
 
     @staticmethod

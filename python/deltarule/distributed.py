@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from deltarule import _autograd, _eager, _gradients
+from deltarule import _autograd, _eager, _gradients, _rank_histories, _rank_maps
 from deltarule._options import DIFFERENTIABLE, INPUTS, TENSORS
-from deltarule._relay import relay
+from deltarule._relay import States, relay
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -47,19 +47,20 @@ def gated_delta_rule(
         rank_tokens: how many tokens each rank holds. Only `cu_seqlens` needs this; if it is not
             given, the ranks exchange it, which waits for the device.
         initial_state: of every sequence. Only the rank where a sequence starts reads its row.
+        conv_state: likewise. With `output_final_state` it is overwritten as the final states are.
 
     Returns:
         This rank's output, and if asked for, the final states of the sequences that end here, with
         zeros for the others. Sum these over ranks, as also the gradients of `initial_state`,
-        `a_log` and `dt_bias`.
+        `conv_state` and the weights.
     """
     if not isinstance(q, Tensor):
         raise TypeError(f"q: expected a torch.Tensor, got {type(q).__name__}")
     keywords: dict[str, Any] = dict(options)
     offsets = keywords.pop("cu_seqlens", None)
     given = _autograd.given_arguments((q, k, v, g, beta, w), keywords)
-    _autograd.refuse_layer(given, "a call across ranks")
     _autograd.refuse_all_but(given, ())
+    _autograd.check_trained_layer(given)
     sequences, *state_dims = _eager.state_shape(q, v, given | {"cu_seqlens": offsets})
     if offsets is None:
         share = _dense_share(sequences, group)
@@ -76,15 +77,35 @@ def gated_delta_rule(
             raise ValueError(
                 f"initial_state: expected shape {[sequences, *state_dims]}, got {list(state.shape)}"
             )
-        given["initial_state"] = (state.mT if transposed else state)[share.first : share.end]
+        state = state.mT if transposed else state
+        given["initial_state"] = state if offsets is None else state[share.first : share.end]
+
+    if (history := given.get("conv_state")) is not None:
+        given["conv_state"] = _own_histories(given, sequences, share)
 
     tensors = [given.get(name) for name in TENSORS]
-    out, states = _AcrossRanks.apply(share, _autograd.settings_of(given), *tensors)
+    out, states, histories = _AcrossRanks.apply(share, _autograd.settings_of(given), *tensors)
     if not given.get("output_final_state"):
         return out, None
-    ended = states[: share.outgoing.start] if share.sends else states
-    padding = (0, 0, 0, 0, 0, 0, share.first, sequences - share.first - len(ended))
-    return out, torch.nn.functional.pad(ended.mT if transposed else ended, padding)
+    if history is not None:
+        history.copy_(_of_ended(histories, sequences, share))
+    return out, _of_ended(states.mT if transposed else states, sequences, share)
+
+
+def _own_histories(given: dict[str, Any], sequences: int, share: _Share) -> Tensor:
+    history: Tensor = given["conv_state"]
+    if len(history) != sequences:
+        raise ValueError(f"conv_state: expected N={sequences} histories, got {len(history)}")
+    if "initial_state" not in given and not given.get("output_final_state"):
+        raise ValueError("conv_state: expected initial_state or output_final_state with it")
+    return history[share.first : share.end].clone()  # the caller's is overwritten
+
+
+def _of_ended(results: Tensor, sequences: int, share: _Share) -> Tensor:
+    """A row for each sequence of the whole batch: zeros, unless it ends on this rank."""
+    ended = results[: share.outgoing.start] if share.sends else results
+    around = share.first, sequences - share.first - len(ended)
+    return torch.nn.functional.pad(ended, (0, 0) * (results.ndim - 1) + around)
 
 
 @dataclass(frozen=True)
@@ -126,10 +147,24 @@ class _Share:
             return tensors
         rows = slice(self.offsets[part.start], self.offsets[part.start + 1])
         selected = tensors | {"cu_seqlens": None}
-        for name in (*INPUTS, "d_out", "initial_state", "d_final_state"):
+        for name in (*INPUTS, "norm_gate", "d_out", "initial_state", "conv_state", "d_final_state"):
             if (tensor := tensors.get(name)) is not None:
                 selected[name] = tensor[part] if name.endswith("state") else tensor[:, rows]
         return selected
+
+    def link(self, tokens: int, columns: int) -> _rank_histories.Link:
+        """For histories of that many columns."""
+        rank = dist.get_rank(self.group)
+        begin, end = self.offsets[-2:] if self.offsets and self.sends else (0, tokens)
+        return _rank_histories.Link(
+            self.group,
+            rank - 1 if self.receives else None,
+            rank + 1 if self.sends else None,
+            self.incoming,
+            self.outgoing,
+            slice(max(begin, end - columns), end),
+            self.passes_on and end - begin < columns,
+        )
 
 
 def _dense_share(batch: int, group: dist.ProcessGroup | None) -> _Share:
@@ -190,28 +225,39 @@ def _packed_share(cu_seqlens: Any, rank_tokens: list[int], group: Any) -> _Share
     )
 
 
-def _ordered(tensors: dict[str, Any]) -> list[Any]:
-    return [tensors[name] for name in TENSORS]
+def _travelling(call: dict[str, Any], share: _Share) -> States:
+    q, v = call["q"], call["v"]
+    shape = len(q) if share.offsets is None else 1, v.shape[2], q.shape[3], v.shape[3]
+    dtype = torch.float64 if q.dtype == torch.float64 else torch.float32
+    # float32 may mean TF32, which only bfloat16's bound hides.
+    return States(shape, q, dtype, dtype if q.dtype == torch.bfloat16 else torch.float64)
 
 
-def _forward(tensors: dict[str, Any], settings: dict[str, Any]) -> tuple[Tensor, Any]:
-    return _gradients.forward(_ordered(tensors), settings | {"output_final_state": True})[:2]
-
-
-def _transition(tensors: dict[str, Any], settings: dict[str, Any], like: Tensor) -> Any:
-    """M in S -> M S + N: what these tokens make of the identity when they write nothing."""
-    *leading, keys, _ = like.shape
-    zeros = tensors["v"].new_zeros((*tensors["v"].shape[:3], keys))
-    identity = torch.eye(keys, dtype=like.dtype, device=like.device).repeat(*leading, 1, 1)
-    changes = {"v": zeros, "w": None if tensors["w"] is None else zeros, "initial_state": identity}
-    return _forward(tensors | changes, settings)[1]
-
-
-def _with_rows(states: Tensor | None, part: slice, rows: Tensor, like: Tensor) -> Tensor:
-    """A copy of `states`, or zeros, with `rows` in place of `part`."""
-    result = torch.zeros_like(like) if states is None else like.copy_(states)
+def _with_rows(states: Tensor | None, part: slice, rows: Tensor, share: _Share) -> Tensor:
+    """This rank's `states`, or zeros, with `rows` in place of `part`."""
+    sequences = share.end - share.first
+    if len(rows) == sequences:
+        return rows
+    shape = (sequences, *rows.shape[1:])
+    result = rows.new_zeros(shape) if states is None else rows.new_empty(shape).copy_(states)
     result[part] = rows
     return result
+
+
+def _options_of(call: dict[str, Any]) -> dict[str, Any]:
+    return {name: call[name] for name in TENSORS[len(INPUTS) :]} | {"output_final_state": True}
+
+
+def _receive_histories(call: dict[str, Any], share: _Share) -> Tensor:
+    """The history of each of this rank's sequences at its first token here."""
+    given, weight, q = call["conv_state"], call["conv_weight"], call["q"]
+    if given is None:
+        histories: Tensor = q.new_zeros(share.end - share.first, *weight.shape)
+    else:  # a history counts only beside an initial state
+        histories = torch.zeros_like(given) if call["initial_state"] is None else given.clone()
+    link = share.link(q.shape[1], histories.shape[2])
+    _rank_histories.receive(link, [call[name] for name in "qkv"], histories)
+    return histories
 
 
 class _AcrossRanks(torch.autograd.Function):
@@ -219,55 +265,59 @@ class _AcrossRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, share: _Share, settings: dict[str, Any], *ordered: Any) -> Any:
-        tensors = dict(zip(TENSORS, ordered, strict=True))
-        states = _gradients.allocate_results(ordered, {"output_final_state": True})[1]
-        assert states is not None
-        transition = written = None
-        if share.sends:
-            last = share.select(tensors, share.outgoing)
-            if share.passes_on:
-                last = last | {"initial_state": None}
-                transition = _transition(last, settings, states)
-            written = _forward(last, settings)[1]
-        chains = share.incoming_ranks, share.outgoing_ranks
-        incoming = relay(transition, written, states[share.incoming], *chains, share.group)
+        call = dict(zip(TENSORS, ordered, strict=True))
+        ctx.reads_histories = call["initial_state"] is not None
+        if call["conv_weight"] is not None:
+            _eager.plan(ordered[: len(INPUTS)], _options_of(call) | settings)  # refuses bad shapes
+            call["conv_state"] = _receive_histories(call, share)
+        states, own, reads = _travelling(call, share), None, None
+        if share.passes_on:
+            own, reads = _rank_maps.whole_map(share.select(call, share.outgoing), settings, states)
+        elif share.sends:
+            own = _rank_maps.final_state(share.select(call, share.outgoing), settings, states)
+        incoming = relay(own, states, share.incoming_ranks, share.outgoing_ranks, share.group)
         if incoming is not None:
-            start = _with_rows(tensors["initial_state"], share.incoming, incoming, states)
-            tensors["initial_state"] = start
+            call["initial_state"] = _with_rows(
+                call["initial_state"], share.incoming, incoming, share
+            )
+        extras = {"output_final_state": True, "saves": any(ctx.needs_input_grad)}
+        *results, saved = _gradients.forward(_rank_maps.ordered(call), settings | extras)
         ctx.share, ctx.settings = share, settings
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(transition, *_ordered(tensors))
-        return _forward(tensors, settings)
+        ctx.save_for_backward(
+            own if share.passes_on else None, reads, saved, *_rank_maps.ordered(call)
+        )
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_states: Tensor | None) -> Any:
+    def backward(ctx: Any, d_out: Any, d_states: Any, d_histories: Any) -> Any:
         if torch.is_grad_enabled():
             raise NotImplementedError("create_graph: deltarule has no second derivatives")
         share, settings = ctx.share, ctx.settings
-        transition, *ordered = ctx.saved_tensors
-        tensors = dict(zip(TENSORS, ordered, strict=True))
-        like = ordered[0].new_empty(
-            _eager.state_shape(tensors["q"], tensors["v"], tensors),
-            dtype=torch.promote_types(ordered[0].dtype, torch.float32),
-        )
-        read = None
+        both, reads, saved, *ordered = ctx.saved_tensors
+        call = dict(zip(TENSORS, ordered, strict=True))
+        states, own = _travelling(call, share), None
         if share.receives:
-            head = share.select(
-                tensors | {"d_out": d_out, "d_final_state": d_states}, share.incoming
-            )
-            read = torch.empty_like(like[share.incoming])
-            only_state = [read if name == "initial_state" else None for name in DIFFERENTIABLE]
-            d_results = head["d_out"], head["d_final_state"], None
-            _gradients.backward(_ordered(head), settings, d_results, only_state)
+            first = share.select(call | {"d_out": d_out, "d_final_state": d_states}, share.incoming)
+            of_first = saved if first["q"].shape == call["q"].shape else None
+            own = _rank_maps.own_gradient(first, settings, reads, of_first, states)
+            if share.passes_on:
+                own = torch.cat([own, both[..., states.shape[3] :].mT], dim=3)
         chains = share.outgoing_ranks[::-1], share.incoming_ranks[::-1]
-        transposed = None if transition is None else transition.mT
-        returned = relay(transposed, read, like[share.outgoing], *chains, share.group)
-        if returned is not None:
-            d_states = _with_rows(d_states, share.outgoing, returned, like)
-        wanted = ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)]
-        gradients = _gradients.allocate_gradients(ordered, wanted)
-        _gradients.backward(ordered, settings, (d_out, d_states, None), gradients)
-        d_initial_state = gradients[DIFFERENTIABLE.index("initial_state")]
-        if share.receives and d_initial_state is not None:
-            d_initial_state[share.incoming] = 0
-        return None, None, *gradients, None
+        if (returned := relay(own, states, *chains, share.group)) is not None:
+            d_states = _with_rows(d_states, share.outgoing, returned, share)
+
+        needed = dict(zip(DIFFERENTIABLE, ctx.needs_input_grad[2:], strict=False))
+        convolves = call["conv_weight"] is not None
+        wanted = needed | dict.fromkeys((*"qkv", "conv_state") if convolves else (), True)
+        gradients = _gradients.allocate_eager_gradients(ordered, list(wanted.values()))
+        _gradients.backward(ordered, settings, (d_out, d_states, d_histories), gradients, saved)
+        d: dict[str, Any] = dict(zip(DIFFERENTIABLE, gradients, strict=True))
+        if share.receives and needed["initial_state"]:
+            d["initial_state"][share.incoming] = 0
+        if convolves:
+            link = share.link(call["q"].shape[1], d["conv_state"].shape[2])
+            _rank_histories.return_gradient(link, [d[name] for name in "qkv"], d["conv_state"])
+            if not ctx.reads_histories:
+                d["conv_state"].zero_()
+        return None, None, *(d[name] if needed[name] else None for name in DIFFERENTIABLE), None

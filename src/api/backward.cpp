@@ -6,8 +6,7 @@
 #include "api/screen.hpp"
 #include "cpu/backward.hpp"
 #include "cuda/backward/launch.hpp"
-#include "plan/backward.hpp"
-#include "plan/forward.hpp"
+#include "plan/backward_layer.hpp"
 #include "reference/backward.hpp"
 
 namespace deltarule::detail {
@@ -15,6 +14,23 @@ namespace {
 
 constexpr size_t kFirstGradientsBytes =
     offsetof(deltarule_gradients, initial_state) + sizeof(deltarule_tensor);
+
+Status plan_on_gpu(BackwardCall& call) {
+  const Problem& problem = call.problem;
+  DELTARULE_TRY(select_chip(call.context, call.chip));
+  gpu::backward::LayerPlan plan;
+  if (problem.serving.has_layer()) {
+    DELTARULE_TRY(plan_layer(problem, call.gradients, call.layer_gradients, call.saved, call.chip,
+                             nullptr, plan));
+  } else {
+    DELTARULE_TRY(plan_rounds(problem, call.gradients, call.chip, nullptr, plan.rounds));
+    plan.workspace_bytes = plan.rounds.workspace_bytes;
+  }
+  call.workspace_bytes = (problem.has_indices() ? screen_bytes(problem) : 0) + plan.workspace_bytes;
+  call.plan.workspace_bytes = padded_workspace(call.workspace_bytes);
+  call.plan.kernel = plan.rounds.kernel;
+  return {};
+}
 
 // The forward's choice between recurrent and chunked does not bind the backward.
 Status choose_kernel(BackwardCall& call) {
@@ -26,13 +42,7 @@ Status choose_kernel(BackwardCall& call) {
       return {DELTARULE_UNSUPPORTED,
               "algorithm: expected a GPU algorithm, got the CPU's reference"};
     }
-    gpu::backward::Plan plan;
-    DELTARULE_TRY(select_chip(call.context, call.chip));
-    DELTARULE_TRY(gpu::backward::make_plan(call.problem, call.gradients, call.chip, nullptr, plan));
-    call.workspace_bytes =
-        (call.problem.has_indices() ? screen_bytes(call.problem) : 0) + plan.workspace_bytes;
-    call.plan.workspace_bytes = padded_workspace(call.workspace_bytes);
-    call.plan.kernel = gpu::backward::kernel_name(plan);
+    DELTARULE_TRY(plan_on_gpu(call));
   } else if (by_reference) {
     call.plan.kernel = "reference";
   } else {
@@ -60,7 +70,8 @@ Status run(const BackwardCall& call) {
   if (call.context.device == DELTARULE_CUDA) {
     return run_on_gpu(call.problem, call.context, call.chip, call.workspace_bytes, call.regions,
                       [&](const Problem& watched, const auto& queue) {
-                        return gpu::backward::launch_backward(watched, call.gradients, queue);
+                        return gpu::backward::launch_backward(
+                            watched, call.gradients, call.layer_gradients, call.saved, queue);
                       });
   }
   const HostScreen screen(call.problem);

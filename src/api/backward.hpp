@@ -18,6 +18,7 @@ struct BackwardCall {
   Problem problem;
   Gradients gradients;
   LayerGradients layer_gradients;
+  void* saved = nullptr;
   Regions regions;
   deltarule_plan plan{};
   cpu::Choice cpu;
@@ -27,5 +28,11 @@ struct BackwardCall {
 
 // Fills the problem and the gradients from `args`, `given` and `context`.
 Status check_backward(BackwardCall& call);
+
+// Refuses what has no backward.
+Status refuse_serving_features(const deltarule_args& args);
+// After the layer. `name` is that of `saved`.
+Status check_saved(const char* name, const deltarule_tensor& saved, Access access,
+                   const Problem& problem, Regions& regions);
 
 }  // namespace deltarule::detail

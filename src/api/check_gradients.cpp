@@ -3,33 +3,12 @@
 #include <utility>
 
 #include "api/backward.hpp"
+#include "plan/backward_layer.hpp"
 
 namespace deltarule::detail {
 namespace {
 
-Status refuse_serving_features(const deltarule_args& args) {
-  const std::pair<const char*, bool> features[] = {
-      {"read_slots", present(args.read_slots)},
-      {"write_slots", present(args.write_slots)},
-      {"has_initial_state", present(args.has_initial_state)},
-      {"token_states", present(args.token_states)},
-      {"checkpoints", present(args.checkpoints)},
-      {"state_limit", (args.flags & DELTARULE_HAS_STATE_LIMIT) != 0},
-      {"drafts", args.drafts != nullptr}};
-  for (const auto& [name, used] : features) {
-    if (used) {
-      return {DELTARULE_UNSUPPORTED,
-              std::string(name) + ": expected none, since it has no backward, got one"};
-    }
-  }
-  return {};
-}
-
 Status check_forward_layer(BackwardCall& call, bool had_final_state) {
-  if (call.context.device == DELTARULE_CUDA) {
-    return {DELTARULE_UNSUPPORTED,
-            "layer: expected none on a GPU, where it has no backward, got one"};
-  }
   const deltarule_layer& layer = call.serving.layer;
   DELTARULE_TRY(read_layer(call.args.layer, call.serving.layer));
   if (present(layer.conv_state) && present(call.args.initial_state) && had_final_state) {
@@ -186,10 +165,41 @@ Status check_layer_gradients(BackwardCall& call) {
 
 }  // namespace
 
+Status refuse_serving_features(const deltarule_args& args) {
+  const std::pair<const char*, bool> features[] = {
+      {"read_slots", present(args.read_slots)},
+      {"write_slots", present(args.write_slots)},
+      {"has_initial_state", present(args.has_initial_state)},
+      {"token_states", present(args.token_states)},
+      {"checkpoints", present(args.checkpoints)},
+      {"state_limit", (args.flags & DELTARULE_HAS_STATE_LIMIT) != 0},
+      {"drafts", args.drafts != nullptr}};
+  for (const auto& [name, used] : features) {
+    if (used) {
+      return {DELTARULE_UNSUPPORTED,
+              std::string(name) + ": expected none, since it has no backward, got one"};
+    }
+  }
+  return {};
+}
+
+Status check_saved(const char* name, const deltarule_tensor& saved, Access access,
+                   const Problem& problem, Regions& regions) {
+  DELTARULE_TRY(check_needs(name, true, "a convolution or a norm", problem.serving.has_layer()));
+  DELTARULE_TRY(check_rows(name, saved, only(problem.q.dtype),
+                           {{"elements", gpu::backward::saved_elements(problem)}}));
+  regions.add(name, saved, access);
+  return {};
+}
+
 Status check_backward(BackwardCall& call) {
   DELTARULE_TRY(check_forward_inputs(call));
   DELTARULE_TRY(check_gradients(call));
   DELTARULE_TRY(check_layer_gradients(call));
+  if (const deltarule_tensor& saved = call.given.saved; present(saved)) {
+    DELTARULE_TRY(check_saved("gradients.saved", saved, Access::kRead, call.problem, call.regions));
+    call.saved = saved.data;
+  }
   return call.regions.check_overlap();
 }
 

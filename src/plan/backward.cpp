@@ -214,6 +214,19 @@ GateTarget gate_target(const Problem& problem, const TokenView& gradient, int32_
           width};
 }
 
+// The norm may hide nearly all of a row's gradient, and what is left would drown in its rounding.
+TokenView unprojected(const Problem& problem, const Plan& plan, TokenView gradient, Arena& arena) {
+  const bool is_rounded = gradient.present() && problem.q.dtype != DELTARULE_F32;
+  if (is_rounded && problem.l2_norm && !plan.wgmma) {
+    gradient.dtype = DELTARULE_F32;
+    gradient.head_stride = ceil_div<int64_t>(problem.key_dim, kPiece) * kPiece;
+    gradient.token_stride = gradient.heads * gradient.head_stride;
+    gradient.batch_stride = problem.tokens * gradient.token_stride;
+    gradient.data = arena.take<float>(problem.batch * gradient.batch_stride);
+  }
+  return gradient;
+}
+
 void place_scan_inputs(const Problem& problem, const Gradients& gradients, Plan& plan,
                        Arena& arena) {
   const int64_t records = plan.chunk_slots * problem.value_heads;
@@ -248,6 +261,8 @@ void place_gradient_inputs(const Problem& problem, const Gradients& gradients, P
   plan.states = arena.take<std::byte>(records / plan.stretch_chunks * plan.state_bytes());
   plan.adjoints = arena.take<std::byte>(records / plan.stretch_chunks * plan.state_bytes());
 
+  plan.d_query = unprojected(problem, plan, gradients.q, arena);
+  plan.d_key = unprojected(problem, plan, gradients.k, arena);
   plan.d_g = gate_target(problem, gradients.g, plan.per_channel ? keys : plan.spans, arena);
   plan.d_beta =
       gate_target(problem, gradients.beta, problem.beta.per_channel ? keys : plan.spans, arena);
@@ -298,7 +313,7 @@ Status make_plan(const Problem& problem, const Gradients& gradients, const Chip&
     return {DELTARULE_UNSUPPORTED, "v: expected at most 2^27 chunks over all heads, got more"};
   }
 
-  Arena arena(problem, gradients, workspace);
+  Arena arena(problem, plan.borrows_gradients ? gradients : Gradients{}, workspace);
   place_scan_inputs(problem, gradients, plan, arena);
   if (gradients.needs_states()) {
     place_gradient_inputs(problem, gradients, plan, arena);

@@ -37,6 +37,7 @@ struct ScanPlan {
 
 // Arrays of records are [chunk slot, value head].
 struct Plan {
+  bool borrows_gradients = true;  // an input: false if some of their rows are already written
   int32_t planes = 1;
   bool per_channel = false;
   int32_t key_blocks = 0;
@@ -61,6 +62,8 @@ struct Plan {
   std::byte* states = nullptr;  // S before each stretch: [value block, key block] of packed blocks
   std::byte* adjoints = nullptr;  // dS after it
 
+  // Without `wgmma`: dq and dk before the L2 norm's part. Under it they are fp32.
+  TokenView d_query, d_key;
   GateTarget d_g, d_beta, d_w;
   int32_t parameter_parts = 0;  // in a record of either of these
   float* d_a_log = nullptr;

@@ -44,6 +44,7 @@ TEST(Abi, ArgsLayout) {
   EXPECT_FIELD(deltarule_args, token_slots, 1352, 96);
   EXPECT_FIELD(deltarule_args, checkpoints, 1448, 96);
   EXPECT_FIELD(deltarule_args, checkpoint_positions, 1544, 96);
+  EXPECT_FIELD(deltarule_gradients, saved, 1640, 96);
   EXPECT_FIELD(deltarule_args, checkpoint_slots, 1640, 96);
   EXPECT_FIELD(deltarule_args, a_log, 1736, 96);
   EXPECT_FIELD(deltarule_args, dt_bias, 1832, 96);
@@ -63,7 +64,7 @@ TEST(Abi, ArgsLayout) {
 }
 
 TEST(Abi, GradientsLayout) {
-  EXPECT_EQ(sizeof(deltarule_gradients), 1640);
+  EXPECT_EQ(sizeof(deltarule_gradients), 1736);
   EXPECT_FIELD(deltarule_gradients, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_gradients, out, 8, 96);
   EXPECT_FIELD(deltarule_gradients, final_state, 104, 96);

@@ -6,6 +6,7 @@ set(released
     deltarule_check_indices
     deltarule_flush_log
     deltarule_forward
+    deltarule_forward_saving
     deltarule_ik_delta_net_f32
     deltarule_ik_delta_net_f32_cpu
     deltarule_ik_gdn_f32
@@ -17,6 +18,7 @@ set(released
     deltarule_makepad_gated_delta_net_f32
     deltarule_plan_backward
     deltarule_plan_forward
+    deltarule_plan_forward_saving
     deltarule_set_last_error
     deltarule_supports
     deltarule_version

@@ -1,5 +1,6 @@
 // The GPU planner is plain C++, so these need no GPU.
 #include "api/checks.hpp"
+#include "plan/backward_rounds.hpp"
 #include "plan/decode_heads.hpp"
 #include "plan/forward.hpp"
 #include "support.hpp"
@@ -202,6 +203,26 @@ TEST(Plan, TakesNeitherSlabsNorTeamsIfInvariant) {
   args.flags |= DELTARULE_INVARIANT;
   EXPECT_FALSE(two_pass_plan(args, kRtx4090).scan.slabs);
   EXPECT_EQ(two_pass_plan(args, kRtx4090).team, 1);
+}
+
+size_t backward_workspace(const Args& args, const Chip& chip) {
+  const detail::Problem problem = checked(args);
+  detail::Gradients gradients;
+  gradients.out = gradients.v = problem.v;
+  detail::gpu::backward::Rounds rounds;
+  EXPECT_EQ(plan_rounds(problem, gradients, chip, nullptr, rounds).message, "");
+  return rounds.workspace_bytes;
+}
+
+TEST(BackwardPlan, TheWorkspaceFollowsTheTokens) {
+  constexpr int64_t kTokens = 100'000;
+  for (const Chip& chip : {kH100, kA100, kRtx4090}) {
+    const size_t one_sequence = backward_workspace(qwen(1, kTokens), chip);
+    for (const int64_t sequences : {1000, 10'000, 100'000}) {
+      EXPECT_LT(backward_workspace(packed(sequences, kTokens), chip), 3 * one_sequence);
+      EXPECT_LT(backward_workspace(qwen(sequences, kTokens / sequences), chip), 3 * one_sequence);
+    }
+  }
 }
 
 auto hopper_plan(const Args& args) {

@@ -9,6 +9,7 @@ from deltarule import _gradients, _options
 from harness import BOUND, CUDA, Backend, make_call, on, relative_error, to_device
 
 CPU_BACKWARDS = [Backend("cpu", isa) for isa in ("baseline", "avx2", "avx512")]
+GPU_BACKWARDS = [CUDA, Backend("cuda", "sm80")]
 every_backward = on([*CPU_BACKWARDS, CUDA])
 PARAMETERS = ("a_log", "dt_bias")
 
@@ -41,10 +42,16 @@ def fuse(case, activation="softplus"):
     return case
 
 
+def poison_free_memory(backend):
+    """A call's workspace and new tensors come from the memory that this leaves behind."""
+    if backend.device == "cuda":
+        [torch.full((size,), float("nan"), device="cuda") for size in (8 << 20, *[1 << 17] * 8)]
+
+
 def run_backward(backend, case, wanted=_options.DIFFERENTIABLE, placed=None):
     """The gradients by name, poisoned first. A case may bring its own, as `d_q` and so on.
 
-    `placed` holds tensors to use where they are.
+    `placed` holds tensors to use where they are. With `saves` in the case, a forward comes first.
     """
     case = to_device(backend.options | case, backend.device) | (placed or {})
     gradients = {
@@ -53,13 +60,19 @@ def run_backward(backend, case, wanted=_options.DIFFERENTIABLE, placed=None):
         if case.get(name) is not None
     }
     settings = {name: case[name] for name in (*_options.SETTINGS, "faults") if name in case}
-    if backend.device == "cuda":  # the workspace comes from memory that this leaves behind
-        torch.full((8 << 20,), float("nan"), device="cuda")
+    tensors, saved = [case.get(name) for name in _options.TENSORS], None
+    if case.get("saves"):
+        poison_free_memory(backend)
+        saved = _gradients.forward(tensors, settings | {"saves": True, "output_final_state": True})[
+            3
+        ]
+    poison_free_memory(backend)
     _gradients.backward(
-        [case.get(name) for name in _options.TENSORS],
+        tensors,
         settings,
         [case["d_out"], case.get("d_final_state"), case.get("d_final_conv_state")],
         [gradients.get(name) for name in _options.DIFFERENTIABLE],
+        saved,
     )
     reported = {"faults": case["faults"]} if "faults" in case else {}
     return {name: tensor.cpu() for name, tensor in (gradients | reported).items()}

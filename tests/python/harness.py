@@ -162,7 +162,7 @@ def to_device(call, device):
     def copy(tensor):
         source = tensor.untyped_storage()
         if source.data_ptr() not in storages:
-            whole = torch.empty(0, dtype=torch.uint8).set_(source)
+            whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(source)
             storages[source.data_ptr()] = whole.to(device, copy=True).untyped_storage()
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         empty = torch.empty(0, dtype=tensor.dtype, device=device)

@@ -32,7 +32,14 @@ def path_to(token, parents):
 
 def advance(call, batch, rows, state):
     """The outputs [len(rows), HV, V] of some rows of one batch entry, and the state after them."""
-    kept = (*TOKEN_INPUTS, *ACTIVATION_OPTIONS, "state_layout", "head_mapping")
+    kept = (
+        *TOKEN_INPUTS,
+        *ACTIVATION_OPTIONS,
+        "gate_lower_bound",
+        "gate_cap",
+        "state_layout",
+        "head_mapping",
+    )
     plain = {name: call[name] for name in kept if name in call}
     plain = select_tokens(plain, (slice(batch, batch + 1), list(rows)))
     results = reference(plain | {"initial_state": state[None], "output_final_state": True})

@@ -39,7 +39,7 @@ def run_across_ranks(
             given = _autograd.given_arguments(inputs, options)
             _autograd.refuse_all_but(given, ())
             tensors = [given.get(name) for name in TENSORS]
-            out, _ = distributed._AcrossRanks.apply(share, _autograd.settings_of(given), *tensors)
+            out = distributed._AcrossRanks.apply(share, _autograd.settings_of(given), *tensors)[0]
     except (TypeError, ValueError) as error:
         rename(error, names)
         raise

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
 from torch import Tensor
+
+from deltarule import _projection
 
 
 def split_heads(
@@ -24,3 +29,26 @@ def split_heads(
         mixed.as_strided(*keys, start + key_channels),
         mixed.as_strided(*values, start + 2 * key_channels),
     )
+
+
+def split_trained_heads(
+    mixed: Tensor, heads: tuple[int, int], dims: tuple[int, int]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`split_heads` of a [B, T, C] projection that may need a gradient."""
+    split: Any = _Split.apply if mixed.requires_grad else split_heads
+    q, k, v = split(mixed, heads, dims)
+    return q, k, v
+
+
+class _Split(torch.autograd.Function):
+    """PyTorch would give each of the three a whole projection's gradient, and add those."""
+
+    @staticmethod
+    def forward(ctx: Any, mixed: Tensor, heads: tuple[int, int], dims: tuple[int, int]) -> Any:
+        return split_heads(mixed, heads, dims)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        if not torch.is_grad_enabled() and _projection.are_one_projection(gradients):
+            return _projection.joined(gradients), None, None
+        return torch.cat([gradient.flatten(2) for gradient in gradients], dim=2), None, None

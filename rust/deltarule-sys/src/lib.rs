@@ -261,6 +261,7 @@ pub struct deltarule_gradients {
     pub norm_gate: deltarule_tensor,
     pub norm_weight: deltarule_tensor,
     pub final_conv_state: deltarule_tensor,
+    pub saved: deltarule_tensor,
 }
 
 impl Default for deltarule_tensor {
@@ -319,6 +320,17 @@ extern "C" {
         context: *const deltarule_context,
     ) -> deltarule_status;
     pub fn deltarule_check_flush_indices(args: *const deltarule_flush_args) -> deltarule_status;
+    pub fn deltarule_plan_forward_saving(
+        args: *const deltarule_args,
+        saved: *const deltarule_tensor,
+        context: *const deltarule_context,
+        plan: *mut deltarule_plan,
+    ) -> deltarule_status;
+    pub fn deltarule_forward_saving(
+        args: *const deltarule_args,
+        saved: *const deltarule_tensor,
+        context: *const deltarule_context,
+    ) -> deltarule_status;
     pub fn deltarule_plan_backward(
         args: *const deltarule_args,
         gradients: *const deltarule_gradients,

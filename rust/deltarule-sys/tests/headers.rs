@@ -55,7 +55,8 @@ fn structs_match() {
         deltarule_flush_args: struct_size flags state log slots accepted faults padding_slot
             state_layout reserved conv_weight conv_state rounding_seed;
         deltarule_gradients: struct_size reserved out final_state q k v g beta w a_log dt_bias
-            initial_state conv_weight conv_bias conv_state norm_gate norm_weight final_conv_state;
+            initial_state conv_weight conv_bias conv_state norm_gate norm_weight final_conv_state
+            saved;
     }));
 }
 

@@ -224,6 +224,26 @@ impl<'a> Call<'a> {
         check(unsafe { sys::deltarule_forward(&args, &context.raw) })
     }
 
+    /// Checks the arguments, and says what [`forward_saving`](Self::forward_saving) would run.
+    pub fn plan_forward_saving(&self, saved: TensorMut, context: &Context) -> Result<Plan> {
+        let (args, saved) = (self.checked(context)?, checked_saved(saved, context)?);
+        // SAFETY: a plan reads only the structs.
+        Plan::made_by(|plan| unsafe {
+            sys::deltarule_plan_forward_saving(&args, &saved, &context.raw, plan)
+        })
+    }
+
+    /// [`forward`](Self::forward) for a layer, which on a GPU also fills `saved` for the backward.
+    ///
+    /// That is one axis in q's type, with the elements of q, k and v if the layer has a
+    /// convolution, those of the output if it has a norm, and those of g if that is per channel and
+    /// has an activation, and q is bf16.
+    pub fn forward_saving(&mut self, saved: TensorMut, context: &Context) -> Result<()> {
+        let (args, saved) = (self.checked(context)?, checked_saved(saved, context)?);
+        // SAFETY: as in `forward`.
+        check(unsafe { sys::deltarule_forward_saving(&args, &saved, &context.raw) })
+    }
+
     /// Checks the arguments, and says what [`backward`](Self::backward) would run.
     pub fn plan_backward(&self, gradients: &Gradients, context: &Context) -> Result<Plan> {
         let (args, gradients) = (self.checked(context)?, gradients.checked(context)?);
@@ -263,4 +283,10 @@ impl<'a> Call<'a> {
         }
         Ok(args)
     }
+}
+
+fn checked_saved(saved: TensorMut, context: &Context) -> Result<sys::deltarule_tensor> {
+    let mut operands = Operands::default();
+    let saved = operands.add_mut("saved", saved);
+    operands.check(context).map(|()| saved)
 }

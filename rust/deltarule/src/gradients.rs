@@ -50,6 +50,9 @@ impl<'a> Gradients<'a> {
         norm_weight: TensorMut,
         /// Read: that of the history which the forward left. Without it, zero.
         final_conv_state: Tensor,
+        /// Read: what [`Call::forward_saving`](crate::Call::forward_saving) left. Without it, a
+        /// GPU computes that again.
+        saved: Tensor,
     }
 
     pub(crate) fn checked(&self, context: &Context) -> Result<&sys::deltarule_gradients> {

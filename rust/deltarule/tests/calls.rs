@@ -176,6 +176,37 @@ fn the_layer() -> Result<()> {
 }
 
 #[test]
+fn a_saving_forward_changes_no_gradient() -> Result<()> {
+    let data = Sequence::random(70);
+    let (rows, count) = (data.rows(), data.v.len());
+    for device in devices() {
+        let [q, k, v] = [&data.q, &data.k, &data.v].map(|all| device.buffer(all));
+        let [gate, d_out] = [7, 8].map(|seed| device.buffer(&uniform(seed, count, -2.0, 2.0)));
+        let [mut out, mut saved, mut expected, mut actual] = [0; 4].map(|_| device.poisoned(count));
+        let mut call = Call::new(q.view(rows), k.view(rows), v.view(rows))
+            .norm_gate(gate.view(rows))
+            .out(out.view_mut(rows));
+        let plan =
+            device.run(0, |context| call.plan_forward_saving(saved.view_mut([count]), context))?;
+        device.run(plan.workspace_bytes, |context| {
+            call.forward_saving(saved.view_mut([count]), context)
+        })?;
+        for mut gradients in [
+            Gradients::new(d_out.view(rows)).norm_gate(expected.view_mut(rows)),
+            Gradients::new(d_out.view(rows))
+                .norm_gate(actual.view_mut(rows))
+                .saved(saved.view([count])),
+        ] {
+            let plan = device.run(0, |context| call.plan_backward(&gradients, context))?;
+            device.run(plan.workspace_bytes, |context| call.backward(&mut gradients, context))?;
+        }
+        assert_eq!(actual.read(), expected.read());
+        assert!(out.read().iter().all(|value| value.is_finite()));
+    }
+    Ok(())
+}
+
+#[test]
 fn a_flush_applies_the_accepted_drafts() -> Result<()> {
     let data = Sequence::random(4);
     let log_shape = [1, HEADS, log_floats(DIM, DIM, 8).unwrap()];

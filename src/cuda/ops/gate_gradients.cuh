@@ -20,6 +20,7 @@ struct DecayGate {
     float by_a_log = 0;
   };
 
+  DecayGate() = default;
   __device__ __forceinline__ DecayGate(const Problem& problem, int value_head, int channel) {
     if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && channel < problem.key_dim) {
       const int head = problem.g.head_of(value_head);
@@ -50,6 +51,38 @@ struct DecayGate {
     return capped || g < kNegligibleLogDecay ? Slopes{} : result;
   }
 };
+
+struct Activated {
+  float log_decay;
+  DecayGate::Slopes slopes;
+};
+
+// Calls body(activation), where activation(gate, raw) is the gate's log_decay and slopes, to the
+// precision of bf16 inputs and in far fewer instructions. No branch lies among those that it takes.
+template <typename Body>
+__device__ __forceinline__ void with_quick_activation(const Problem& problem, const Body& body) {
+  const auto limited = [&](float g, const DecayGate::Slopes& slopes) {
+    const bool is_flat = g > problem.gate_cap || g < kNegligibleLogDecay;
+    return Activated{capped(problem, g), is_flat ? DecayGate::Slopes{} : slopes};
+  };
+  if (problem.gate_activation == DELTARULE_GATE_SOFTPLUS) {
+    body([&](const DecayGate& gate, float raw) {
+      const float x = kLog2E * (raw + gate.bias);
+      const float small = ptx::exp2(-fabsf(x));  // softplus2's
+      const float g = gate.rate * (-1.0F / kLog2E) * softplus2(x);
+      return limited(g, {-gate.rate * (x < 0 ? small : 1.0F) * ptx::reciprocal(1.0F + small), g});
+    });
+  } else if (problem.gate_activation == DELTARULE_GATE_BOUNDED) {
+    body([&](const DecayGate& gate, float raw) {
+      const float biased = raw + gate.bias;
+      const float g = problem.gate_lower_bound * sigmoid(gate.rate * biased);
+      const float slope = g * sigmoid(-gate.rate * biased) * gate.rate;
+      return limited(g, {slope, slope == 0 ? 0 : slope * biased});
+    });
+  } else {
+    body([&](const DecayGate& /*gate*/, float raw) { return limited(raw, {1, 0}); });
+  }
+}
 
 // From beta after its activation.
 __device__ __forceinline__ float beta_slope(const Problem& problem, float beta) {

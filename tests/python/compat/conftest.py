@@ -1,5 +1,7 @@
 """Fixtures for the tests of patched models."""
 
+import functools
+
 import pytest
 import torch
 
@@ -28,19 +30,20 @@ def fresh_compiler():
 @pytest.fixture
 def fused_calls(monkeypatch):
     """For each forward call into the library, whether it was a whole layer."""
-    calls, forward = [], _native.forward
+    calls = []
 
-    def counted(*arguments):
+    def counted(forward, *arguments):
         calls.append(arguments[1].get("norm_gate") is not None)
         return forward(*arguments)
 
-    monkeypatch.setattr(_native, "forward", counted)
+    for name in ("forward", "forward_saving"):
+        monkeypatch.setattr(_native, name, functools.partial(counted, getattr(_native, name)))
     return calls
 
 
 @pytest.fixture
 def unfused_training(monkeypatch):
-    """A CPU trains as a GPU does: the layer's own code, with the recurrence replaced."""
+    """Training runs the layer's own code, with the recurrence replaced."""
     fused = pytest.importorskip("deltarule.compat.transformers._fused")
     takes_call = fused.takes_call
     monkeypatch.setattr(
@@ -49,8 +52,8 @@ def unfused_training(monkeypatch):
 
 
 @pytest.fixture(params=["default", "unfused"])
-def trains_fused(request, device):
+def trains_fused(request):
     """Runs a test in each way of training, and says whether this is the fused one."""
     if request.param == "unfused":
         request.getfixturevalue("unfused_training")
-    return request.param == "default" and device == "cpu"
+    return request.param == "default"

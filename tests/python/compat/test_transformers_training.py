@@ -41,7 +41,7 @@ def test_gradients(family, use_cache, device, fused_calls):
     for model in (plain, patched):
         backward(model, device, use_cache=use_cache)
     assert_same_gradients(patched, plain)
-    assert fused_calls == [device == "cpu" and not use_cache] * LINEAR_LAYERS
+    assert fused_calls == [True] * LINEAR_LAYERS
 
 
 @pytest.mark.parametrize("hook", ["register_full_backward_hook", "register_full_backward_pre_hook"])

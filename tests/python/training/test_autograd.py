@@ -129,7 +129,7 @@ def test_opcheck(device):
         torch.library.opcheck(operators.forward, (*tensors, output_final_state), settings)
     tensors = [None if tensor is None else tensor.detach() for tensor in tensors]
     wanted = [name in call for name in _options.DIFFERENTIABLE]
-    arguments = (*tensors, [*result_gradients, None], wanted)
+    arguments = (*tensors, None, [*result_gradients, None], wanted)
     torch.library.opcheck(operators.backward, arguments, settings)
     out = torch.zeros_like(tensors[2])
     torch.library.opcheck(operators.forward_into, (tensors[:3], [out], "q k v out"))

@@ -12,6 +12,7 @@ from test_random_calls import DIMS, LENGTHS, draw_activations, one_of, restrided
 import deltarule
 from deltarule._options import DIFFERENTIABLE
 from gradient_harness import (
+    GPU_BACKWARDS,
     assert_gradients_close,
     check_backward,
     every_backward,
@@ -49,6 +50,10 @@ def edited_case(edit, variant, dtype, tokens):
     return case, reference_gradients(case)
 
 
+def is_narrow(value):
+    return getattr(value, "dtype", None) == BF16
+
+
 def hard_bound(variant, dtype, row="ordinary"):
     return 4 * bounds(variant, dtype, row)[0]
 
@@ -83,6 +88,41 @@ def test_strong_fused_gates_do_not_drown_the_parameters(variant, dtype, backend)
     case |= {"a_log": torch.tensor([1.0, 4, 8, 16]).log(), "g": torch.randn(case["g"].shape)}
     case["g"][:, ::9] = 1e6
     check_backward(backend, case, hard_bound(variant, dtype), floor=1e-4)
+
+
+@on([CPU, *GPU_BACKWARDS])
+@gated
+@pytest.mark.parametrize("heads", [(2, 2), (1, 2)])
+def test_a_bounded_gate_of_any_rate_has_no_nan(heads, variant, dtype, backend):
+    case = fuse(make_case(variant, dtype, heads=heads), "bounded")
+    case["a_log"][0] = 100
+    actual = check_backward(backend, case, hard_bound(variant, dtype))
+    assert not (
+        actual["a_log"][0].any() or actual["dt_bias"][0].any() or actual["g"][:, :, 0].any()
+    )
+
+
+@on([CPU, *GPU_BACKWARDS])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.parametrize("heads, keys", [((2, 2), 128), ((1, 2), 128), ((1, 1), 200)])
+@pytest.mark.parametrize("name", ["q", "k"])
+def test_the_l2_norm_hides_nearly_all_of_a_gradient(name, heads, keys, variant, dtype, backend):
+    """The loss sees each row only along itself, so what is left is the epsilon's part: 2e-4."""
+    rows = {"tokens": 70} if name == "q" else {"batch": 9, "tokens": 1}
+    case = make_case(variant, dtype, **rows, heads=heads, dims=(keys, keys), l2_norm=True)
+    case[name] = (0.07 * case[name].float()).to(BF16).to(dtype)
+    along = case[name].repeat_interleave(heads[1] // heads[0], dim=2)
+    for zero in {"g", "beta", "w", "v", "initial_state", "d_out", "d_final_state"} & case.keys():
+        case[zero].zero_()
+    if name == "q":
+        case["initial_state"] += torch.eye(keys)
+        case["d_out"] = 1024 * along
+    else:
+        case["w" if "w" in case else "beta"] += 1
+        case["v"][..., 0] = 1
+        case["d_final_state"][..., 0] = 1024 * along[:, 0]
+    actual = run_backward(backend, case, [name])
+    assert_gradients_close(actual, reference_gradients(case), hard_bound(variant, dtype))
 
 
 @every_backward
@@ -162,9 +202,21 @@ def test_sizes(dims, variant, dtype, backend):
 
 @each_device
 @gated
-def test_gates_in_the_inputs_type(variant, backend):
-    case = make_case(variant, BF16, heads=(2, 2))
+@pytest.mark.parametrize("l2_norm", [False, True])
+def test_gates_in_the_inputs_type(l2_norm, variant, backend):
+    case = make_case(variant, BF16, heads=(2, 2), l2_norm=l2_norm)
     check_backward(backend, case | {name: case[name].to(BF16) for name in ("g", "beta")})
+
+
+@on([CUDA])
+@pytest.mark.parametrize("variant", ["kda", "gdn2"])
+@pytest.mark.parametrize("activation", ["softplus", "bounded"])
+def test_fused_gates_of_each_channel_on_tuned_sizes(activation, variant, backend):
+    case = make_case(variant, lengths=[130, 9], heads=(2, 2))
+    check_backward(
+        backend,
+        fuse(dict(case), activation) | {"beta": case["beta"], "beta_activation": "identity"},
+    )
 
 
 @on([CUDA])
@@ -287,6 +339,30 @@ def test_70000_sequences_equal_their_halves(backend):
     half = select_tokens(case, rows) | {"d_out": case["d_out"][rows]}
     half = run_backward(backend, half | {"cu_seqlens": case["cu_seqlens"][:35_001]})
     assert all(same_bits(whole[name][rows], half[name]) for name in half)
+
+
+@on(GPU_BACKWARDS)
+@gated
+@pytest.mark.parametrize("rows", [{"batch": 150, "tokens": 2}, {"lengths": [1, 0, 2] * 50 + [70]}])
+def test_short_sequences_in_several_rounds(rows, variant, backend):
+    """A round takes 2048 heads. Tuned sizes would make the reference slow, so the CPU stands in."""
+    case = fuse(make_case(variant, **rows, heads=(32, 32), dims=(128, 16)))
+    expected = run_backward(CPU, {n: x.float() if is_narrow(x) else x for n, x in case.items()})
+    assert_gradients_close(run_backward(backend, case), expected, 2 * BOUND[BF16])
+
+
+@on([CUDA])
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_workspace_follows_the_tokens(packed, backend):
+    rows = (1, 100_000) if packed else (100_000, 1)
+    q, k, v = (torch.randn(*rows, 2, 128, dtype=BF16, device="cuda") for _ in "qkv")
+    offsets = torch.arange(100_001, device="cuda") if packed else None
+    out, _ = deltarule.gated_delta_rule(q, k, v.requires_grad_(), cu_seqlens=offsets, l2_norm=True)
+    torch.cuda.reset_peak_memory_stats()
+    out.backward(v.detach())
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 12 * v.nbytes
+    attention = torch.cosine_similarity(q.float(), k.float(), dim=-1)[..., None] / 128**0.5
+    assert_gradients_close({"v": v.grad}, {"v": attention * v}, 2 * BOUND[BF16])
 
 
 @on([CUDA])

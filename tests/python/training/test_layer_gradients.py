@@ -1,26 +1,58 @@
 """Gradients through the convolution and the gated norm, against PyTorch's in float64."""
 
-import itertools
-
 import pytest
 import torch
+from test_layer_hard_cases import CASES, hard_layer
 from torch.utils.checkpoint import checkpoint
 
 import deltarule
-from deltarule import _gradients, _options, distributed
+from deltarule import _gradients, _native, _options
+from deltarule.compat._projections import split_trained_heads
 from gradient_harness import (
     CPU_BACKWARDS,
+    GPU_BACKWARDS,
     assert_gradients_close,
+    poison_free_memory,
     run_backward,
-    widened,
     with_result_gradients,
 )
-from harness import BF16, BOUND, CPU, CUDA, F32, on, poison, same_bits, select_tokens, to_device
-from layer_harness import convolve, gated_norm, make_layer, packed_inputs, split_like, without
+from harness import (
+    BF16,
+    BOUND,
+    CPU,
+    CUDA,
+    F32,
+    HARD_BOUNDS,
+    on,
+    poison,
+    relative_error,
+    same_bits,
+    select_tokens,
+    to_device,
+)
+from layer_gradient_harness import (
+    RESULT_GRADIENTS,
+    assert_layer_gradients_close,
+    expected_gradients,
+    leaves_of,
+    with_start,
+)
+from layer_harness import (
+    assert_matches,
+    expected_layer,
+    make_layer,
+    packed_inputs,
+    split_like,
+    without,
+)
 
 SMALL = {"heads": (2, 4), "dims": (40, 24)}
-RESULT_GRADIENTS = ("d_out", "d_final_state", "d_final_conv_state")
-each_isa = on(CPU_BACKWARDS)
+each_isa = on(CPU_BACKWARDS + GPU_BACKWARDS)
+each_device = on([CPU, CUDA])
+# Heads of 128 keys are normalised by the GPU's convolution, and reach Hopper's kernels.
+each_shape = pytest.mark.parametrize(
+    "shape", [SMALL, {"heads": (2, 2), "dims": (128, 128)}], ids=str
+)
 
 
 @pytest.fixture(autouse=True)
@@ -35,58 +67,106 @@ def make_case(*arguments, **keywords):
     return case | {"d_final_conv_state": torch.randn_like(case["conv_state"])}
 
 
-def leaves_of(case):
-    names = [name for name in _options.DIFFERENTIABLE if name in case]
-    return {name: case[name].clone().requires_grad_() for name in names}
-
-
-def one_sequence(call, index, batch, rows):
-    """The output, the final state and the final history, in PyTorch but for the recurrence."""
-    call = select_tokens(call, (slice(batch, batch + 1), rows)) | {"cu_seqlens": None}
-    inputs = packed_inputs(call)[0]
-    history = call["conv_state"][index] if "conv_state" in call else torch.zeros(inputs.shape[1], 0)
-    if "initial_state" in call:
-        call["initial_state"] = call["initial_state"][index : index + 1]
-    else:
-        history = 0 * history
-    if "conv_weight" in call:
-        inputs, history = convolve(call, inputs, history)
-    recurrence = without(call | split_like(inputs[None], call), *_options.LAYER)
-    out, state = deltarule.gated_delta_rule(**recurrence, algorithm="reference")
-    if "norm_gate" in call:
-        out = gated_norm(call, out, call["norm_gate"][batch, rows])
-    return out[0], state[0], history
-
-
-def expected_gradients(case):
-    case = widened(case)
-    leaves = leaves_of(case)
-    call = without(case, *RESULT_GRADIENTS) | leaves
-    spans = [(batch, slice(None)) for batch in range(len(case["v"]))]
-    if "cu_seqlens" in case:
-        spans = [(0, slice(*span)) for span in itertools.pairwise(case["cu_seqlens"].tolist())]
-    loss = 0
-    for index, (batch, rows) in enumerate(spans):
-        out, state, history = one_sequence(call, index, batch, rows)
-        loss += (out * case["d_out"][batch, rows]).sum()
-        loss += (state * case["d_final_state"][index]).sum()
-        if "d_final_conv_state" in case:
-            loss += (history * case["d_final_conv_state"][index]).sum()
-    gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
-    return dict(zip(leaves, gradients, strict=True))
-
-
 def assert_right(actual, case):
     assert_gradients_close(actual, expected_gradients(case), 2 * BOUND[case["q"].dtype])
 
 
+def saving_forward(backend, case):
+    call = to_device(backend.options | without(case, *RESULT_GRADIENTS), backend.device)
+    call["v"].requires_grad_()
+    poison_free_memory(backend)
+    out, state = deltarule.gated_delta_rule(**call)
+    actual = {"out": out, "final_state": state}
+    if "conv_state" in call:
+        actual["conv_state"] = call["conv_state"].detach().cpu()
+    return actual
+
+
 def check(backend, case):
-    assert_right(run_backward(backend, case), case)
+    """A GPU either repeats the forward, or takes what that saved."""
+    expected = expected_gradients(case)
+    for saves in (False, True) if backend.device == "cuda" else (False,):
+        actual = run_backward(backend, case | {"saves": saves})
+        assert_layer_gradients_close(actual, expected, case, backend.device)
+    if backend in (CPU, *GPU_BACKWARDS):
+        right = expected_layer(with_start(case))
+        assert_matches(saving_forward(backend, case), right, case["q"].dtype)
 
 
 @each_isa
 def test_variants_and_types(variant, dtype, backend):
     check(backend, make_case(variant, dtype, batch=2, tokens=70))
+
+
+@on(GPU_BACKWARDS)
+@pytest.mark.parametrize("heads", [(2, 2), (1, 2)])
+def test_tuned_sizes(heads, variant, dtype, backend):
+    check(backend, make_case(variant, dtype, lengths=[150, 3, 0, 41], heads=heads, dims=(128, 128)))
+
+
+@on([CUDA])
+@pytest.mark.parametrize("dims", [(64, 64), (96, 192), (128, 130), (17, 300), (256, 256)])
+def test_sizes(dims, dtype, backend):
+    check(backend, make_case(dtype=dtype, lengths=[37, 20], heads=(1, 3), dims=dims))
+
+
+@on([CUDA])
+@pytest.mark.parametrize("beta_activation", ["sigmoid", "double_sigmoid"])
+def test_enough_work_to_fill_a_gpu(beta_activation, backend):
+    shape = {"lengths": [330, 1, 99], "heads": (16, 32), "dims": (128, 128)}
+    check(backend, make_case(**shape) | {"beta_activation": beta_activation})
+
+
+@each_device
+@pytest.mark.parametrize("dims", [(128, 128), (36, 8), (42, 21)])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda case: {"g": case["g"].to(BF16), "dt_bias": torch.randn(case["g"].shape[2:])},
+        lambda case: {"dt_bias": torch.randn(2), "gate_cap": -0.04},
+        lambda case: {
+            "gate_activation": "bounded",
+            "gate_lower_bound": -0.5,
+            "a_log": torch.tensor([100.0, 0]),
+        },
+    ],
+    ids=["bias", "cap", "bounded"],
+)
+def test_activated_gates_of_each_channel(change, dims, backend):
+    case = make_case("kda", lengths=[70, 0, 21], heads=(2, 4), gate_heads=2, dims=dims)
+    case["g"] = torch.randn(case["g"].shape)
+    case["a_log"] = case["a_log"][:2]
+    case |= change(case)
+    check(backend, case)
+    clean = run_backward(backend, case)
+    for name in {"g", "a_log", "dt_bias"} & case.keys():
+        assert same_bits(run_backward(backend, case, [name])[name], clean[name]), name
+
+
+@on([CUDA])
+@pytest.mark.parametrize("dims", [(16, 16), (16, 256), (16, 130)])
+def test_a_gate_in_fp32(dims, backend):
+    case = make_case(lengths=[37, 20], heads=(1, 3), dims=dims)
+    check(backend, case | {"norm_gate": case["norm_gate"].float()})
+
+
+@on([CPU, *GPU_BACKWARDS])
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+@pytest.mark.parametrize("row", CASES)
+def test_hard_cases(row, variant, backend):
+    call, expected = hard_layer(row, variant, BF16)
+    case = with_result_gradients(call)
+    # A GPU saves its convolved keys in bf16, and so has the bounds of KDA, none below the ordinary.
+    on_gpu = backend.device == "cuda"
+    bounds = [max(x, on_gpu * BOUND[BF16]) for x in HARD_BOUNDS[row][on_gpu or variant != "gdn"]]
+    results = saving_forward(backend, case)
+    for name, bound in zip(("out", "final_state"), bounds, strict=True):
+        assert relative_error(results[name], expected[name]) < bound, name
+    actual, right = run_backward(backend, case | {"saves": True}), expected_gradients(case)
+    # With hardly any decay, the terms of this sum nearly cancel.
+    terms = right["g"].abs().transpose(0, 2).flatten(1).sum(1).norm().item() if on_gpu else 0
+    assert_gradients_close({"a_log": actual.pop("a_log")}, right, 4 * bounds[0], terms)
+    assert_gradients_close(actual, right, 4 * bounds[0])
 
 
 @each_isa
@@ -127,64 +207,119 @@ def test_options_and_sizes(options, backend):
     check(backend, make_case("kda", F32, **options))
 
 
-def test_the_weights_sums_do_not_drift_over_many_tokens():
-    check(CPU, make_case(dtype=F32, tokens=20000, heads=(1, 1), dims=(16, 16)))
+@each_device
+def test_the_weights_sums_do_not_drift_over_many_tokens(backend):
+    case = make_case(dtype=F32, tokens=20000, heads=(1, 1), dims=(16, 16))
+    assert_right(run_backward(backend, case), case)
 
 
-def test_views_give_the_same_bits():
-    case = make_case(lengths=[2, 40])
-    expected = run_backward(CPU, case)
-    views = {name: case[name].mT.contiguous().mT for name in ("conv_weight", "conv_state")}
-    views["d_final_conv_state"] = case["d_final_conv_state"].mT.contiguous().mT
-    views |= {f"d_{n}": torch.full_like(views[n], torch.nan) for n in ("conv_weight", "conv_state")}
-    d_projection = poison(*packed_inputs(case).shape, dtype=BF16)
+@each_device
+@each_shape
+@pytest.mark.parametrize("shift", [0, 1])
+def test_views_give_the_same_bits(shift, shape, backend):
+    case = make_case(lengths=[2, 40], **shape)
+    expected = run_backward(backend, case)
+    names = "conv_weight", "conv_state", "d_final_conv_state"
+    views = {name: case[name].mT.contiguous().mT for name in names}
+    views |= {f"d_{name}": torch.full_like(views[name], torch.nan) for name in names[:2]}
+
+    def shifted(tensor):
+        return torch.nn.functional.pad(tensor, (shift, 0), value=torch.nan)[..., shift:]
+
+    projection = packed_inputs(case)
+    views |= split_like(shifted(projection), case)
+    d_projection = shifted(poison(*projection.shape, dtype=BF16))
     views |= {f"d_{name}": x for name, x in split_like(d_projection, case).items()}
-    actual = run_backward(CPU, case, placed=views)
-    assert all(same_bits(actual[name], expected[name]) for name in expected)
-
-
-def test_the_same_bits_on_any_number_of_threads_and_for_one_gradient_alone():
-    case = make_case(lengths=[70, 9])
-    expected = run_backward(CPU, case | {"threads": 1})
+    views |= {name: shifted(case[name]) for name in ("norm_gate", "norm_weight", "d_out")}
+    actual = run_backward(backend, case | views)
     for name in expected:
-        actual = run_backward(CPU, case | {"threads": 3}, wanted=[name])
         assert same_bits(actual[name], expected[name]), name
 
 
-def test_rows_past_the_last_sequence_get_zero_and_add_nothing():
-    case = make_case(dtype=F32, lengths=[5, 20])
-    case["cu_seqlens"][-1] = 20
-    expected = expected_gradients(case)
+@each_device
+@each_shape
+def test_the_same_bits_on_any_number_of_threads_and_for_one_gradient_alone(shape, backend):
+    case = make_case(lengths=[70, 9], **shape)
+    expected = run_backward(backend, case | {"threads": 1})
+    for name in expected:
+        actual = run_backward(backend, case | {"threads": 3}, wanted=[name])
+        assert same_bits(actual[name], expected[name]), name
+
+
+@each_device
+@pytest.mark.parametrize("saves", [False, True])
+def test_rows_outside_every_sequence_get_zero_and_add_nothing(saves, backend):
+    case = make_case(dtype=F32, lengths=[5, 40], saves=saves)
+    case["cu_seqlens"] = torch.tensor([2, 5, 20])
+    expected = expected_gradients(without(case, "saves"))
     for name in ("q", "k", "v", "norm_gate", "d_out"):
-        case[name][:, 20:] = torch.nan
-    assert_gradients_close(run_backward(CPU, case), expected, 2 * BOUND[F32])
+        case[name][:, :2] = case[name][:, 20:] = torch.nan
+    assert_gradients_close(run_backward(backend, case), expected, 2 * BOUND[F32])
 
 
-def test_a_skipped_sequence_gets_zero_and_adds_nothing():
+@each_device
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_skipped_sequence_gets_zero_and_adds_nothing(saves, backend):
     case = make_case(dtype=F32, lengths=[5, 20])
     faulty = case | {"cu_seqlens": torch.tensor([0, 5, 26]), "faults": torch.zeros(1).int()}
-    actual = run_backward(CPU, faulty)
+    actual = run_backward(backend, faulty | {"saves": saves})
     assert actual.pop("faults") == deltarule.Fault.CU_SEQLENS
     for unused in (case["d_out"][:, 5:], case["d_final_state"][1], case["d_final_conv_state"][1]):
         unused.zero_()
     assert_right(actual, case)
 
 
-def test_a_nan_reaches_no_other_sequence():
-    case = make_case(lengths=[5, 20, 5])
-    expected = run_backward(CPU, case)
-    case["k"][:, 5] = case["v"][:, 24] = torch.nan
-    actual = run_backward(CPU, case)
+@on([CUDA])
+def test_an_unreported_fault_makes_its_gradients_nan(backend):
+    case = make_case(dtype=F32, lengths=[5, 20])
+    actual = run_backward(backend, case | {"cu_seqlens": torch.tensor([0, 5, 26])})
+    with pytest.raises(ValueError, match="cu_seqlens"):
+        run_backward(backend, case)
+    for name in ("conv_weight", "conv_bias", "norm_weight", "a_log"):
+        assert actual[name].isnan().all(), name
+    for name in ("q", "v", "norm_gate"):
+        assert actual[name][:, :5].isfinite().all() and actual[name][:, 5:].isnan().all(), name
+    assert actual["conv_state"][0].isfinite().all() and actual["conv_state"][1].isnan().all()
+
+
+@each_device
+@each_shape
+def test_a_nan_reaches_no_other_sequence(shape, backend):
+    case = make_case(lengths=[5, 20, 5], **shape)
+    expected = run_backward(backend, case)
+    case["k"][:, 5] = case["v"][:, 24] = case["d_out"][:, 5] = torch.nan
+    actual = run_backward(backend, case)
     others = [*range(5), *range(25, 30)]
     for name in ("q", "k", "v", "g", "norm_gate"):
         assert same_bits(actual[name][:, others], expected[name][:, others])
     assert same_bits(actual["conv_state"][::2], expected["conv_state"][::2])
 
 
+@each_device
 @pytest.mark.parametrize("empty", [{"tokens": 0}, {"batch": 0}, {"heads": (0, 0)}], ids=str)
-def test_an_empty_call_gives_its_weights_zero(empty):
-    actual = run_backward(CPU, make_case(**empty))
+def test_an_empty_call_gives_its_weights_zero(empty, backend):
+    actual = run_backward(backend, make_case(**empty, saves=True))
     assert not any(actual[name].any() for name in ("conv_weight", "conv_bias", "norm_weight"))
+
+
+@on([CUDA])
+def test_thousands_of_short_sequences(backend):
+    case = make_case(dtype=F32, lengths=[1, 3, 0, 6] * 600, heads=(1, 2), dims=(16, 16))
+    actual = run_backward(backend, case | {"saves": True})
+    assert_gradients_close(actual, run_backward(CPU, case), 4 * BOUND[F32])
+
+
+@on([CUDA])
+def test_peak_memory(backend):
+    case = to_device(make_case(tokens=128, heads=(16, 32), dims=(128, 128)), "cuda")
+    rows = torch.arange(128).repeat(64)
+    case = select_tokens(case, (slice(None), rows))
+    case |= {name: case[name][:, rows] for name in ("norm_gate", "d_out")}
+    leaves = leaves_of(case)
+    call = without(case, "output_final_state", *RESULT_GRADIENTS) | leaves
+    torch.cuda.reset_peak_memory_stats()
+    deltarule.gated_delta_rule(**call)[0].backward(case["d_out"])
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 700e6
 
 
 def with_history(**call):
@@ -201,7 +336,7 @@ def gradients_through(function, case):
 
 
 def under_autocast(**call):
-    with torch.autocast("cpu", BF16):
+    with torch.autocast(call["q"].device.type, BF16):
         return with_history(**call | {"q": call["q"].float(), "v": call["v"].float()})
 
 
@@ -214,27 +349,43 @@ WAYS = {
 }
 
 
+@each_device
 @pytest.mark.parametrize("way", WAYS)
-def test_autograd_gives_the_kernels_gradients(way):
-    case = make_case(lengths=[70, 2])
-    actual, expected = gradients_through(WAYS[way], case), run_backward(CPU, case)
+def test_autograd_gives_the_kernels_gradients(way, backend):
+    case = to_device(make_case(lengths=[70, 2]), backend.device)
+    actual = gradients_through(WAYS[way], case)
+    expected = run_backward(backend, case | {"saves": True})
     assert all(same_bits(actual[name], expected[name]) for name in expected)
 
 
-def test_torch_func_gives_the_kernels_gradients():
-    case = make_case(lengths=[70, 2])
+@each_device
+def test_torch_func_gives_the_kernels_gradients(backend):
+    case = to_device(make_case(lengths=[70, 2]), backend.device)
     call = without(case, *RESULT_GRADIENTS)
 
     def loss(leaves):
         pairs = zip(with_history(**call | leaves), RESULT_GRADIENTS, strict=True)
         return sum((result * case[name]).sum() for result, name in pairs)
 
-    expected = run_backward(CPU, case)
+    expected = run_backward(backend, case | {"saves": True})
     actual = torch.func.grad(loss)({name: case[name] for name in expected})
     assert all(same_bits(actual[name], expected[name]) for name in expected)
 
 
-def test_gradients_flow_from_one_call_into_the_one_before():
+@each_device
+def test_a_projection_gets_its_gradient_without_a_copy(backend):
+    case = to_device(make_case(batch=2, tokens=9), backend.device)
+    expected = run_backward(backend, case | {"saves": True})
+    projection, addresses = packed_inputs(case).requires_grad_(), []
+    q, k, v = split_trained_heads(projection, SMALL["heads"], SMALL["dims"])
+    q.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    results = with_history(**without(case, *RESULT_GRADIENTS) | {"q": q, "k": k, "v": v})
+    (actual,) = torch.autograd.grad(results, projection, [case[name] for name in RESULT_GRADIENTS])
+    assert same_bits(actual, packed_inputs(expected)) and addresses == [actual.data_ptr()]
+
+
+@each_device
+def test_gradients_flow_from_one_call_into_the_one_before(backend):
     def in_two_calls(conv_state, initial_state, **call):
         history, state, outputs = conv_state.clone(), initial_state, []
         for rows in (slice(2), slice(2, 30)):
@@ -245,7 +396,7 @@ def test_gradients_flow_from_one_call_into_the_one_before():
         return torch.cat(outputs, dim=1), state, history
 
     case = make_case(dtype=F32, batch=2, tokens=30)
-    assert_right(gradients_through(in_two_calls, case), case)
+    assert_right(gradients_through(in_two_calls, to_device(case, backend.device)), case)
 
 
 def test_without_a_final_state_the_history_stays():
@@ -258,10 +409,10 @@ def test_without_a_final_state_the_history_stays():
     assert_right({name: x.grad for name, x in leaves.items()}, without(case, "d_final_conv_state"))
 
 
-def test_opcheck():
-    case = make_case(lengths=[9, 2])
+def test_opcheck(device):
+    case = to_device(make_case(lengths=[9, 2]), device)
     tensors = [(case | leaves_of(case)).get(name) for name in _options.TENSORS]
-    settings = {name: case[name] for name in _options.SETTINGS if name in case}
+    settings = {name: case[name] for name in _options.SETTINGS if name in case} | {"saves": True}
     for output_final_state in (True, False):
         torch.library.opcheck(torch.ops.deltarule.forward, (*tensors, output_final_state), settings)
 
@@ -303,13 +454,16 @@ def test_a_gradient_of_the_wrong_shape_is_refused(name):
         run_backward(CPU, case | {f"d_{name}": torch.cat([case[name]] * 2)})
 
 
-def test_context_parallelism_refuses_the_layer():
-    with pytest.raises(ValueError, match=r"^conv_weight: .*across ranks"):
-        distributed.gated_delta_rule(**trained_call())
-
-
-@on([CUDA])
-def test_a_gpu_refuses_before_the_forward(backend):
-    call = to_device(without(make_case(tokens=3), *RESULT_GRADIENTS), backend.device)
-    with pytest.raises(ValueError, match=r"^conv_weight: .*only the CPU"):
-        deltarule.gated_delta_rule(**call | leaves_of(call))
+@pytest.mark.parametrize("change", [lambda x: x[1:], lambda x: x.float(), lambda x: x[None]])
+def test_a_wrong_tensor_for_what_is_saved_is_refused(change, device):
+    case = to_device(make_case(tokens=3), device)
+    call = without(case, "output_final_state", *_options.INPUTS, *RESULT_GRADIENTS)
+    inputs, out = tuple(case.get(name) for name in _options.INPUTS), torch.zeros_like(case["d_out"])
+    saved = out.new_zeros(packed_inputs(case).numel() + out.numel())
+    with pytest.raises((TypeError, ValueError), match=r"^saved: expected"):
+        _native.forward_saving(inputs, call | {"out": out}, change(saved))
+    with pytest.raises((TypeError, ValueError), match=r"^gradients.saved: expected"):
+        _native.backward(inputs, call, (out, None, None, change(saved), *[None] * 14))
+    assert not out.any()
+    _native.forward_saving(inputs, call | {"out": out}, saved)
+    assert relative_error(out, expected_layer(to_device(case, "cpu"))["out"]) < BOUND[BF16]

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deltarule.compat._projections import split_heads
+from deltarule.compat._projections import split_trained_heads
 
 Options = dict[str, Any]
 # q, k, v, g and beta, and the call's options for the gates and the norm's gate.
@@ -46,7 +46,7 @@ def _gdn_options(layer: Any, norm_gate: Tensor, beta_activation: str = "sigmoid"
 def _qwen3_5(layer: Any, x: Tensor) -> Projected:
     dims = layer.head_k_dim, layer.head_v_dim
     heads = layer.key_dim // dims[0], layer.value_dim // dims[1]
-    q, k, v = split_heads(layer.in_proj_qkv(x), heads, dims)
+    q, k, v = split_trained_heads(layer.in_proj_qkv(x), heads, dims)
     z, b, a = layer.in_proj_z(x), layer.in_proj_b(x), layer.in_proj_a(x)
     return (q, k, v, a, b), _gdn_options(layer, z.reshape(v.shape))
 

@@ -39,14 +39,10 @@ def _cache_fingerprint(cache: type, layer: type) -> str:
     )
 
 
-def takes_call(x: Tensor, cache: Any) -> bool:
-    """Only the CPU has the layer's gradients, and none for a cache that is updated in place.
-
-    Tracers and `torch.func` cannot follow `obstacle` or the cache.
-    """
+def takes_call(x: Tensor) -> bool:
+    """Tracers and `torch.func` cannot follow `obstacle` or the cache."""
     return not (
-        (torch.is_grad_enabled() and (cache is not None or not x.is_cpu))
-        or torch.compiler.is_compiling()
+        torch.compiler.is_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
@@ -75,6 +71,15 @@ def obstacle(family: Family, layer: Any, cache: Any) -> str:
     if layer.conv_kernel_size > MAX_CONV_WIDTH:
         return f"the convolution is wider than {MAX_CONV_WIDTH}"
     return "" if cache is None else _cache_obstacle(cache, layer.layer_idx)
+
+
+def continues_with_gradients(layer: Any, cache: Any) -> bool:
+    """The call would update the cache's state in place, which has no gradient."""
+    return (
+        cache is not None
+        and torch.is_grad_enabled()
+        and bool(cache.layers[layer.layer_idx].has_previous_state[0])
+    )
 
 
 def _bypass_obstacle(name: str, module: nn.Module, known: Any) -> str:

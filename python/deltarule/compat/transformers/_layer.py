@@ -57,11 +57,13 @@ class _Forward:
         return self.own(layer, *args, **kwargs)
 
     def _can_fuse(self, layer: Any, call: dict[str, Any]) -> bool:
+        cache = call.get(self.names[1])
         return (
             self.family is not None
-            and _fused.takes_call(call["hidden_states"], call.get(self.names[1]))
+            and _fused.takes_call(call["hidden_states"])
             and self.keywords.isdisjoint(call)
-            and not _fused.obstacle(self.family, layer, call.get(self.names[1]))
+            and not _fused.obstacle(self.family, layer, cache)
+            and not _fused.continues_with_gradients(layer, cache)
         )
 
     def _run_fused(self, layer: Any, call: dict[str, Any], offsets: Tensor | None) -> Any:

@@ -127,12 +127,22 @@ struct RawColumns {
                                                              const DecayGate& activation,
                                                              const ColumnPlace& place) const {
     Column column = gate.widen<kPlanes>(problem.g.dtype);
-    if (!is_plain_gate(problem)) {
+    if (is_plain_gate(problem)) {
+      return column;
+    }
+    const auto activate = [&](const auto& log_decay) {
 #pragma unroll
       for (int token = 0; token < kBlock; ++token) {
-        column[token] =
-            token < place.tokens.rows ? activation.log_decay(problem, column[token]) : 0;
+        const float g = log_decay(column[token]);
+        column[token] = token < place.tokens.rows ? g : 0;
       }
+    };
+    if constexpr (kPlanes == 1) {
+      with_quick_activation(problem, [&](const auto& quick) {
+        activate([&](float raw) { return quick(activation, raw).log_decay; });
+      });
+    } else {
+      activate([&](float raw) { return activation.log_decay(problem, raw); });
     }
     return column;
   }

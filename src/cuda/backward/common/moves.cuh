@@ -87,6 +87,12 @@ struct TokenWindow {
     if (is_bf16_piece(first, channel)) {
       return load_planes<1>(first, 0);
     }
+    if (dtype == DELTARULE_F32 && channel + kPiece <= channels &&
+        reinterpret_cast<uintptr_t>(first) % 16 == 0) {
+      const float4 low = reinterpret_cast<const float4*>(first)[0];
+      const float4 high = reinterpret_cast<const float4*>(first)[1];
+      return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    }
     with_element(dtype, [&]<typename Element>(Element) {
 #pragma unroll
       for (int index = 0; index < kPiece; ++index) {

@@ -286,6 +286,7 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
   const Problem& problem = work.problem;
   const ChunkHead place(work, problem.value_heads);
   if (place.chunk.rows == 0) {
+    outlast_prior_grid();
     return;
   }
   const int row = uniform(warp_index());
@@ -313,11 +314,13 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
   const int64_t record = record_of(work, place.slot, place.head);
   place_row(gram, row, memory, attention_of<kPlanes>(work.plan, record));
   invert(memory.inverse, row, inverse_of(work.plan, record));
+  outlast_prior_grid();
 }
 
 template <int kPlanes>
 Status launch(const Work& work, const Queue& queue) {
-  const auto grid = chunk_grid(work, work.problem.value_heads, kThreads, sizeof(Memory<kPlanes>));
+  Grid grid = chunk_grid(work, work.problem.value_heads, kThreads, sizeof(Memory<kPlanes>));
+  grid.overlaps_prior = work.prepares_early;
   return gpu::launch(prepare_channels<kPlanes>, grid, queue, work);
 }
 

@@ -171,6 +171,7 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_scalar(const __grid_const
           record_of(work, place.slot, sibling_head(problem.q, place.head, sibling));
       reinterpret_cast<uint4*>(work.plan.gates + record)[thread_index()] = {};
     }
+    outlast_prior_grid();
     return;
   }
   const int row = uniform(warp_index());
@@ -191,11 +192,13 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_scalar(const __grid_const
     decay_row(gram, row, entry, memory, inverse, attention_of<kPlanes>(work.plan, record));
     invert(inverse, row, inverse_of(work.plan, record));
   }
+  outlast_prior_grid();
 }
 
 template <int kPlanes>
 Status launch(const Work& work, const Queue& queue) {
-  const auto grid = chunk_grid(work, work.problem.qk_heads, kThreads, sizeof(Memory<kPlanes>));
+  Grid grid = chunk_grid(work, work.problem.qk_heads, kThreads, sizeof(Memory<kPlanes>));
+  grid.overlaps_prior = work.prepares_early;
   return gpu::launch(prepare_scalar<kPlanes>, grid, queue, work);
 }
 

@@ -30,14 +30,19 @@ __global__ void sum_gate(const __grid_constant__ Work work, const GateTarget par
   }
 }
 
-// A block sums one head's parameter, or a group of its channels.
-__global__ void sum_parameter(const __grid_constant__ Work work, const float* parts,
-                              const ParameterView gradient, int channels) {
+// A block sums one head's a_log or dt_bias, or a group of the latter's channels.
+__global__ void sum_parameter(const __grid_constant__ Work work, unsigned rate_blocks) {
   __shared__ float warp_sums[kParameterThreads / 32][kParameterGroup];
   const Problem& problem = work.problem;
+  ptx::wait_for_prior_grid();
+  const bool of_rate = blockIdx.y < rate_blocks;
+  const float* parts = of_rate ? work.plan.d_a_log : work.plan.d_dt_bias;
+  const ParameterView& gradient = of_rate ? work.gradients.a_log : work.gradients.dt_bias;
+  const int channels = gradient.channel_stride != 0 ? problem.key_dim : 1;
   const int group = channels == 1 ? 1 : kParameterGroup;
   const int head = static_cast<int>(blockIdx.x);
-  const int channel = static_cast<int>(blockIdx.y) * group + thread_index() % group;
+  const int channel =
+      static_cast<int>(of_rate ? 0 : blockIdx.y - rate_blocks) * group + thread_index() % group;
   const int siblings = problem.value_heads / problem.g.heads;
   const int width = work.plan.parameter_parts;
   // A record's terms go to neighbouring threads, and the records to the rest.
@@ -83,19 +88,20 @@ Status launch_sum_gates(const Work& work, const Queue& queue) {
                              parts, gradient)
                : Status{};
   };
-  const auto parameter = [&](const float* parts, const ParameterView& gradient) {
-    const int channels = gradient.channel_stride != 0 ? work.problem.key_dim : 1;
-    const Grid grid{.blocks = dim3(work.problem.g.heads, ceil_div(channels, kParameterGroup)),
-                    .threads = kParameterThreads};
-    return gradient.present()
-               ? gpu::launch(sum_parameter, grid, queue, work, parts, gradient, channels)
-               : Status{};
-  };
   DELTARULE_TRY(gate(plan.d_g, gradients.g));
   DELTARULE_TRY(gate(plan.d_beta, gradients.beta));
   DELTARULE_TRY(gate(plan.d_w, gradients.w));
-  DELTARULE_TRY(parameter(plan.d_a_log, gradients.a_log));
-  return parameter(plan.d_dt_bias, gradients.dt_bias);
+  if (!gradients.wants_parameters()) {
+    return {};
+  }
+  const unsigned rate_blocks = gradients.a_log.present() ? 1 : 0;
+  const int bias_channels = gradients.dt_bias.channel_stride != 0 ? work.problem.key_dim : 1;
+  const unsigned bias_blocks =
+      gradients.dt_bias.present() ? ceil_div(bias_channels, kParameterGroup) : 0;
+  const Grid grid{.blocks = dim3(work.problem.g.heads, rate_blocks + bias_blocks),
+                  .threads = kParameterThreads,
+                  .overlaps_prior = true};
+  return gpu::launch(sum_parameter, grid, queue, work, rate_blocks);
 }
 
 }  // namespace deltarule::detail::gpu::backward

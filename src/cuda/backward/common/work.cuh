@@ -11,7 +11,16 @@ struct Work {
   Problem problem;
   Gradients gradients;
   Plan plan;
+  // The kernel that prepares needs nothing of the one before it, and runs beside that.
+  bool prepares_early = false;
 };
+
+// Ends a block that prepares. The scan needs both kernels, but waits only for this one.
+__device__ __forceinline__ void outlast_prior_grid() {
+  if (blockIdx.x == gridDim.x - 1) {
+    ptx::wait_for_prior_grid();
+  }
+}
 
 // Each is in the file of its name. These come before the scan, and the last after the
 // gradients.

@@ -56,8 +56,8 @@ class ChannelPolicy {
   }
 
   __device__ __forceinline__ void finish_span() const {
-    column().store(work_.gradients.q, d_query_);
-    column().store(work_.gradients.k, d_key_);
+    column().store(work_.plan.d_query, d_query_);
+    column().store(work_.plan.d_key, d_key_);
   }
 
  private:

@@ -212,6 +212,8 @@ __device__ __forceinline__ void project_rows(const Work& work, const Position& a
   const bool of_keys = thread_index() >= kGradientThreads / 2;
   const TokenWindow input(of_keys ? problem.k : problem.q, at.place.chunk, at.head,
                           problem.key_dim);
+  const TokenWindow whole(of_keys ? work.plan.d_key : work.plan.d_query, at.place.chunk, at.head,
+                          problem.key_dim);
   const TokenWindow gradient(of_keys ? work.gradients.k : work.gradients.q, at.place.chunk, at.head,
                              problem.key_dim);
   const int row = thread_index() / 2 % kChunk;
@@ -221,7 +223,7 @@ __device__ __forceinline__ void project_rows(const Work& work, const Position& a
 #pragma unroll 2
   for (int channel = first; channel < problem.key_dim; channel += 2 * kPiece) {
     const Piece x = input.load_piece(row, channel);
-    const Piece dx = gradient.load_piece(row, channel);
+    const Piece dx = whole.load_piece(row, channel);
 #pragma unroll
     for (int index = 0; index < kPiece; ++index) {
       squares += x.at[index] * x.at[index];
@@ -231,7 +233,7 @@ __device__ __forceinline__ void project_rows(const Work& work, const Position& a
   const float part = sum_lanes<1, 1>(along) / squared_norm(sum_lanes<1, 1>(squares));
   for (int channel = first; channel < problem.key_dim; channel += 2 * kPiece) {
     const Piece x = input.load_piece(row, channel);
-    Piece dx = gradient.load_piece(row, channel);
+    Piece dx = whole.load_piece(row, channel);
 #pragma unroll
     for (int index = 0; index < kPiece; ++index) {
       dx.at[index] -= part * x.at[index];

@@ -67,9 +67,14 @@ class ScalarPolicy {
       query_place.place.store(narrow<kPlanes>(d_query_[block]));
       key_place.place.store(narrow<kPlanes>(d_key_[block]));
     }
+    if (work_.problem.l2_norm && work_.problem.q.dtype != DELTARULE_F32) {
+      write_unrounded(work_.plan.d_query, d_query_);
+      write_unrounded(work_.plan.d_key, d_key_);
+      return;
+    }
     __syncwarp();
-    write_part(work_.gradients.q, queries());
-    write_part(work_.gradients.k, keys());
+    write_part(work_.plan.d_query, queries());
+    write_part(work_.plan.d_key, keys());
   }
 
  private:
@@ -275,6 +280,22 @@ class ScalarPolicy {
     for (int row = lane_index() / kRowPieces; row < kBlock; row += 32 / kRowPieces) {
       const int token = at_.row * kBlock + row;
       gradient.store_piece(token, at_.span * Size::kSpan + column, load_piece(tile, token, column));
+    }
+  }
+
+  // Into the workspace, whose rows have room for whole pairs.
+  __device__ __forceinline__ void write_unrounded(const TokenView& view,
+                                                  const Block (&sums)[Size::kWarpBlocks]) const {
+    const TokenWindow gradient(view, at_.place.chunk, at_.head, work_.problem.key_dim);
+#pragma unroll
+    for (int pair = 0; pair < 4 * Size::kWarpBlocks; ++pair) {
+      const int block = pair / 4;
+      const int element = pair % 4 * 2;
+      const int channel = at_.span * Size::kSpan + column_of(block) * kBlock + own_column(element);
+      if (gradient.holds(token_of(element), channel)) {
+        *reinterpret_cast<float2*>(gradient.at(token_of(element), channel)) = {
+            sums[block][element], sums[block][element + 1]};
+      }
     }
   }
 

@@ -14,8 +14,44 @@
 namespace deltarule::detail::gpu::backward::sm90 {
 namespace {
 
+// A lane hands half of its first 2 kKept sums to another lane, and adds that one's to the rest.
+template <int kKept, int kCount>
+__device__ __forceinline__ void halve(float (&sums)[kCount]) {
+  const bool keeps_later = (lane_index() & 2 * kKept) != 0;
+#pragma unroll
+  for (int column = 0; column < kKept; ++column) {
+    const float earlier = sums[column];
+    const float later = sums[column + kKept];
+    sums[column] = (keeps_later ? later : earlier) +
+                   __shfl_xor_sync(kFullWarp, keeps_later ? earlier : later, 2 * kKept);
+  }
+}
+
+// Sums each token's column over the whole block. A lane gets those of tokens 2 lane and 2 lane + 1.
+__device__ __forceinline__ float2 sum_channels(const TokenSums& matrix,
+                                               float2 (&shared)[kChannelThreads]) {
+  constexpr int kOwnColumns = TokenSums::kEntries / 2;
+  float sums[kOwnColumns];
+#pragma unroll
+  for (int column = 0; column < kOwnColumns; ++column) {
+    sums[column] = matrix[column / 2 * 4 + column % 2] + matrix[column / 2 * 4 + column % 2 + 2];
+  }
+  halve<8>(sums);
+  halve<4>(sums);
+  halve<2>(sums);
+  shared[thread_index()] = {sums[0], sums[1]};
+  __syncthreads();  // every warp's sums are stored
+  float2 total{};
+#pragma unroll
+  for (int warp = 0; warp < kChannelThreads / 32; ++warp) {
+    const float2 part = shared[32 * warp + lane_index()];
+    total = {total.x + part.x, total.y + part.y};
+  }
+  return total;
+}
+
 // With kChannelBeta, the rows called dv are dR, and beta goes into the erasing key instead.
-template <bool kChannelBeta>
+template <bool kChannelBeta, bool kL2Norm>
 class ChunkGradients {
  public:
   __device__ __forceinline__ ChunkGradients(ChannelMemory& memory, int warp)
@@ -81,10 +117,22 @@ class ChunkGradients {
     finish_products(query_, erase_, key_);
   }
 
-  __device__ __forceinline__ void find_gradients() {
+  __device__ __forceinline__ void find_gradients(const Problem& problem) {
     const PerRow past_end = find_references();
-    take_as_later();
+    TokenSums d_query;
+    take_as_later(d_query);
+    if constexpr (kL2Norm) {
+      __syncwarp();  // or the compiler would keep what is parked in registers too
+#pragma unroll
+      for (int entry = 0; entry < kParkedEntries; ++entry) {
+        d_query[entry] = memory_.parked[entry][thread_index()];
+      }
+      project(problem, false, d_query);
+    }
     take_as_earlier(past_end);
+    if constexpr (kL2Norm) {
+      project(problem, true, key_);
+    }
   }
 
  private:
@@ -96,6 +144,36 @@ class ChunkGradients {
   }
   __device__ __forceinline__ void store(TileMemory& tile, int block, const Block& values) const {
     tile.tile().block(block, warp_).place.store<true>(narrow<1>(values));
+  }
+
+  // Puts dq or dk in the place of its input, less what lies along that row, which the norm hides
+  // from the loss. That may be nearly all of it, so nothing has been rounded yet.
+  __device__ __forceinline__ void project(const Problem& problem, bool of_keys,
+                                          TokenSums& gradient) const {
+    TileMemory& tile = of_keys ? memory_.key : memory_.query;
+    TokenSums products;
+#pragma unroll
+    for (int block = 0; block < kChunkBlocks; ++block) {
+      products.block(block) = gradient.block(block) * load(tile, block);
+    }
+    const float2 along = sum_channels(products, memory_.along[of_keys ? 1 : 0]);
+    const auto scale = static_cast<float>(problem.scale);
+    const float unscale = of_keys || scale == 0 ? 1.0F : ptx::reciprocal(scale);
+    const float* norms = (of_keys ? memory_.key_norm : memory_.query_norm) + 2 * lane_index();
+    const float parts[2] = {along.x * (norms[0] * unscale) * (norms[0] * unscale),
+                            along.y * (norms[1] * unscale) * (norms[1] * unscale)};
+#pragma unroll
+    for (int block = 0; block < kChunkBlocks; ++block) {
+      const Block x = load(tile, block);
+#pragma unroll
+      for (const int element : {0, 1, 4, 5}) {
+        const float part =
+            __shfl_sync(kFullWarp, parts[element % 2], (block * kBlock + own_column(element)) / 2);
+        gradient.block(block)[element] -= part * x[element];
+        gradient.block(block)[element + 2] -= part * x[element + 2];
+      }
+      store(tile, block, gradient.block(block));
+    }
   }
 
   // Returns the decay from the last subchunk's power of two to the chunk's true end.
@@ -132,7 +210,7 @@ class ChunkGradients {
   }
 
   // Leaves its part of the running log decay's gradient in `query_`, and of dk in `erase_`.
-  __device__ __forceinline__ void take_as_later() {
+  __device__ __forceinline__ void take_as_later(TokenSums& d_query) {
     BlockSweep<true> sweep(halves_, {{1, 1}});
     Left<1> keys[kChunkBlocks];
 #pragma unroll
@@ -165,10 +243,19 @@ class ChunkGradients {
       erases_[block] = narrow<1>(key * erase_gate);
       query_.block(block) = widen(queries_[block]) * as_query + widen(erases_[block]) * as_erase;
       erase_.block(block) = erase_gate * as_erase + own * query;
-      store(memory_.query, block, (decays * as_query + own * key) * query_norm);
+      d_query.block(block) = (decays * as_query + own * key) * query_norm;
+      if constexpr (kL2Norm) {
+#pragma unroll
+        for (int entry = 8 * block; entry < min(8 * block + 8, kParkedEntries); ++entry) {
+          memory_.parked[entry][thread_index()] = d_query[entry];
+        }
+      } else {
+        store(memory_.query, block, d_query.block(block));
+      }
     }
   }
 
+  // Leaves dk in `key_`.
   __device__ __forceinline__ void take_as_earlier(PerRow past_end) {
     BlockSweep<false> sweep(halves_, past_end);
     PerRow across;  // from the pairs that reach past the chunk's end
@@ -189,8 +276,11 @@ class ChunkGradients {
       sweep.pass(erases_, step);
       sweep.leave(step);
 
-      store(memory_.key, block,
-            scale_columns(erase_.block(block) + decays * sum, memory_.key_norm + block * kBlock));
+      key_.block(block) =
+          scale_columns(erase_.block(block) + decays * sum, memory_.key_norm + block * kBlock);
+      if constexpr (!kL2Norm) {
+        store(memory_.key, block, key_.block(block));
+      }
 #pragma unroll
       for (int element = 0; element < 8; ++element) {
         const float running = query_.block(block)[element] - key[element] * sum[element];
@@ -222,12 +312,13 @@ class ChunkGradients {
   Left<1> queries_[kChunkBlocks], erases_[kChunkBlocks];  // decayed
 };
 
-template <bool kChannelBeta, typename Gate>
+template <bool kChannelBeta, bool kL2Norm, typename Gate>
 __global__ void __launch_bounds__(kChannelThreads, 1)
     channel_gradients(const __grid_constant__ ChannelMaps maps, const __grid_constant__ Work work) {
   constexpr int kKeyTiles = kChannelBeta ? 3 : 2;
   auto& memory = *reinterpret_cast<ChannelMemory*>(ptx::dynamic_shared());
   const int warp = uniform(warp_index());
+  ptx::wait_for_prior_grid();
   ChannelUnit unit(work, blockIdx.x);
   if (warp == 0 && unit.chunk.rows != 0 && ptx::elect_one()) {
     memory.keys_full.init(1);
@@ -246,7 +337,7 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
       load_keys(maps, work, unit, kKeyTiles, memory);
     }
     const ChannelUnit next(work, unit.record + gridDim.x);
-    ChunkGradients<kChannelBeta> sums(memory, warp);
+    ChunkGradients<kChannelBeta, kL2Norm> sums(memory, warp);
     memory.rows_full.wait(phase);
     sums.share_pairs(work, unit);
     sums.read_states();
@@ -255,9 +346,11 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
     if (warp == kChunkBlocks && next.chunk.rows != 0 && ptx::elect_one()) {
       load_rows(maps, work, next, kKeyTiles, memory);
     }
-    GateColumn<Gate>(work, next).prefetch();
+    GateColumn<Gate>::prefetch(work, next);
     memory.keys_full.wait(phase);
-    sums.find_gradients();
+    sums.find_gradients(work.problem);
+    gate.read_parameters();
+    gate.reload();
     __syncthreads();  // the gradients are in shared memory
     write_key_gradients(work, unit, kKeyTiles, memory);
     gate.write_gradient(memory);
@@ -265,10 +358,16 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
   }
 }
 
-template <bool kChannelBeta>
+template <bool kChannelBeta, bool kL2Norm>
 auto kernel_for(const TokenView& gate) {
-  return gate.dtype == DELTARULE_F32 ? channel_gradients<kChannelBeta, float>
-                                     : channel_gradients<kChannelBeta, Bf16>;
+  return gate.dtype == DELTARULE_F32 ? channel_gradients<kChannelBeta, kL2Norm, float>
+                                     : channel_gradients<kChannelBeta, kL2Norm, Bf16>;
+}
+
+template <bool kChannelBeta>
+auto kernel_for(const Problem& problem) {
+  return problem.l2_norm ? kernel_for<kChannelBeta, true>(problem.g)
+                         : kernel_for<kChannelBeta, false>(problem.g);
 }
 
 }  // namespace
@@ -290,9 +389,10 @@ Status launch_channel_gradients(const Work& work, const Queue& queue) {
   const Grid grid{
       .blocks = dim3(std::min<int64_t>(plan.chunk_slots * heads, queue.chip.multiprocessors)),
       .threads = kChannelThreads,
-      .shared_bytes = sizeof(ChannelMemory)};
+      .shared_bytes = sizeof(ChannelMemory),
+      .overlaps_prior = true};
   return gpu::launch(
-      problem.beta.per_channel ? kernel_for<true>(problem.g) : kernel_for<false>(problem.g), grid,
+      problem.beta.per_channel ? kernel_for<true>(problem) : kernel_for<false>(problem), grid,
       queue, maps, work);
 }
 

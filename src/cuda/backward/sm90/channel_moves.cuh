@@ -5,12 +5,12 @@
 #include "cuda/backward/common/moves.cuh"
 #include "cuda/backward/sm90/channel_subchunks.cuh"
 #include "cuda/ops/gate_gradients.cuh"
-#include "cuda/ops/l2_norm.cuh"
 #include "cuda/ptx/copy.cuh"
 
 namespace deltarule::detail::gpu::backward::sm90 {
 
 inline constexpr int kChannelThreads = 2 * kGroupThreads;
+inline constexpr int kParkedEntries = TokenSums::kEntries / 2;
 inline constexpr int kHalfChunk = kChunk / 2;
 
 // In the order of ChannelMemory's tiles.
@@ -41,7 +41,9 @@ struct ChannelMemory {
   float key_norm[kChunk];
   float own_attention[kChunk];
   float after_half[2]
-                  [kTileChannels];  // what each gate's gradient owes to the tokens after its half
+                  [kTileChannels];   // what each gate's gradient owes to the tokens after its half
+  float2 along[2][kChannelThreads];  // for q and k: each warp's part of x . dx, for each token
+  float parked[kParkedEntries][kChannelThreads];  // of dq, for want of registers
   ptx::Mbarrier keys_full, rows_full;
 };
 static_assert(sizeof(ChannelMemory) <= kHopperSharedBytes);
@@ -121,15 +123,18 @@ template <typename Gate>
 class GateColumn {
  public:
   __device__ __forceinline__ GateColumn(const Work& work, const ChannelUnit& unit)
-      : work_(work), unit_(unit), rows_(unit.chunk.rows - first_token()) {}
+      : work_(work),
+        unit_(unit),
+        rows_(unit.chunk.rows - first_token()),
+        gate_(work.problem, unit.head, channel()) {}
 
-  __device__ __forceinline__ void prefetch() const {
+  static __device__ __forceinline__ void prefetch(const Work& work, const ChannelUnit& unit) {
     constexpr int kLineChannels = 128 / sizeof(Gate);
     const int row = thread_index() / 4;
     if (const int first = thread_index() % 4 * kLineChannels;
-        row < unit_.chunk.rows && first < kTileChannels) {
-      ptx::prefetch_l2(static_cast<const Gate*>(work_.problem.g.data) +
-                       unit_.offset(work_.problem.g, row) + first);
+        row < unit.chunk.rows && first < kTileChannels) {
+      ptx::prefetch_l2(static_cast<const Gate*>(work.problem.g.data) +
+                       unit.offset(work.problem.g, row) + first);
     }
   }
 
@@ -144,25 +149,25 @@ class GateColumn {
 
   __device__ __forceinline__ void share_decays(const Gate (&raw)[kHalfChunk],
                                                ChannelMemory& memory) {
-    const Problem& problem = work_.problem;
 #pragma unroll
     for (int token = 0; token < kHalfChunk; ++token) {
       decay(memory, token) = static_cast<float>(raw[token]);
     }
-    if (!is_plain_gate(problem)) {
-      const DecayGate gate(problem, unit_.head, channel());
-#pragma unroll 4
-      for (int token = 0; token < kHalfChunk; ++token) {
-        const float g = gate.log_decay(problem, decay(memory, token));
-        decay(memory, token) = token < rows_ ? g : 0.0F;
-      }
-    }
 #pragma unroll 1
     for (int first = 0; first < kHalfChunk; first += kSubchunk) {
+      float gates[kSubchunk];
+#pragma unroll
+      for (int index = 0; index < kSubchunk; ++index) {
+        gates[index] = decay(memory, first + index);
+      }
+      activate([&](int index, const auto& activation) {
+        const float g = activation(gate_, gates[index]).log_decay;
+        gates[index] = first + index < rows_ ? g : 0.0F;
+      });
       float sum = 0;
 #pragma unroll
       for (int index = 0; index < kSubchunk; ++index) {
-        const float g = decay(memory, first + index);
+        const float g = gates[index];
         negligible_ = negligible_ << 1U | (g < kNegligibleLogDecay ? 1U : 0U);
         sum += kLog2E * g < kStrongestLog2Decay ? kStrongestLog2Decay : kLog2E * g;
         decay(memory, first + index) = sum;
@@ -170,33 +175,40 @@ class GateColumn {
     }
   }
 
+  // Again, so that they need no registers in between.
+  __device__ __forceinline__ void read_parameters() {
+    gate_ = {work_.problem, unit_.head, channel()};
+  }
+
+  // The activation's slopes need the raw gates again. Each subchunk's are loaded a step early.
+  __device__ __forceinline__ void reload(int first = kHalfChunk - kSubchunk) {
+    if (first >= 0 && !is_plain_gate(work_.problem)) {
+      load(first, reloaded_);
+    }
+  }
+
+  // After reload().
   __device__ __forceinline__ void write_gradient(ChannelMemory& memory) {
-    const Problem& problem = work_.problem;
     const TokenView& gradient = work_.gradients.g;
     const int stored_rows = gradient.present() ? rows_ : 0;
-    const DecayGate gate(problem, unit_.head, channel());
     float d_log_decay = memory.after_half[thread_index() / kTileChannels][channel()];
     float d_bias = 0;
     float d_rate = 0;
 #pragma unroll 1
     for (int first = kHalfChunk - kSubchunk; first >= 0; first -= kSubchunk) {
-      float sums[kSubchunk];
+      float sums[kSubchunk], raw[kSubchunk];
 #pragma unroll
       for (int index = kSubchunk - 1; index >= 0; --index, negligible_ >>= 1U) {
         d_log_decay += decay(memory, first + index);
         sums[index] = (negligible_ & 1U) != 0 || first + index >= rows_ ? 0.0F : d_log_decay;
+        raw[index] = static_cast<float>(reloaded_[index]);
       }
-      if (!is_plain_gate(problem)) {
-        Gate raw[kSubchunk];
-        load(first, raw);
-#pragma unroll
-        for (int index = 0; index < kSubchunk; ++index) {
-          const auto value = static_cast<float>(raw[index]);
-          const auto slopes = gate.slopes(problem, value, gate.log_decay(problem, value));
-          d_rate += sums[index] * slopes.by_a_log;
-          d_bias += sums[index] *= slopes.by_gate;
-        }
-      }
+      reload(first - kSubchunk);
+      activate([&](int index, const auto& activation) {
+        const DecayGate::Slopes slopes = activation(gate_, raw[index]).slopes;
+        d_rate += sums[index] * slopes.by_a_log;
+        d_bias += sums[index] *= slopes.by_gate;
+      });
       Gate* place = at(gradient, first);
 #pragma unroll
       for (int index = 0; index < kSubchunk; ++index, place += gradient.token_stride) {
@@ -213,6 +225,19 @@ class GateColumn {
   }
 
  private:
+  // Calls body(index, activation) for each token of a subchunk, unless the gate is plain.
+  template <typename Body>
+  __device__ __forceinline__ void activate(const Body& body) const {
+    if (!is_plain_gate(work_.problem)) {
+      with_quick_activation(work_.problem, [&](const auto& activation) {
+#pragma unroll
+        for (int index = 0; index < kSubchunk; ++index) {
+          body(index, activation);
+        }
+      });
+    }
+  }
+
   static __device__ __forceinline__ int channel() { return thread_index() % kTileChannels; }
   static __device__ __forceinline__ int first_token() {
     return thread_index() / kTileChannels * kHalfChunk;
@@ -227,11 +252,12 @@ class GateColumn {
   const Work& work_;
   const ChannelUnit& unit_;
   int rows_;
+  DecayGate gate_;
+  Gate reloaded_[kSubchunk] = {};
   uint32_t negligible_ = 0;  // a bit for each token, the last one lowest
 };
 
-// Stores dq, dk and db, sixteen lanes to a row. Under the norm, it takes out of the first two what
-// lies along the row, which the norm hides from the loss.
+// Stores dq, dk and db, sixteen lanes to a row.
 __device__ __forceinline__ void write_key_gradients(const Work& work, const ChannelUnit& unit,
                                                     int key_tiles, const ChannelMemory& memory) {
   constexpr int kRowPieces = kTileChannels / kPiece;
@@ -254,33 +280,6 @@ __device__ __forceinline__ void write_key_gradients(const Work& work, const Chan
     for (int round = 0; round < kRounds; ++round) {
       results[round] =
           *reinterpret_cast<const uint4*>((&memory.query)[tile].piece(row_of(round), piece));
-    }
-    if (work.problem.l2_norm && tile < 2) {
-      uint4 inputs[kRounds];
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        inputs[round] = row_of(round) < unit.chunk.rows
-                            ? *at(tile == 0 ? work.problem.q : work.problem.k, round)
-                            : uint4{};
-      }
-#pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
-        const Piece x = load_planes<1>(&inputs[round], 0);
-        Piece dx = load_planes<1>(&results[round], 0);
-        float along = 0;
-        float squares = 0;
-#pragma unroll
-        for (int index = 0; index < kPiece; ++index) {
-          along += x.at[index] * dx.at[index];
-          squares += x.at[index] * x.at[index];
-        }
-        along = sum_lanes<1, 8>(along) * ptx::reciprocal(squared_norm(sum_lanes<1, 8>(squares)));
-#pragma unroll
-        for (int index = 0; index < kPiece; ++index) {
-          dx.at[index] -= along * x.at[index];
-        }
-        store_planes(&results[round], 1, 0, dx);
-      }
     }
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {

@@ -230,7 +230,8 @@ class ChunkGradients {
   }
 
   // Adds `sums` to its gradient. The last time, it adds each token's pair with itself, on which no
-  // gate depends, and takes out what lies along the row, which the norm hides from the loss.
+  // gate depends. What lies along the row, which the norm hides from the loss, goes before any
+  // rounding.
   // The two totals change places whenever the next role has the other one.
   __device__ __forceinline__ void settle(int role, bool last, ChannelSums& sums, Total& current,
                                          Total& waiting) {
@@ -239,15 +240,12 @@ class ChunkGradients {
     running_.at[0] += role == kKey ? -along_row.at[0] : along_row.at[0];
     running_.at[1] += role == kKey ? -along_row.at[1] : along_row.at[1];
 
-    for_elements([&](int block, int element) {
-      sums.block(block)[element] += widen(current[block])[element];
-    });
     if (last) {
       PerRow factors = own_attention_.summed();
       beside(sums, role == kQuery ? memory_.key[chunk_] : memory_.query[chunk_],
              [&](int element, float& sum, float x) { sum += factors.of(element) * x; });
     }
-    if (last && work_.problem.l2_norm) {
+    if (work_.problem.l2_norm) {
       PerRow along, squares;
       beside(sums, own, [&](int element, float sum, float x) {
         along.of(element) += sum * x;
@@ -259,6 +257,9 @@ class ChunkGradients {
       along.at[1] *= ptx::reciprocal(squared_norm(squares.at[1]));
       beside(sums, own, [&](int element, float& sum, float x) { sum -= along.of(element) * x; });
     }
+    for_elements([&](int block, int element) {
+      sums.block(block)[element] += widen(current[block])[element];
+    });
     if (role == kErase) {
 #pragma unroll
       for (int block = 0; block < kTileBlocks; ++block) {
@@ -312,6 +313,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     ptx::fence_async_proxy();
   }
   __syncthreads();  // the buffers' barriers are ready
+  ptx::wait_for_prior_grid();
   const int warp = uniform(warp_index());
   if (const int role = warp - kProductWarps; role < 0) {
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
@@ -346,7 +348,8 @@ Status launch_scalar_gradients(const Work& work, const Queue& queue) {
   const int64_t items = plan.chunk_slots / kStretchChunks * problem.qk_heads;
   const Grid grid{.blocks = dim3(std::min<int64_t>(items, queue.chip.multiprocessors)),
                   .threads = kBlockThreads,
-                  .shared_bytes = sizeof(StretchMemory)};
+                  .shared_bytes = sizeof(StretchMemory),
+                  .overlaps_prior = true};
   return gpu::launch(scalar_gradients, grid, queue, maps, work);
 }
 

@@ -215,6 +215,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     ptx::fence_async_proxy();
   }
   __syncthreads();  // the stages' barriers are ready
+  // No kernel lets this or the next start early: their blocks are then slower throughout.
+  ptx::wait_for_prior_grid();
   if (const int warp = uniform(warp_index()); warp < work.plan.scan.warps) {
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
     const ScanPlace at(work);
@@ -246,7 +248,8 @@ Status launch_scan(const Work& work, const Queue& queue) {
   DELTARULE_TRY(maps.query.describe(problem, plan.query, key_heads));
   const Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
                   .threads = static_cast<unsigned>(plan.scan.warps * 32 + kGroupThreads),
-                  .shared_bytes = kHopperSharedBytes};
+                  .shared_bytes = kHopperSharedBytes,
+                  .overlaps_prior = true};
   return gpu::launch(scan_with_wgmma, grid, queue, maps, work);
 }
 

@@ -1,0 +1,36 @@
+// Hands out consecutive parts of a workspace, which is null while only its size is wanted.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "plan/plan.hpp"
+
+namespace deltarule::detail {
+
+inline void* bytes_after(const void* start, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not start from null.
+  return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(start) + bytes);
+}
+
+class Workspace {
+ public:
+  explicit Workspace(void* start) : start_(start) {}
+
+  void* take(int64_t count, int32_t dtype) {
+    void* part = rest();
+    const auto bytes = static_cast<size_t>(count * element_bytes(dtype));
+    used_ += ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment;
+    return part;
+  }
+  float* take_floats(int64_t count) { return static_cast<float*>(take(count, DELTARULE_F32)); }
+
+  [[nodiscard]] void* rest() const { return bytes_after(start_, static_cast<int64_t>(used_)); }
+  [[nodiscard]] size_t used() const { return used_; }
+
+ private:
+  void* start_;
+  size_t used_ = 0;
+};
+
+}  // namespace deltarule::detail
