@@ -11,6 +11,7 @@ from bench.measure import OURS, measure
 from bench.row import Row
 from bench.rows_backward import BackwardRow
 from bench.rows_product import ProductBackwardRow, ProductRow
+from bench.rows_trained_layer import TrainedLayerRow
 
 PEERS_FILE = """
 import os
@@ -85,6 +86,14 @@ def test_every_kind_of_input_passes_its_check(options, variant, device):
 def test_backward_rows_pass_their_check(variant, device):
     options = {"device": device, "timing": "eager", "threads": 1 if device == "cpu" else None}
     row = BackwardRow("test", variant, (2, 4), (70, 70), **options)
+    ours = measure(row, [])().measurements[OURS]
+    assert ours.microseconds and ours.error <= row.bound
+
+
+@pytest.mark.parametrize("variant, lengths", [("gdn", (150, 150)), ("kda", (9, 300))])
+def test_trained_layer_rows_pass_their_check(variant, lengths, device):
+    options = {"device": device, "timing": "eager", "threads": 1 if device == "cpu" else None}
+    row = TrainedLayerRow("test", variant, (2, 4), lengths, **options)
     ours = measure(row, [])().measurements[OURS]
     assert ours.microseconds and ours.error <= row.bound
 
