@@ -94,9 +94,10 @@ Status check_own_histories(const char* name, const deltarule_tensor& tensor, int
   const Axis slots{"slots", slot_count};
   const Axis channels{"C", convolution.channels};
   const Axis columns{"L", convolution.state.columns};
-  DELTARULE_TRY(drafts == kAny ? check_tensor(name, tensor, kInputTypes, {slots, channels, columns})
-                               : check_tensor(name, tensor, kInputTypes,
-                                              {slots, {"D", drafts}, channels, columns}));
+  DELTARULE_TRY(
+      drafts == kAnySize
+          ? check_tensor(name, tensor, kInputTypes, {slots, channels, columns})
+          : check_tensor(name, tensor, kInputTypes, {slots, {"D", drafts}, channels, columns}));
   view = channel_view(tensor, tensor.rank - 2);
   regions.add(name, tensor, Access::kWrite);
   return {};
@@ -109,7 +110,7 @@ Status check_token_histories(const deltarule_tensor& own, const Room& room, Prob
   const bool slot_per_token = problem.token_slots.columns > 0;
   if (present(own)) {
     return check_own_histories(kName, own, problem.token_states.slots,
-                               slot_per_token ? kAny : problem.token_state_count, problem,
+                               slot_per_token ? kAnySize : problem.token_state_count, problem,
                                convolution.token_states, regions);
   }
   convolution.token_states = convolution.state;
@@ -126,7 +127,7 @@ Status check_checkpoint_histories(const deltarule_tensor& own, Problem& problem,
   constexpr const char* kName = "conv_checkpoints";
   Convolution& convolution = problem.serving.convolution;
   if (present(own)) {
-    return check_own_histories(kName, own, problem.checkpoints.slots, kAny, problem,
+    return check_own_histories(kName, own, problem.checkpoints.slots, kAnySize, problem,
                                convolution.checkpoints, regions);
   }
   convolution.checkpoints = convolution.state;
@@ -271,7 +272,7 @@ Status check_flushed_histories(const deltarule_tensor& weight, deltarule_tensor&
     return {};
   }
   DELTARULE_TRY(check_needs(kHistories, true, "conv_weight", present(weight)));
-  DELTARULE_TRY(check_weight(weight, kAny, problem.serving.convolution, regions));
+  DELTARULE_TRY(check_weight(weight, kAnySize, problem.serving.convolution, regions));
   Room room;
   DELTARULE_TRY(check_conv_state(state, problem.final_state.slots, problem, room));
   problem.serving.log.histories =

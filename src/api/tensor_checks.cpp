@@ -36,7 +36,7 @@ Status wrong_shape(const char* name, const deltarule_tensor& tensor,
   std::string expected;
   for (const Axis& axis : axes) {
     expected.append(expected.empty() ? "shape [" : ", ").append(axis.name);
-    if (axis.size != kAny) {
+    if (axis.size != kAnySize) {
       expected.append("=").append(std::to_string(axis.size));
     }
   }
@@ -49,7 +49,7 @@ Status wrong_shape(const char* name, const deltarule_tensor& tensor,
 bool has_shape(const deltarule_tensor& tensor, std::initializer_list<Axis> axes) {
   return tensor.rank == std::ssize(axes) &&
          std::equal(axes.begin(), axes.end(), tensor.shape, [](const Axis& axis, int64_t size) {
-           return size >= 0 && (axis.size == kAny || axis.size == size);
+           return size >= 0 && (axis.size == kAnySize || axis.size == size);
          });
 }
 

@@ -26,11 +26,11 @@ inline constexpr int64_t kMaxCount = INT32_MAX;
 // The most bytes that one tensor may span. It leaves 15 bits for the planners' products.
 inline constexpr int64_t kMaxSpanBytes = int64_t{1} << 48;
 
-inline constexpr int64_t kAny = -1;
+inline constexpr int64_t kAnySize = -1;
 
 struct Axis {
   const char* name;
-  int64_t size = kAny;
+  int64_t size = kAnySize;
 };
 
 inline bool present(const deltarule_tensor& tensor) { return tensor.dtype != 0; }
