@@ -51,6 +51,12 @@ def test_slabs_of_other_heads(dims, layout, scan, variant, dtype, backend):
     check_through(scan, backend, call)
 
 
+@pytest.mark.parametrize("keys", [64, 96])
+def test_whole_strips_of_other_heads(keys, dtype, backend):
+    call = make_call("gdn", dtype, dims=(keys, 110), invariant=True)  # which rules out slabs
+    check_through("whole strips", backend, call)
+
+
 @gated
 def test_a_huge_key_spares_the_rows_that_share_its_scale(variant, backend):
     call = make_call(variant, F32, heads=(1, 1), l2_norm=True)

@@ -23,6 +23,7 @@ from harness import (
     CUDA,
     F32,
     HARD_BOUNDS,
+    Backend,
     on,
     poison,
     relative_error,
@@ -169,6 +170,14 @@ def test_hard_cases(row, variant, backend):
     assert_gradients_close(actual, right, 4 * bounds[0])
 
 
+@on(GPU_BACKWARDS)
+@pytest.mark.xfail(reason="a trained layer rounds its convolved keys to bf16", strict=True)
+def test_similar_keys_at_the_bound_of_inference(backend):
+    call, expected = hard_layer("similar_keys", "gdn", BF16)
+    out = saving_forward(backend, with_result_gradients(call))["out"]
+    assert relative_error(out, expected["out"]) < HARD_BOUNDS["similar_keys"][0][0]
+
+
 @each_isa
 @pytest.mark.parametrize("width, history", [(4, 4), (4, 3), (3, 2), (2, 4), (2, 1), (1, 1)])
 def test_packed_sequences_shorter_and_longer_than_the_history(width, history, backend):
@@ -309,7 +318,7 @@ def test_thousands_of_short_sequences(backend):
     assert_gradients_close(actual, run_backward(CPU, case), 4 * BOUND[F32])
 
 
-@on([CUDA])
+@on([Backend("cuda", "sm90")])  # the portable kernels keep twice as many states
 def test_peak_memory(backend):
     case = to_device(make_case(tokens=128, heads=(16, 32), dims=(128, 128)), "cuda")
     rows = torch.arange(128).repeat(64)
