@@ -4,6 +4,8 @@
 #include <array>
 #include <string>
 
+#include "plan/workspace.hpp"
+
 namespace deltarule::detail::gpu::backward {
 namespace {
 
@@ -14,20 +16,18 @@ constexpr int kMostStages = 4;
 class Arena {
  public:
   Arena(const Problem& problem, const Gradients& gradients, void* workspace)
-      : start_(reinterpret_cast<uintptr_t>(workspace)),
+      : parts_(workspace),
         loans_{loan_of(problem, gradients.q), loan_of(problem, gradients.k),
                loan_of(problem, gradients.g)} {}
 
   template <typename Element>
   Element* take(int64_t count) {
-    const uintptr_t address = start_ + used_;
-    used_ += aligned(count * sizeof(Element));
-    return reinterpret_cast<Element*>(address);  // NOLINT(performance-no-int-to-ptr)
+    return static_cast<Element*>(parts_.take_bytes(count * sizeof(Element)));
   }
 
   template <typename Element>
   Element* take_for_scans(int64_t count) {
-    const size_t bytes = aligned(count * sizeof(Element));
+    const size_t bytes = Workspace::aligned(count * sizeof(Element));
     for (Loan& loan : loans_) {
       if (bytes <= loan.bytes) {
         loan.bytes -= bytes;
@@ -38,17 +38,13 @@ class Arena {
     return take<Element>(count);
   }
 
-  [[nodiscard]] size_t used() const { return used_; }
+  [[nodiscard]] size_t used() const { return parts_.used(); }
 
  private:
   struct Loan {
     uintptr_t start = 0;
     size_t bytes = 0;
   };
-
-  static size_t aligned(size_t bytes) {
-    return ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment;
-  }
 
   static Loan loan_of(const Problem& problem, const TokenView& view) {
     const auto start = reinterpret_cast<uintptr_t>(view.data);
@@ -62,8 +58,7 @@ class Arena {
     return {start, bytes - bytes % kWorkspaceAlignment};
   }
 
-  uintptr_t start_;
-  size_t used_ = 0;
+  Workspace parts_;
   std::array<Loan, 3> loans_;
 };
 

@@ -1,17 +1,15 @@
 #include "plan/forward.hpp"
 
 #include <string>
-#include <utility>
 
 #include "plan/decode.hpp"
 #include "plan/decode_heads.hpp"
+#include "plan/workspace.hpp"
 
 namespace deltarule::detail {
 namespace {
 
 namespace fused = gpu::prefill::fused_sm90;
-
-size_t aligned(size_t bytes) { return ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment; }
 
 Status check_fits_block(const Problem& recurrence, const Chip& chip) {
   const size_t needed = plan_heads(recurrence, chip).shared_bytes;
@@ -94,23 +92,23 @@ void plan_layer_and_decode(const Problem& problem, const Chip& chip, ForwardPlan
 }
 
 void lay_out_workspace(const Problem& problem, ForwardPlan& plan) {
-  size_t used = plan.screens ? screen_bytes(problem) : 0;
-  const auto reserve = [&](size_t bytes) { return std::exchange(used, used + aligned(bytes)); };
-  plan.convolved_at = reserve(plan.convolves ? plan.convolved.bytes(problem) : 0);
+  Workspace parts;
+  parts.reserve(plan.screens ? screen_bytes(problem) : 0);
+  plan.convolved_at = parts.reserve(plan.convolves ? plan.convolved.bytes(problem) : 0);
   if (plan.convolved.values == Convolved::Values::kUntouched) {
     const size_t channels = static_cast<size_t>(problem.value_heads) * problem.value_dim;
-    plan.value_filters_at = reserve(sizeof(float) * fused::kFilterRows * channels);
+    plan.value_filters_at = parts.reserve(sizeof(float) * fused::kFilterRows * channels);
     plan.value_histories_at =
-        reserve(sizeof(float) * fused::kHistoryRows * channels * problem.sequences);
+        parts.reserve(sizeof(float) * fused::kHistoryRows * channels * problem.sequences);
   }
-  plan.recurrence_at = used;
-  plan.workspace_bytes = used + plan.recurrence.workspace_bytes;
+  plan.recurrence_at = parts.used();
+  plan.workspace_bytes = parts.used() + plan.recurrence.workspace_bytes;
 }
 
 }  // namespace
 
 size_t screen_bytes(const Problem& problem) {
-  return aligned(sizeof(SequenceEntry) * problem.sequences);
+  return Workspace::aligned(sizeof(SequenceEntry) * problem.sequences);
 }
 
 Status plan_forward(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,

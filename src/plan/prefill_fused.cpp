@@ -9,6 +9,7 @@
 
 #include "plan/alignment.hpp"
 #include "plan/plan.hpp"
+#include "plan/workspace.hpp"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
@@ -141,9 +142,10 @@ struct Candidate {
 };
 
 Candidate best_shape(const Problem& problem, const Chip& chip, const Lengths& lengths, bool split) {
+  const CostModel model = cost_model(problem, chip);
   Candidate best;
   for (int32_t groups = 1; groups <= most_state_groups(problem); ++groups) {
-    const float us = fastest_us(cost_model(problem, chip), groups, lengths, split);
+    const float us = fastest_us(model, groups, lengths, split);
     if (us < best.us) {
       best = {groups, us};
     }
@@ -185,22 +187,18 @@ Plan shared_plan(const Problem& problem, const Chip& chip) {
 
 void lay_out_workspace(const Problem& problem, Plan& plan) {
   const auto capacity = static_cast<size_t>(plan.model.boundary_capacity);
-  size_t used = sizeof(Counts);
-  const auto reserve = [&](size_t bytes) {
-    const size_t at = ceil_div(used, kWorkspaceAlignment) * kWorkspaceAlignment;
-    used = at + bytes;
-    return at;
-  };
-  plan.segments_at = reserve((problem.sequences + capacity) * sizeof(Segment));
-  plan.summaries_at = reserve(capacity * sizeof(Segment));
-  plan.splits_at = reserve(capacity * sizeof(Split));
+  Workspace parts;
+  parts.reserve(sizeof(Counts));
+  plan.segments_at = parts.reserve((problem.sequences + capacity) * sizeof(Segment));
+  plan.summaries_at = parts.reserve(capacity * sizeof(Segment));
+  plan.splits_at = parts.reserve(capacity * sizeof(Split));
   const auto blocks = static_cast<size_t>(plan.model.blocks);
-  plan.ranges_at = reserve((blocks + 1) * sizeof(RangeStart));
-  plan.partials_at = reserve(blocks * kBlockPartials * sizeof(PartialState));
-  plan.windows_at = reserve(capacity * problem.value_heads * sizeof(Window));
-  plan.doubts_at = reserve(problem.sequences * sizeof(int32_t));
-  plan.boundaries_at = reserve(2 * capacity * problem.value_heads * kStateBytes);
-  plan.workspace_bytes = used;
+  plan.ranges_at = parts.reserve((blocks + 1) * sizeof(RangeStart));
+  plan.partials_at = parts.reserve(blocks * kBlockPartials * sizeof(PartialState));
+  plan.windows_at = parts.reserve(capacity * problem.value_heads * sizeof(Window));
+  plan.doubts_at = parts.reserve(problem.sequences * sizeof(int32_t));
+  plan.boundaries_at = parts.reserve(2 * capacity * problem.value_heads * kStateBytes);
+  plan.workspace_bytes = parts.used();
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "plan/alignment.hpp"
 #include "plan/plan.hpp"
+#include "plan/workspace.hpp"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 namespace {
@@ -290,34 +291,31 @@ Plan make_plan(const Problem& problem, const Chip& chip, bool hopper) {
   plan.chunks = chunk_bound(problem);
   share_out_records(problem, chip, plan);
 
-  const auto reserve = [&plan](int64_t bytes) {
-    const size_t offset = plan.workspace_bytes;
-    plan.workspace_bytes += round_up(static_cast<size_t>(bytes), kWorkspaceAlignment);
-    return offset;
-  };
-  reserve(plan.chunks * problem.value_heads * plan.scan.record_bytes());
+  Workspace parts;
+  parts.reserve(plan.chunks * problem.value_heads * plan.scan.record_bytes());
   if (plan.indexed) {
-    plan.chunk_table = reserve(plan.chunks * int64_t{sizeof(ChunkRows)});
-    plan.first_chunks = reserve(problem.sequences * int64_t{sizeof(int32_t)});
+    plan.chunk_table = parts.reserve(plan.chunks * int64_t{sizeof(ChunkRows)});
+    plan.first_chunks = parts.reserve(problem.sequences * int64_t{sizeof(int32_t)});
   }
   if (plan.scan.slabs && problem.q.dtype == DELTARULE_F32) {
     const int32_t operands =
         problem.variant == Variant::kScalar ? 2 * problem.qk_heads : 3 * problem.value_heads;
     plan.chunk_slabs = operands * plan.scan.key_groups;
-    plan.operands = reserve(plan.chunks * plan.chunk_slabs * int64_t{sizeof(SplitSlab)});
+    plan.operands = parts.reserve(plan.chunks * plan.chunk_slabs * int64_t{sizeof(SplitSlab)});
   } else if (problem.variant != Variant::kScalar) {
     plan.operand_keys = round_up(problem.key_dim, kSlabKeys);
     const int64_t bytes = problem.value_heads * problem.batch * problem.tokens * plan.operand_keys *
                           element_bytes(problem.q.dtype);
     plan.operand_bytes = static_cast<size_t>(bytes);
-    plan.operands = reserve(3 * bytes);
+    plan.operands = parts.reserve(3 * bytes);
   } else if (plan.scan.splits_rows) {
     plan.operand_keys = 2 * plan.scan.keys();
     const int64_t bytes = problem.qk_heads * problem.batch * problem.tokens * plan.operand_keys *
                           element_bytes(DELTARULE_F16);
     plan.operand_bytes = static_cast<size_t>(bytes);
-    plan.operands = reserve(2 * bytes);
+    plan.operands = parts.reserve(2 * bytes);
   }
+  plan.workspace_bytes = parts.used();
   return plan;
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 #include "plan/plan.hpp"
 
@@ -15,14 +16,18 @@ inline void* bytes_after(const void* start, int64_t bytes) {
 
 class Workspace {
  public:
-  explicit Workspace(void* start) : start_(start) {}
+  explicit Workspace(void* start = nullptr) : start_(start) {}
 
-  void* take(int64_t count, int32_t dtype) {
-    void* part = rest();
-    const auto bytes = static_cast<size_t>(count * element_bytes(dtype));
-    used_ += ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment;
-    return part;
+  static size_t aligned(size_t bytes) {
+    return ceil_div(bytes, kWorkspaceAlignment) * kWorkspaceAlignment;
   }
+
+  // Returns the part's offset.
+  size_t reserve(size_t bytes) { return std::exchange(used_, used_ + aligned(bytes)); }
+  void* take_bytes(size_t bytes) {
+    return bytes_after(start_, static_cast<int64_t>(reserve(bytes)));
+  }
+  void* take(int64_t count, int32_t dtype) { return take_bytes(count * element_bytes(dtype)); }
   float* take_floats(int64_t count) { return static_cast<float*>(take(count, DELTARULE_F32)); }
 
   [[nodiscard]] void* rest() const { return bytes_after(start_, static_cast<int64_t>(used_)); }
