@@ -1,8 +1,8 @@
 """Runs a transformers model's Gated DeltaNet and KDA layers on deltarule.
 
-In inference, and in training on a CPU, a layer whose code is recognised becomes its projections and
-one call. In every other case the layer runs its own code, with the recurrence replaced. So do the
-delta-rule layers of flash-linear-attention (FLA).
+A layer whose code is recognised becomes its projections and one call, in inference and in training.
+In every other case the layer runs its own code, with the recurrence replaced. So do the delta-rule
+layers of flash-linear-attention (FLA).
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def explain(model: nn.Module, cache: Cache | None = None) -> dict[str, Route]:
     """How each delta-rule layer, by name, runs in eager inference, with `cache` if one is given.
 
     A fused layer replaces only its recurrence under `torch.compile`, and with gradients on if it
-    has a cache or is on a GPU.
+    continues a cache.
     """
     routes = {}
     for name, layer in _layers(model).items():
