@@ -46,22 +46,14 @@ bool accepts_gates(const Problem& problem) {
 }
 
 bool has_narrow_strides(const Problem& problem) {
-  const auto is_narrow = [&](const TokenView* view) {
+  const auto fits = [&](const TokenView* view) {
     return std::in_range<int32_t>(problem.batch > 1 ? view->batch_stride : 0) &&
            std::in_range<int32_t>(view->token_stride) && std::in_range<int32_t>(view->head_stride);
   };
   return std::ranges::all_of(std::array{&problem.v, &problem.g, &problem.beta, &problem.w,
                                         &problem.out, &problem.serving.norm.gate},
-                             is_narrow) &&
+                             fits) &&
          std::in_range<int32_t>(int64_t{kFilterRows} * problem.value_heads * kHeadDim);
-}
-
-// A block of a whole head has no warps to spare for the layer.
-int32_t most_state_groups(const Problem& problem) {
-  return problem.variant == Variant::kScalar && !has_few_keys(problem) &&
-                 !problem.serving.has_layer()
-             ? 2
-             : 1;
 }
 
 // The times are those of an H100 SXM; only their ratios matter.
@@ -69,13 +61,16 @@ CostModel cost_model(const Problem& problem, const Chip& chip) {
   const int32_t heads = problem.value_heads;
   CostModel model;
   model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
-  const auto outputs = [&](int32_t groups, float chunk_us, float item_us) {
-    const int32_t items = heads * column_parts(problem, groups);
+  const auto outputs = [&](int32_t halves, float chunk_us, float item_us) {
+    const int32_t items = heads * column_parts(problem, halves);
     return PassCost{items, chunk_us, item_us, std::gcd(items, model.blocks)};
   };
   if (has_few_keys(problem)) {
     model.outputs[0] = outputs(1, 1.2F, 4.0F);
     model.summaries = {heads * 2, 1.0F, 4.0F};
+    if (is_narrow(problem)) {
+      model.outputs[1] = outputs(2, 1.6F, 4.0F);
+    }
     model.silent_chunk_us = 0.9F;
   } else if (problem.variant == Variant::kScalar && problem.serving.has_layer()) {
     model.outputs[0] = outputs(1, 2.3F, 4.0F);
@@ -83,7 +78,7 @@ CostModel cost_model(const Problem& problem, const Chip& chip) {
     model.silent_chunk_us = 1.4F;
   } else if (problem.variant == Variant::kScalar) {
     model.outputs[0] = outputs(1, 1.5F, 4.0F);
-    model.outputs[1] = outputs(2, 2.85F, 6.0F);
+    model.outputs[1] = is_narrow(problem) ? outputs(2, 1.8F, 4.0F) : outputs(2, 2.85F, 6.0F);
     model.summaries = {heads * 2, 1.25F, 4.0F};
     model.silent_chunk_us = 1.08F;
   } else {
@@ -127,27 +122,27 @@ Cut cut_into(const Lengths& lengths, int32_t pieces) {
   return cut;
 }
 
-float fastest_us(const CostModel& model, int32_t groups, const Lengths& lengths, bool split) {
+float fastest_us(const CostModel& model, int32_t halves, const Lengths& lengths, bool split) {
   const int32_t most_pieces = split ? std::min(kMostPieces, model.boundary_capacity) : 1;
   float fastest = std::numeric_limits<float>::infinity();
   for (int32_t pieces = 1; pieces <= std::max(1, most_pieces); ++pieces) {
-    fastest = std::min(fastest, predicted_us(model, groups, cut_into(lengths, pieces)));
+    fastest = std::min(fastest, predicted_us(model, halves, cut_into(lengths, pieces)));
   }
   return fastest;
 }
 
 struct Candidate {
-  int32_t groups = 1;
+  int32_t halves = 1;
   float us = std::numeric_limits<float>::infinity();
 };
 
 Candidate best_shape(const Problem& problem, const Chip& chip, const Lengths& lengths, bool split) {
   const CostModel model = cost_model(problem, chip);
   Candidate best;
-  for (int32_t groups = 1; groups <= most_state_groups(problem); ++groups) {
-    const float us = fastest_us(model, groups, lengths, split);
+  for (int32_t halves = 1; halves <= 2; ++halves) {
+    const float us = fastest_us(model, halves, lengths, split);
     if (us < best.us) {
-      best = {groups, us};
+      best = {halves, us};
     }
   }
   return best;
@@ -227,7 +222,7 @@ bool accepts_layer(const Problem& problem, const Chip& chip) {
 // Padding costs the same in every item, and shows once short sequences keep the chip full.
 bool pads_too_much(const Problem& problem, const Chip& chip) {
   constexpr int32_t kFewestPaddedChunks = 20;
-  return !problem.invariant && problem.value_dim % kHeadDim != 0 &&
+  return !problem.invariant && problem.value_dim % kHeadDim != 0 && problem.value_dim != kGroupColumns &&
          problem.sequences * problem.value_heads * column_parts(problem, 1) >
              2 * chip.multiprocessors &&
          even_lengths(problem).longest < kFewestPaddedChunks;
@@ -264,11 +259,11 @@ Plan make_plan(const Problem& problem, const Chip& chip) {
     plan.model.boundary_capacity = 0;
   }
   const bool both_shapes =
-      fastest_us(plan.model, expected.groups, lopsided, split) > kGainWorthAShape * other.us;
+      fastest_us(plan.model, expected.halves, lopsided, split) > kGainWorthAShape * other.us;
   if (!both_shapes) {
-    plan.model.outputs[2 - expected.groups] = {};
+    plan.model.outputs[2 - expected.halves] = {};
   }
-  const PassCost& pass = plan.model.outputs[expected.groups - 1];
+  const PassCost& pass = plan.model.outputs[expected.halves - 1];
   const bool crowded = problem.sequences * pass.items_per_segment > plan.model.blocks;
   const bool stream_k =
       can_order && stream_k_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <

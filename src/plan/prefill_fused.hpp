@@ -49,7 +49,7 @@ struct alignas(128) PartialState {
 inline constexpr int kBlockPartials = 8;
 
 struct Counts {
-  int32_t state_groups;  // of each block that gives outputs
+  int32_t halves;  // of a head, in each block that gives outputs
   int32_t stream_k;      // 0: they take the items in waves, and there are no ranges
   int32_t segments;
   int32_t summaries;
@@ -88,9 +88,9 @@ struct Plan {
   size_t boundaries_at = 0;
   size_t workspace_bytes = 0;
 
-  // A block has 2 state warpgroups for a whole head, or 1 for half its value columns.
-  [[nodiscard]] bool launches(int32_t state_groups) const {
-    return model.outputs[state_groups - 1].items_per_segment > 0;
+  // A block holds 1 or 2 halves of a head's value columns, which zeros pad to a multiple of 128.
+  [[nodiscard]] bool launches(int32_t halves) const {
+    return model.outputs[halves - 1].items_per_segment > 0;
   }
   [[nodiscard]] bool may_split() const { return model.boundary_capacity > 0; }
 };
@@ -104,9 +104,14 @@ DELTARULE_SHARED bool may_cut_between_chunks(const Problem& problem) {
 // Such heads have a kernel of their own, which leaves out the products with the padding.
 inline bool has_few_keys(const Problem& problem) { return problem.key_dim <= kGroupColumns; }
 
+// One state warpgroup can hold such a head.
+DELTARULE_SHARED bool is_narrow(const Problem& problem) {
+  return problem.value_dim <= kGroupColumns;
+}
+
 // Blocks that share the value columns of one head.
-inline int32_t column_parts(const Problem& problem, int32_t state_groups) {
-  return ceil_div(problem.value_dim, kHeadDim) * 2 / state_groups;
+inline int32_t column_parts(const Problem& problem, int32_t halves) {
+  return ceil_div(problem.value_dim, kHeadDim) * 2 / halves;
 }
 
 bool accepts(const Problem& problem, const Chip& chip);

@@ -30,7 +30,7 @@ struct PassCost {
 struct CostModel {
   int32_t blocks = 0;
   int32_t boundary_capacity = 0;  // segments of split sequences that the workspace can hold
-  // For blocks of one state warpgroup, and of two. A shape that is not launched has no items.
+  // For blocks of half a head, and of a whole one. A shape that is not launched has no items.
   PassCost outputs[2];
   PassCost summaries;         // without windows, since the gates are not known yet
   float silent_chunk_us = 0;  // in a block of half a head
@@ -76,10 +76,10 @@ DELTARULE_SHARED bool prefers_waves(const PassCost& pass, const Cut& cut, int32_
 
 // Infinite for a shape that is not launched, or a cut that the workspace cannot hold or whose
 // segments are too short.
-DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t groups, const Cut& cut) {
+DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t halves, const Cut& cut) {
   constexpr float kExtraLaunchesUs = 18;
   constexpr float kCombineStepUs = 2.5F;
-  const PassCost& pass = model.outputs[groups - 1];
+  const PassCost& pass = model.outputs[halves - 1];
   if (pass.items_per_segment == 0) {
     return __builtin_huge_valf();
   }

@@ -40,7 +40,7 @@ enum class Pass : uint8_t {
 
 // From an item's number to its place. A producer warp works this out on the chunks' critical path.
 struct Numbering {
-  Divisor column_parts[2];  // these two for blocks of one state warpgroup, and of two
+  Divisor column_parts[2];  // these two for blocks of half a head, and of a whole one
   Divisor worker_blocks[2];
   Divisor heads;
   HeadMap key_head, decay_head, erase_head, write_head;
@@ -56,7 +56,7 @@ struct Arguments {
   FusedLayer layer;
   int32_t* splits = nullptr;  // as in deltarule_trace
   Pass pass = Pass::kOutputs;
-  int32_t state_groups = 1;       // of each block that gives outputs, or kSchedulersChoice
+  int32_t halves = 1;       // of a head, in each block that gives outputs, or kSchedulersChoice
   float lead_share = 0;           // as in Plan
   bool starts_from_copy = false;  // sequence s starts from boundary slot s
 };

@@ -2,8 +2,6 @@
 // docs/hopper.md says why it has this shape.
 #pragma once
 
-#include <algorithm>
-
 #include "cuda/prefill/fused_sm90/prepare/channel.cuh"
 #include "cuda/prefill/fused_sm90/prepare/scalar.cuh"
 #include "cuda/prefill/fused_sm90/state/role.cuh"
@@ -59,7 +57,7 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
   } else if constexpr (Shape::kChannelDecay) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
     prepare_channels(arguments, pipeline, lane);
-  } else if constexpr (!Shape::kTakesTurns) {
+  } else if constexpr (Shape::kValueGroups == 2) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
     prepare_and_produce(arguments, pipeline, lane);
   } else if (lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
@@ -79,31 +77,38 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
   }
 }
 
-template <Variant kVariant, int kKeyPanels, bool kLayer>
-inline constexpr bool kHasWholeHeads = !kLayer && kKeyPanels == 2 && kVariant == Variant::kScalar;
-
-// Both shapes of block share a kernel, since a launch that finds nothing to do costs over 10 us.
+// The shapes of block that give outputs share a kernel, since a launch that finds nothing to do
+// costs over 10 us.
 template <typename Types, Variant kVariant, int kKeyPanels, bool kLayer>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments arguments) {
+  using HalfHead = Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>;
   if (arguments.pass == Pass::kReruns) {
     ptx::wait_for_prior_grid();
     if (uniform(arguments.schedule.counts->doubts) == 0) {
       return;
     }
   }
-  if constexpr (kHasWholeHeads<kVariant, kKeyPanels, kLayer>) {
-    int groups = arguments.state_groups;
-    if (groups == kSchedulersChoice) {
+  if constexpr (kVariant == Variant::kScalar && !kLayer) {
+    int halves = arguments.halves;
+    if (halves == kSchedulersChoice) {
       ptx::wait_for_prior_grid();
-      groups = arguments.schedule.counts->state_groups;
+      halves = arguments.schedule.counts->halves;
     }
-    if (uniform(groups) == 2) {
-      run_block<Shape<Types, kVariant, Holds::kWholeHead, kKeyPanels, kLayer>>(arguments);
+    if (uniform(halves) == 2) {
+      using Narrow = Shape<Types, kVariant, Holds::kNarrowHead, kKeyPanels, kLayer>;
+      using Whole = Shape<Types, kVariant, Holds::kWholeHead, kKeyPanels, kLayer>;
+      static_assert(sizeof(Pipeline<Narrow>) <= sizeof(Pipeline<HalfHead>) &&
+                    sizeof(Pipeline<Whole>) <= sizeof(Pipeline<HalfHead>));
+      if (kKeyPanels == 1 || is_narrow(arguments.problem)) {
+        run_block<Narrow>(arguments);
+      } else if constexpr (kKeyPanels == 2) {
+        run_block<Whole>(arguments);
+      }
       return;
     }
   }
-  run_block<Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>>(arguments);
+  run_block<HalfHead>(arguments);
 }
 
 template <typename Shape>
@@ -124,13 +129,10 @@ Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
                         .overlaps_prior = true},
                        queue, arguments);
   }
-  constexpr Holds kMost =
-      kHasWholeHeads<kVariant, kKeyPanels, kLayer> ? Holds::kWholeHead : Holds::kHalfHead;
   constexpr size_t kSharedBytes =
-      std::max(sizeof(Pipeline<Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>>),
-               sizeof(Pipeline<Shape<Types, kVariant, kMost, kKeyPanels, kLayer>>));
+      sizeof(Pipeline<Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>>);
   static_assert(kSharedBytes <= size_t{227} * 1024);
-  const unsigned cluster_blocks = arguments.state_groups == 2 ? 0 : 2;
+  const unsigned cluster_blocks = arguments.halves == 2 ? 0 : 2;
   // Blocks that share a sequence measure up to a quarter slower if they start beside the
   // convolution or the copy of the states.
   const bool overlaps = !arguments.starts_from_copy && !(kLayer && arguments.lead_share > 0);

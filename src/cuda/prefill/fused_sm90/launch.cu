@@ -135,15 +135,15 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
   }
   const int64_t segments =
       (plan.lead_share > 0 ? 2 : 1) * problem.sequences + model.boundary_capacity;
-  const int groups = plan.launches(1) ? 1 : 2;
-  arguments.state_groups = plan.launches(1) && plan.launches(2) ? kSchedulersChoice : groups;
+  const int halves = plan.launches(1) ? 1 : 2;
+  arguments.halves = plan.launches(1) && plan.launches(2) ? kSchedulersChoice : halves;
   DELTARULE_TRY(
-      launch_pass(arguments, blocks_for(segments, model.outputs[groups - 1], model), queue));
+      launch_pass(arguments, blocks_for(segments, model.outputs[halves - 1], model), queue));
   if (!plan.has_windows) {
     return {};
   }
   arguments.pass = Pass::kReruns;
-  arguments.state_groups = 1;
+  arguments.halves = 1;
   return launch_pass(arguments, blocks_for(1, model.summaries, model), queue);
 }
 

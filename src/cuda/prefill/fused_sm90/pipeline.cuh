@@ -22,6 +22,7 @@ inline constexpr int kBlockThreads = 4 * kGroupThreads;
 enum class Holds : uint8_t {
   kHalfHead,
   kWholeHead,
+  kNarrowHead,  // a whole head of at most 64 columns, in one warpgroup
   kSummary,  // half of N, and half of M: they share the preparing, and give no outputs
 };
 
@@ -60,7 +61,7 @@ struct Shape {
   // for each stage. With per-channel gates each preparing warpgroup owns a stage and fills it.
   static constexpr bool kSummarises = kHolds == Holds::kSummary;
   static constexpr int kValueGroups = kHolds == Holds::kWholeHead ? 2 : 1;
-  static constexpr int kStateGroups = kHolds == Holds::kHalfHead ? 1 : 2;
+  static constexpr int kStateGroups = kSummarises ? 2 : kValueGroups;
   static constexpr int kPrepareGroups = (kChannelDecay ? 3 : 2) - (kSummarises ? 1 : 0);
   static constexpr int kStages = kChannelDecay ? kPrepareGroups : kValueGroups == 2 ? 3 : 4;
   static constexpr int kSolutions = 2;
@@ -68,9 +69,10 @@ struct Shape {
   // The two blocks of a head form a cluster, and share the preparing. Each loads one panel of the
   // key channels. With per-channel gates it prepares that panel for both; with scalar gates both
   // get both panels, and they prepare the chunks in turn.
-  static constexpr int kClusterBlocks = 2 / kValueGroups;
+  static constexpr int kHalves = kHolds == Holds::kHalfHead || kSummarises ? 1 : 2;
+  static constexpr int kClusterBlocks = 2 / kHalves;
   static constexpr bool kTakesTurns = kClusterBlocks > 1 && !kChannelDecay;
-  static constexpr int kOwnPanels = 2 / kClusterBlocks;
+  static constexpr int kOwnPanels = kHalves == 2 ? kPanels : 1;
   __device__ __forceinline__ static int own_panel() {
     return kClusterBlocks > 1 ? ptx::cluster_rank() : 0;
   }
@@ -84,7 +86,7 @@ struct Shape {
   static constexpr bool kLayer = kHasLayer;
   static constexpr bool kLayerInProducer = kLayer && !kChannelDecay;
   static constexpr bool kLayerInState = kLayer && kChannelDecay;
-  static_assert(!kLayer || kValueGroups == 1);
+  static_assert(!kLayer || kHalves == 1);
 
   static constexpr int kLaunchRegisters = 128;
   static constexpr Registers kRegisters = share_registers(kHolds, kChannelDecay, kLayer);
@@ -210,7 +212,7 @@ struct alignas(16) Notes {
   TokenScales scales;
   std::conditional_t<Shape::kChannelDecay, ChannelDecay, ScalarDecay> decay;
   Chunk chunk;
-  TileScheduler<Shape::kValueGroups> scheduler;
+  TileScheduler<Shape::kHalves> scheduler;
   ptx::Mbarrier loaded;  // all but the values, which must wait for the last output to leave
   ptx::Mbarrier values_loaded;
   // The other block's part of the Gram matrices is here; with scalar gates, the keys' norms are.

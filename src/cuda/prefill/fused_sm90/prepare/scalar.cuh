@@ -148,11 +148,11 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   }
 }
 
-// In a block of half a head. T takes longer than P, so the two warpgroups swap after each chunk.
+// T takes longer than P, so the two warpgroups swap after each chunk.
 template <typename Shape>
 __device__ __forceinline__ Result result_in_turn(uint32_t number, const Lane& lane) {
   const bool solves =
-      Shape::kSummarises || static_cast<int>(number / 2 % 2) == lane.group - Shape::kStateGroups;
+      Shape::kSummarises || static_cast<int>(number / Shape::kClusterBlocks % 2) == lane.group - Shape::kStateGroups;
   return solves ? Result::kUpdate : Result::kReadout;
 }
 

@@ -172,11 +172,11 @@ __device__ __forceinline__ void drain_stage(const Arguments& arguments, Pipeline
   }
 }
 
-// In a block of half a head, whose last warpgroup does nothing else.
+// In a block whose last warpgroup does nothing else.
 template <typename Shape>
 __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
                                                 Pipeline<Shape>& pipeline, const Lane& lane) {
-  const bool own = lane.warp % 2 == ptx::cluster_rank();
+  const bool own = lane.warp % Shape::kClusterBlocks == Shape::own_panel();
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
     const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);

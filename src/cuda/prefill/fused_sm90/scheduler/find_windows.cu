@@ -57,10 +57,10 @@ __global__ void __launch_bounds__(32 * kRoundChunks * kParts)
   __shared__ __align__(16) float sums[kRoundChunks * kParts][kHeadDim];
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
-  const Segment segment = schedule.summaries[blockIdx.x];
   if (static_cast<int>(blockIdx.x) >= schedule.counts->summaries) {
     return;
   }
+  const Segment segment = schedule.summaries[blockIdx.x];
   const auto head = static_cast<int>(blockIdx.y);
   const Sequence sequence = resolve_sequence(problem, segment.sequence);
   int start = segment.end;

@@ -32,7 +32,7 @@ struct Batch {
 
 struct Choice {
   int32_t limit;  // the most chunks in one segment
-  int32_t groups;
+  int32_t halves;
   bool in_waves;  // the segments are so even that equal numbers of them beat Stream-K
 };
 
@@ -47,10 +47,10 @@ __device__ Choice choose(Batch& batch, const CostModel& model) {
       cut.add(batch.chunks[index]);
     }
 #pragma unroll
-    for (int groups = 1; groups <= 2; ++groups) {
-      const uint32_t time = __float_as_uint(predicted_us(model, groups, cut)) / kOptions * kOptions;
-      const bool in_waves = prefers_waves(model.outputs[groups - 1], cut, model.blocks);
-      atomicMin(&batch.best, time + 4 * threadIdx.x + 2 * (groups - 1) + (in_waves ? 1 : 0));
+    for (int halves = 1; halves <= 2; ++halves) {
+      const uint32_t time = __float_as_uint(predicted_us(model, halves, cut)) / kOptions * kOptions;
+      const bool in_waves = prefers_waves(model.outputs[halves - 1], cut, model.blocks);
+      atomicMin(&batch.best, time + 4 * threadIdx.x + 2 * (halves - 1) + (in_waves ? 1 : 0));
     }
   }
   __syncthreads();
@@ -110,7 +110,7 @@ __device__ void list_segments(Batch& batch, const Choice& choice, int32_t overhe
     all.add(chunks, pieces, overhead);
     batch.list[batch.count] = {all.length, all.segments, 0};
     *schedule.counts = {
-        choice.groups, choice.in_waves ? 0 : 1, all.segments, all.summaries, all.splits, 0, 0};
+        choice.halves, choice.in_waves ? 0 : 1, all.segments, all.summaries, all.splits, 0, 0};
   }
 }
 
@@ -211,10 +211,10 @@ __global__ void __launch_bounds__(kMostOrderedSequences, 1)
   }
   if (threadIdx.x == 0) {
     batch.first_shared = batch.count;
-    *schedule.counts = {choice.groups, 0, 0, 0, 0, 0, 0};  // stands if no sequence needs anything
+    *schedule.counts = {choice.halves, 0, 0, 0, 0, 0, 0};  // stands if no sequence needs anything
   }
   __syncthreads();
-  const PassCost& pass = model.outputs[choice.groups - 1];
+  const PassCost& pass = model.outputs[choice.halves - 1];
   const int32_t overhead = __float2int_rn(pass.item_us / pass.chunk_us);
   if (has_sequence) {
     list_segments(batch, choice, overhead, schedule);

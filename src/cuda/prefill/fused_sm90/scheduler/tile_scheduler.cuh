@@ -16,7 +16,7 @@ __device__ __forceinline__ bool runs_stream_k(const Arguments& arguments) {
 }
 
 // Lives in shared memory; one thread advances it.
-template <int kValueGroups>
+template <int kHalves>
 class TileScheduler {
  public:
   Chunk chunk;
@@ -63,7 +63,7 @@ class TileScheduler {
     if (!runs_stream_k(arguments)) {
       return {round * gridDim.x + blockIdx.x};
     }
-    const Divisor& size = arguments.numbering.worker_blocks[kValueGroups - 1];
+    const Divisor& size = arguments.numbering.worker_blocks[kHalves - 1];
     const RangeStart* ranges = arguments.schedule.ranges + size.quotient(ticket);
     const RangeStart from = ranges[0];
     const RangeStart to = ranges[1];
@@ -75,7 +75,7 @@ class TileScheduler {
   __device__ __forceinline__ void start_item(const Arguments& arguments) {
     const bool shared = arguments.lead_share > 0;
     const Numbering& numbering = arguments.numbering;
-    const Divisor& column_parts = numbering.column_parts[kValueGroups - 1];
+    const Divisor& column_parts = numbering.column_parts[kHalves - 1];
     const Part part = next_part(arguments);
     const unsigned doubling = shared ? 1 : 0;
     const unsigned task = column_parts.quotient(part.item);
@@ -93,13 +93,13 @@ class TileScheduler {
     chunk.erase_head = numbering.erase_head(chunk.head);
     chunk.write_head = numbering.write_head(chunk.head);
     chunk.column =
-        static_cast<int32_t>(column_parts.remainder(part.item)) * kValueGroups * kGroupColumns;
+        static_cast<int32_t>(column_parts.remainder(part.item)) * kHalves * kGroupColumns;
     enter(arguments, segment_at(arguments, rank));
     if (shared) {
       take_share(arguments, (task & 1U) != 0);
     }
     narrow_to(part);
-    trace_split(arguments, DELTARULE_SPLIT_VALUES, kValueGroups == 1);
+    trace_split(arguments, DELTARULE_SPLIT_VALUES, kHalves == 1);
     trace_split(arguments, DELTARULE_SPLIT_STREAM_K, chunk.has(Chunk::kLoadsPartial));
     trace_split(arguments, DELTARULE_SPLIT_OUTPUTS, shared && first_output_ > 0);
     trace_split(arguments, DELTARULE_SPLIT_SEGMENTS, arguments.pass == Pass::kSummaries);
@@ -175,11 +175,10 @@ class TileScheduler {
     const bool split = segment.boundary >= 0;
     const int32_t window = segment.boundary * problem.value_heads + chunk.head;
     const Window* windows = arguments.schedule.windows;
-    int32_t window_start = split && windows != nullptr ? windows[window].start : 0;
     const Sequence sequence = resolve_sequence(problem, segment.sequence);
     const auto length = static_cast<int32_t>(sequence.length);
-    window_start =
-        segment.end > 0 && segment.end < length ? window_start : 0;  // or it has no summary
+    const bool has_summary = split && segment.end > 0 && segment.end < length;
+    const int32_t window_start = has_summary && windows != nullptr ? windows[window].start : 0;
     chunk.window = window_start > 0 ? window : -1;
     chunk.sequence = segment.sequence;
     chunk.first_row = chunk.row = static_cast<int32_t>(sequence.first_row);

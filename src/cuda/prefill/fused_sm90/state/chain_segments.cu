@@ -110,10 +110,10 @@ __global__ void __launch_bounds__(kThreads)
   auto& memory = *reinterpret_cast<Memory*>(ptx::dynamic_shared());
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
-  const Split split = schedule.splits[blockIdx.z];
   if (static_cast<int>(blockIdx.z) >= schedule.counts->splits) {
     return;
   }
+  const Split split = schedule.splits[blockIdx.z];
   const auto head = static_cast<int>(blockIdx.y);
   const int first_column = static_cast<int>(blockIdx.x) * kColumns;
   const Share share;

@@ -100,7 +100,7 @@ __device__ __forceinline__ void deliver(State& state, const Arguments& arguments
     }
     save_state(state, arguments.problem, chunk, lane.afresh());
     if (chunk.has(Chunk::kLast) && chunk.has(Chunk::kStoresPartial)) {
-      store_partial_state<Shape::kValueGroups>(state, arguments, pipeline.notes[0].scheduler.ticket,
+      store_partial_state<Shape::kHalves>(state, arguments, pipeline.notes[0].scheduler.ticket,
                                                lane.afresh());
     }
   }
