@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <initializer_list>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -32,10 +33,18 @@ bool accepts_sizes(const Problem& problem) {
          problem.value_dim % kUnit == 0;
 }
 
+// Such offsets take a third of the instructions.
+bool has_narrow_strides(const Problem& problem, std::initializer_list<const TokenView*> views) {
+  return std::ranges::all_of(views, [&](const TokenView* view) {
+    return std::in_range<int32_t>(problem.batch > 1 ? view->batch_stride : 0) &&
+           std::in_range<int32_t>(view->token_stride) && std::in_range<int32_t>(view->head_stride);
+  });
+}
+
 // Per-channel decay is folded into q and k, which only bf16 has the range for.
 bool accepts_gates(const Problem& problem) {
   if (problem.variant == Variant::kScalar) {
-    return true;
+    return has_narrow_strides(problem, {&problem.g, &problem.beta});
   }
   const auto bf16_tiles = [](const TokenView& view) {
     return view.dtype == DELTARULE_BF16 && loads_as_tiles(view);
@@ -43,17 +52,6 @@ bool accepts_gates(const Problem& problem) {
   return problem.v.dtype == DELTARULE_BF16 && loads_as_tiles(problem.g) && problem.gate_cap >= 0 &&
          (problem.variant == Variant::kChannelDecay ||
           (bf16_tiles(problem.beta) && bf16_tiles(problem.w)));
-}
-
-bool has_narrow_strides(const Problem& problem) {
-  const auto fits = [&](const TokenView* view) {
-    return std::in_range<int32_t>(problem.batch > 1 ? view->batch_stride : 0) &&
-           std::in_range<int32_t>(view->token_stride) && std::in_range<int32_t>(view->head_stride);
-  };
-  return std::ranges::all_of(std::array{&problem.v, &problem.g, &problem.beta, &problem.w,
-                                        &problem.out, &problem.serving.norm.gate},
-                             fits) &&
-         std::in_range<int32_t>(int64_t{kFilterRows} * problem.value_heads * kHeadDim);
 }
 
 // The times are those of an H100 SXM; only their ratios matter.
@@ -216,13 +214,17 @@ bool accepts_layer(const Problem& problem, const Chip& chip) {
   return problem.serving.convolution.present() && norm.gate.dtype == DELTARULE_BF16 &&
          problem.q.dtype == DELTARULE_F16 && problem.v.dtype == DELTARULE_BF16 &&
          loads_as_tiles(norm.gate) && problem.value_dim == kHeadDim &&
-         has_narrow_strides(problem) && accepts(problem, chip);
+         has_narrow_strides(problem, {&problem.v, &problem.g, &problem.beta, &problem.w,
+                                      &problem.out, &norm.gate}) &&
+         std::in_range<int32_t>(int64_t{kFilterRows} * problem.value_heads * kHeadDim) &&
+         accepts(problem, chip);
 }
 
 // Padding costs the same in every item, and shows once short sequences keep the chip full.
 bool pads_too_much(const Problem& problem, const Chip& chip) {
   constexpr int32_t kFewestPaddedChunks = 20;
-  return !problem.invariant && problem.value_dim % kHeadDim != 0 && problem.value_dim != kGroupColumns &&
+  return !problem.invariant && problem.value_dim % kHeadDim != 0 &&
+         problem.value_dim != kGroupColumns &&
          problem.sequences * problem.value_heads * column_parts(problem, 1) >
              2 * chip.multiprocessors &&
          even_lengths(problem).longest < kFewestPaddedChunks;

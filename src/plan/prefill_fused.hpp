@@ -49,8 +49,8 @@ struct alignas(128) PartialState {
 inline constexpr int kBlockPartials = 8;
 
 struct Counts {
-  int32_t halves;  // of a head, in each block that gives outputs
-  int32_t stream_k;      // 0: they take the items in waves, and there are no ranges
+  int32_t halves;    // of a head, in each block that gives outputs
+  int32_t stream_k;  // 0: they take the items in waves, and there are no ranges
   int32_t segments;
   int32_t summaries;
   int32_t splits;

@@ -243,7 +243,8 @@ TEST(HopperPlan, PadsOtherHeadsUnlessShortSequencesFillTheChip) {
   EXPECT_EQ(kernel_for(qwen(1, 8192, 64), kH100), "sm90_chunked");
   EXPECT_EQ(kernel_for(qwen(1, 8192, 72), kH100), "sm90_scan");
   EXPECT_EQ(kernel_for(qwen(1, 8192, 256), kH100), "sm90_scan");
-  Args short_ones = qwen(64, 128, 64);
+  EXPECT_EQ(kernel_for(qwen(64, 128, 64), kH100), "sm90_chunked");
+  Args short_ones = qwen(64, 128, 96);
   EXPECT_EQ(kernel_for(short_ones, kH100), "sm90_scan");
   short_ones.flags |= DELTARULE_INVARIANT;
   EXPECT_EQ(kernel_for(short_ones, kH100), "sm90_chunked");
@@ -257,6 +258,11 @@ TEST(HopperPlan, TakesStreamKOnlyIfTheLastWaveWouldBeFarFromFull) {
 TEST(HopperPlan, SplitsTheValuesOnlyWhileThatFillsTheChip) {
   EXPECT_FALSE(hopper_plan(qwen(2, 512)).launches(2));
   EXPECT_FALSE(hopper_plan(qwen(4, 512)).launches(1));
+}
+
+TEST(HopperPlan, GivesANarrowHeadOneBlockInAFullBatch) {
+  EXPECT_FALSE(hopper_plan(qwen(8, 1024, 64)).launches(1));
+  EXPECT_FALSE(hopper_plan(qwen(2, 1024, 64)).launches(2));
 }
 
 TEST(HopperPlan, SharesASequenceOnlyWhileBlocksAreIdle) {

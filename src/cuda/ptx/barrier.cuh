@@ -11,6 +11,11 @@ __device__ __forceinline__ void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts towards a barrier at which others wait.
+__device__ __forceinline__ void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // For the whole block, whose warps may come from different places in the code. __syncthreads() does
 // not allow that.
 __device__ __forceinline__ void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }

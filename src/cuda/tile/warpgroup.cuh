@@ -20,6 +20,10 @@ inline constexpr int kGroupRows = 64;
 // Each warpgroup has a named barrier of its own. Barrier 0 is the whole block's.
 __device__ __forceinline__ int group_barrier() { return 1 + (ptx::thread_index() >> 7); }
 __device__ __forceinline__ void sync_group() { ptx::sync_threads(group_barrier(), kGroupThreads); }
+// The same, without waiting for a special register.
+__device__ __forceinline__ void sync_group(const Lane& lane) {
+  ptx::sync_threads(1 + lane.group, kGroupThreads);
+}
 // Also returns whether any of the threads voted true.
 __device__ __forceinline__ bool any_in_group(bool vote) {
   return ptx::sync_threads_any(group_barrier(), kGroupThreads, vote);

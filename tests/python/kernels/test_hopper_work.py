@@ -175,6 +175,45 @@ def test_padded_heads_in_a_long_sequence_and_a_full_batch(dims, backend):
 
 
 @pytest.mark.sanitizer
+@pytest.mark.parametrize("dims", [(64, 64), (128, 64), (32, 16), (96, 48)])
+@pytest.mark.parametrize("dtype, layout", [(BF16, "kv"), (F16, "vk")])
+def test_a_narrow_head_takes_one_block(dims, dtype, layout, backend):
+    options = {"dims": dims, "dtype": dtype, "state_layout": layout, "invariant": True}
+    call = make_call(tokens=900, heads=(1, multiprocessors() + 1), l2_norm=True, **options)
+    call["final_state"] = call["initial_state"]
+    with traced() as trace:
+        check(backend, call)
+    assert trace.splits == Split.STREAM_K
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (128, 64)])
+def test_a_narrow_head_has_the_same_bits_in_a_full_batch(dims, backend):
+    call = make_call(batch=multiprocessors() // 2, tokens=330, dims=dims, invariant=True)
+    together = run(backend, with_checkpoints(call, [100]))
+    one = select_tokens(call, slice(5, 6)) | {"initial_state": call["initial_state"][5:6]}
+    for name, alone in run(backend, with_checkpoints(one, [100])).items():
+        assert same_bits(alone, together[name][5:6])
+
+
+@pytest.mark.parametrize("batch", [1, 66])
+@pytest.mark.parametrize("gates", [BF16, F16, None])
+def test_gates_of_16_bits_or_none(gates, batch, backend):
+    call = make_call(dtype=gates or BF16, batch=batch, tokens=203)
+    for name in ("g", "beta"):
+        call[name] = call[name].to(gates) if gates else None
+    check(backend, call)
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (64, 64)])
+def test_a_negative_beta_at_each_place_in_a_chunk(dims, backend):
+    call = make_call(batch=64, tokens=200, dims=dims)
+    for place in range(64):
+        call["beta"][place, 64 + place] = -0.5
+    check(backend, call)
+    check(backend, select_tokens(call, slice(16)) | {"initial_state": call["initial_state"][:16]})
+
+
+@pytest.mark.sanitizer
 @padded
 @pytest.mark.parametrize("layout", ["kv", "vk"])
 def test_padding_is_neither_read_nor_written(dims, layout, backend):

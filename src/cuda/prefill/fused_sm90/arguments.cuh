@@ -55,9 +55,10 @@ struct Arguments {
   Numbering numbering;
   FusedLayer layer;
   int32_t* splits = nullptr;  // as in deltarule_trace
+  float scale = 1;            // the problem's, since converting a double is slow
   Pass pass = Pass::kOutputs;
-  int32_t halves = 1;       // of a head, in each block that gives outputs, or kSchedulersChoice
-  float lead_share = 0;           // as in Plan
+  int32_t halves = 1;    // of a head, in each block that gives outputs, or kSchedulersChoice
+  float lead_share = 0;  // as in Plan
   bool starts_from_copy = false;  // sequence s starts from boundary slot s
 };
 

@@ -12,7 +12,7 @@ template <typename Shape>
 __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<Shape>& pipeline) {
   if (threadIdx.x < Shape::kStages) {
     Notes<Shape>& notes = pipeline.notes[threadIdx.x];
-    notes.loaded.init(32);
+    notes.loaded.init(32 * Shape::kFillers);
     notes.values_loaded.init(1);
     notes.exchanged.init(Shape::kChannelDecay ? 1 : kGroupThreads);
     notes.prepared.init(32 * (Shape::kPreparers + (Shape::kLayerInProducer ? 1 : 0)));
@@ -65,7 +65,7 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
     if constexpr (Shape::kLayer && !Shape::kSummarises) {
       prepare_and_normalise(arguments, pipeline, lane);
     } else {
-      prepare_in_turn(arguments.problem, pipeline, lane);
+      prepare_in_turn(arguments, pipeline, lane);
     }
   } else {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.producer>();
@@ -134,8 +134,8 @@ Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
   static_assert(kSharedBytes <= size_t{227} * 1024);
   const unsigned cluster_blocks = arguments.halves == 2 ? 0 : 2;
   // Blocks that share a sequence measure up to a quarter slower if they start beside the
-  // convolution or the copy of the states.
-  const bool overlaps = !arguments.starts_from_copy && !(kLayer && arguments.lead_share > 0);
+  // convolution.
+  const bool overlaps = !(kLayer && arguments.lead_share > 0);
   return gpu::launch(prefill_kernel<Types, kVariant, kKeyPanels, kLayer>,
                      {.blocks = dim3(blocks),
                       .threads = kBlockThreads,

@@ -109,6 +109,7 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
                       .numbering = numbering_of(problem, model),
                       .layer = layer,
                       .splits = queue.trace.splits,
+                      .scale = static_cast<float>(problem.scale),
                       .lead_share = plan.lead_share};
   DELTARULE_TRY(describe_tensors(arguments.maps, problem));
   if (plan.scheduled) {

@@ -18,12 +18,17 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kBlockThreads = 4 * kGroupThreads;
 
+// The named barriers after the warpgroups' own. The last two are pairs, used in turn.
+inline constexpr int kPreparersBarrier = 5;
+inline constexpr int kStepBarriers = 6;
+inline constexpr int kStaggerBarriers = 8;
+
 // What a block's state warpgroups hold.
 enum class Holds : uint8_t {
   kHalfHead,
   kWholeHead,
   kNarrowHead,  // a whole head of at most 64 columns, in one warpgroup
-  kSummary,  // half of N, and half of M: they share the preparing, and give no outputs
+  kSummary,     // half of N, and half of M: they share the preparing, and give no outputs
 };
 
 // Of a thread in each role. The four warpgroups have 512 between them.
@@ -43,7 +48,7 @@ constexpr Registers share_registers(Holds holds, bool channel_decay, bool layer)
   if (holds == Holds::kSummary) {
     return {176, 80, 80};
   }
-  return layer ? Registers{224, 104, 80} : Registers{224, 112, 64};
+  return layer ? Registers{224, 104, 80} : Registers{240, 104, 64};
 }
 
 template <typename Types, Variant kGates, Holds kHolds, int kPanels, bool kHasLayer>
@@ -65,6 +70,7 @@ struct Shape {
   static constexpr int kPrepareGroups = (kChannelDecay ? 3 : 2) - (kSummarises ? 1 : 0);
   static constexpr int kStages = kChannelDecay ? kPrepareGroups : kValueGroups == 2 ? 3 : 4;
   static constexpr int kSolutions = 2;
+  static constexpr int kFillers = kValueGroups == 2 ? 3 : 1;  // warps, of one stage
 
   // The two blocks of a head form a cluster, and share the preparing. Each loads one panel of the
   // key channels. With per-channel gates it prepares that panel for both; with scalar gates both
@@ -109,7 +115,6 @@ __device__ __forceinline__ bool is_transition() {
 // The warps that prepare one chunk.
 template <typename Shape>
 __device__ __forceinline__ void sync_preparers() {
-  constexpr int kPreparersBarrier = 5;  // after the warpgroups' own
   ptx::sync_threads(Shape::kChannelDecay ? group_barrier() : kPreparersBarrier,
                     32 * Shape::kPreparers);
 }
@@ -127,18 +132,6 @@ __device__ __forceinline__ void sync_head() {
 __device__ __forceinline__ ptx::RemoteBlock other_block() {
   return ptx::RemoteBlock(ptx::cluster_rank() ^ 1);
 }
-
-// A lane's two tokens, between a producer warp's steps.
-struct DecaySums {
-  float sums[2];  // G, in base 2
-  float end;      // G at the chunk's end
-  bool falls;     // neither gate is positive or NaN
-};
-
-struct TokenGates {
-  DecaySums decay;
-  float2 beta;
-};
 
 // G is the running log decay of a scalar gate, and r the reciprocal of a norm.
 struct TokenScales {
@@ -230,6 +223,7 @@ struct Stage {
   Solution& solution;
   Notes<Shape>& notes;
   uint32_t phase;
+  uint32_t number;
 
   __device__ __forceinline__ void request_token_loop() const {
     if constexpr (Shape::kChannelDecay) {
@@ -266,14 +260,14 @@ struct Pipeline {
   Notes<Shape> notes[Shape::kStages];
   // Per-channel stages leave no room, and borrow the solution's.
   std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
-  std::conditional_t<Shape::kValueGroups == 2, TokenGates[32], char> gates_ahead[Shape::kStages];
+  std::conditional_t<Shape::kValueGroups == 2, Chunk, char> upcoming[2];
   alignas(
       4) std::conditional_t<Shape::kLayerInState, RowSquares, char> output_squares[Shape::kStages];
 
   __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {
     const uint32_t index = number % Shape::kStages;
     return {tiles[index], solutions[number % Shape::kSolutions], notes[index],
-            number / Shape::kStages};
+            number / Shape::kStages, number};
   }
 
   // Waits for the chunk `distance` before chunk `number`, if there is one.

@@ -10,23 +10,25 @@
 #include "cuda/prefill/fused_sm90/prepare/norms.cuh"
 #include "cuda/prefill/fused_sm90/prepare/solve.cuh"
 #include "cuda/prefill/fused_sm90/producer/scalar.cuh"
+#include "cuda/prefill/fused_sm90/producer/steps.cuh"
+#include "cuda/ptx/opaque.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // What a warpgroup finds of a chunk. Its Gram matrix has the keys in its rows, or the queries.
 enum class Result : uint8_t { kUpdate, kReadout };
 
-// G plus the logarithm of each row's factor.
+// G plus the logarithm of each row's factor. A negative beta puts NaN in its row of A, and the
+// inverse then asks for the token loop.
 template <typename Shape>
-__device__ __forceinline__ RowPair row_exponents(const Problem& problem, Result result,
-                                                 Notes<Shape>& notes, const Lane& lane) {
+__device__ __forceinline__ RowPair row_exponents(float scale, Result result, Notes<Shape>& notes,
+                                                 const Lane& lane) {
   const RowPair sums(notes.decay.sums, lane);
   RowPair factors(notes.scales.beta, lane);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float factor = result == Result::kUpdate
-                             ? factors.rows[row] * (1 / kTruncationGain)
-                             : static_cast<float>(problem.scale) * kTruncationGain;
+    const float factor = result == Result::kUpdate ? factors.rows[row] * (1 / kTruncationGain)
+                                                   : scale * kTruncationGain;
     factors.rows[row] = ptx::log2(factor) + sums.rows[row];
   }
   return factors;
@@ -54,7 +56,7 @@ __device__ __forceinline__ void normalise(RowPair& exponents, Result result, con
 
 // -A or -P.
 template <typename Shape>
-__device__ __forceinline__ void weighted_gram(TokenSums& gram, const Problem& problem,
+__device__ __forceinline__ void weighted_gram(TokenSums& gram, const Arguments& arguments,
                                               Result result, const Stage<Shape>& stage,
                                               const Lane& lane) {
   using Element = typename Shape::Element;
@@ -62,10 +64,12 @@ __device__ __forceinline__ void weighted_gram(TokenSums& gram, const Problem& pr
   ChunkPanel& rows = result == Result::kUpdate ? keys : stage.tiles.queries[0];
 
   // K K^T or Q K^T. The norm of q needs the diagonal of Q Q^T first.
-  const bool normalises = Shape::kMayNormalise && problem.l2_norm;
+  const bool normalises = Shape::kMayNormalise && arguments.problem.l2_norm;
   issue_gram<Element, Shape::kSteps>(gram, rows, normalises ? rows : keys);
-  RowPair exponents = row_exponents(problem, result, stage.notes, lane);
-  sync_group();  // frees the system from the chunk before
+  RowPair exponents = row_exponents(arguments.scale, result, stage.notes, lane);
+  TokenFactors columns;
+  columns.load(stage.notes.decay.column_exponent, lane);
+  sync_group(lane);  // frees the system from the chunk before
   await_products(gram);
   if (__builtin_expect(normalises, 0)) {
     normalise(exponents, result, gram, stage.notes, lane.afresh());
@@ -76,11 +80,15 @@ __device__ __forceinline__ void weighted_gram(TokenSums& gram, const Problem& pr
       stage.notes.exchanged.arrive();
     }
     stage.notes.exchanged.wait(stage.phase);
+    columns.load(stage.notes.decay.column_exponent, lane.afresh());
   }
-  weigh_all(gram, stage.notes.decay.column_exponent, lane.afresh(),
-            [&](float entry, int row, float column) {
-              return -entry * ptx::exp2(exponents.rows[row] + column);
-            });
+  // The blocks past the diagonal are weighed too, since that spares the branches. A plain product
+  // would leave the sign to an instruction of its own.
+#pragma unroll
+  for (int e = 0; e < TokenSums::kEntries; ++e) {
+    gram[e] = fmaf(-gram[e], ptx::exp2(exponents.rows[e / 2 % 2] + columns[e]), 0.0F);
+  }
+  pin(gram);
 }
 
 // A result waits in registers until its place is free, so that the place is soon filled again.
@@ -128,7 +136,7 @@ __device__ __forceinline__ bool await_chunk(const Stage<Shape>& stage) {
 }
 
 template <typename Shape>
-__device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<Shape>& pipeline,
+__device__ __forceinline__ void prepare_chunk(const Arguments& arguments, Pipeline<Shape>& pipeline,
                                               uint32_t number, Result result, const Lane& lane) {
   const Stage<Shape> stage = pipeline.stage(number);
   const Chunk chunk = stage.notes.chunk;
@@ -136,12 +144,12 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
   const bool wanted = result == Result::kUpdate || !is_silent<Shape>(chunk);
   if (wanted) {
     TokenSums gram;
-    weighted_gram(gram, problem, result, stage, lane.afresh());
+    weighted_gram(gram, arguments, result, stage, lane.afresh());
     store_result(gram, pipeline, number, result, lane.afresh());
   }
   stage.hand_over();
   if (Shape::kTakesTurns && wanted) {
-    sync_group();  // the whole result is stored
+    sync_group(lane);  // the whole result is stored
     if (lane.warp == 0 && ptx::elect_one()) {
       send_result(result, stage);
     }
@@ -151,17 +159,17 @@ __device__ __forceinline__ void prepare_chunk(const Problem& problem, Pipeline<S
 // T takes longer than P, so the two warpgroups swap after each chunk.
 template <typename Shape>
 __device__ __forceinline__ Result result_in_turn(uint32_t number, const Lane& lane) {
-  const bool solves =
-      Shape::kSummarises || static_cast<int>(number / Shape::kClusterBlocks % 2) == lane.group - Shape::kStateGroups;
+  const bool solves = Shape::kSummarises || static_cast<int>(number / Shape::kClusterBlocks % 2) ==
+                                                lane.group - Shape::kStateGroups;
   return solves ? Result::kUpdate : Result::kReadout;
 }
 
 template <typename Shape>
-__device__ __forceinline__ void prepare_in_turn(const Problem& problem, Pipeline<Shape>& pipeline,
-                                                const Lane& lane) {
+__device__ __forceinline__ void prepare_in_turn(const Arguments& arguments,
+                                                Pipeline<Shape>& pipeline, const Lane& lane) {
   for (uint32_t number = Shape::own_panel(); await_chunk(pipeline.stage(number));
        number += Shape::kClusterBlocks) {
-    prepare_chunk(problem, pipeline, number, result_in_turn<Shape>(number, lane), lane.afresh());
+    prepare_chunk(arguments, pipeline, number, result_in_turn<Shape>(number, lane), lane.afresh());
   }
 }
 
@@ -175,7 +183,7 @@ __device__ __forceinline__ void prepare_and_normalise(const Arguments& arguments
     const bool exists = await_chunk(pipeline.stage(number));
     const OutputPlace place = OutputPlace::of(pipeline.stage(number).notes.chunk);
     if (exists) {
-      prepare_chunk(arguments.problem, pipeline, number, result_in_turn<Shape>(number, lane),
+      prepare_chunk(arguments, pipeline, number, result_in_turn<Shape>(number, lane),
                     lane.afresh());
     }
     if (last.count > 0) {
@@ -189,52 +197,36 @@ __device__ __forceinline__ void prepare_and_normalise(const Arguments& arguments
   }
 }
 
-// In a block of a whole head, which has no warpgroup left for a producer. The one that finds P has
-// the time: before each chunk, its warps each take a later one a step further. A stage's own warp
-// finds a chunk, sums its decays and fills the stage; the fourth warp reads beta.
+// In a block of a whole head, the warpgroup whose turn it is to find P also produces.
 template <typename Shape>
 __device__ __forceinline__ void prepare_and_produce(const Arguments& arguments,
-                                                    Pipeline<Shape>& pipeline, const Lane& lane) {
-  static_assert(Shape::kStages == 3);
-  const Problem& problem = arguments.problem;
-  const Result result = lane.group == Shape::kStateGroups ? Result::kUpdate : Result::kReadout;
-  uint32_t ahead = 0;
-  const auto produces = [&](uint32_t behind) {
-    return result == Result::kReadout && ahead >= behind &&
-           static_cast<int>((ahead - behind) % Shape::kStages) == lane.warp;
-  };
-  for (;; ++ahead) {
-    if (produces(0)) {
-      const Chunk& chunk = find_chunk(arguments, pipeline, ahead, lane.afresh());
-      prefetch_gate(problem.g, chunk.decay_head, chunk, lane.afresh());
-      prefetch_gate(problem.beta, chunk.erase_head, chunk, lane.afresh());
-    } else if (produces(1)) {
-      const Chunk& chunk = pipeline.notes[lane.warp].scheduler.chunk;
-      const Lane own = lane.afresh();
-      pipeline.gates_ahead[lane.warp][own.index].decay =
-          sum_decays(load_decays(problem, chunk, own), problem, chunk, own);
-    } else if (produces(2)) {
-      const TokenGates gates = pipeline.gates_ahead[lane.warp][lane.afresh().index];
-      fill_stage(arguments, pipeline, ahead - 2, true, gates, lane.afresh());
-    } else if (result == Result::kReadout && lane.warp == Shape::kStages && ahead >= 1) {
-      const uint32_t index = (ahead - 1) % Shape::kStages;
-      const Chunk& chunk = pipeline.notes[index].scheduler.chunk;
-      const Lane own = lane.afresh();
-      pipeline.gates_ahead[index][own.index].beta =
-          activate_betas(load_betas(problem, chunk, own), problem, chunk, own);
-    }
+                                                    Pipeline<Shape>& pipeline, Lane lane) {
+  constexpr uint32_t kAhead = Shape::kStages - 1;
+  for (uint32_t ahead = 0;; ++ahead) {
+    lane.warp = ptx::opaque(lane.warp);
+    const Result result = result_in_turn<Shape>(ahead, lane);
+    const int stepped = kStepBarriers + static_cast<int>(ahead % 2);
     if (result == Result::kReadout) {
-      sync_group();  // each warp's step is there for the next
+      take_step(arguments, pipeline, ahead, lane.afresh());
+      ptx::arrive_threads(stepped, 2 * kGroupThreads);
     }
-    if (ahead >= 3) {
-      if (!await_chunk(pipeline.stage(ahead - 3))) {
-        break;
+    bool ends = false;
+    if (ahead >= kAhead) {
+      if (await_chunk(pipeline.stage(ahead - kAhead))) {
+        prepare_chunk(arguments, pipeline, ahead - kAhead, result, lane.afresh());
+      } else {
+        ends = true;
       }
-      prepare_chunk(problem, pipeline, ahead - 3, result, lane.afresh());
     }
-  }
-  if (produces(1)) {
-    drain_stage(arguments, pipeline, ahead - 1, lane.afresh());
+    if (result == Result::kUpdate) {
+      ptx::sync_threads(stepped, 2 * kGroupThreads);  // this warpgroup takes the next steps
+    }
+    if (ends) {
+      if (result == Result::kReadout && lane.warp == 0) {
+        drain_stage(arguments, pipeline, ahead, lane.afresh());
+      }
+      return;
+    }
   }
 }
 

@@ -66,8 +66,10 @@ struct RowPair {
   // From each thread's value for its own token.
   __device__ __forceinline__ explicit RowPair(float own)
       : rows{__shfl_sync(kFullWarp, own, 0, 4), __shfl_sync(kFullWarp, own, 1, 4)} {}
-  __device__ __forceinline__ RowPair(TokenVector& vector, const Lane& lane)
-      : rows{vector[lane.warp * kBlock + lane.row()], vector[lane.warp * kBlock + lane.row() + 8]} {
+  __device__ __forceinline__ RowPair(TokenVector& vector, const Lane& lane) {
+    const float* first = &vector[lane.row() & 7] + lane.warp * kBlock;
+    rows[0] = first[0];
+    rows[1] = first[&vector[8] - &vector[0]];
   }
 };
 
@@ -76,7 +78,7 @@ template <typename Shape>
 __device__ __forceinline__ void invert(InverseRows& inverse, System& system,
                                        const Stage<Shape>& stage, const Lane& lane) {
   inverse.start(system, lane);
-  sync_group();  // every warp's blocks of D and -D A' are in the system
+  sync_group(lane);  // every warp's blocks of D and -D A' are in the system
   if (!inverse.finish(system, lane)) {
     stage.request_token_loop();
   }

@@ -25,23 +25,26 @@ __device__ __forceinline__ void store_output(const Arguments& arguments, const S
   if (stage.phase == 0 || is_silent<Shape>(chunk)) {
     return;
   }
-  const TokenView& out = arguments.problem.out;
+  if (__builtin_expect(chunk.count < kChunk, 0)) {
+    const TokenView& out = arguments.problem.out;
+    const Lane own = lane.afresh();
+    constexpr int kRowLanes = 8 * Shape::kValueGroups;
+    const int column = own.index % kRowLanes * 8;
+    ChunkPanel& panel = stage.tiles.values[column / kGroupColumns];
+    const int count = chunk.column + column < arguments.problem.value_dim ? chunk.count : 0;
+    auto* rows =
+        static_cast<uint16_t*>(out.data) + chunk.offset(out, chunk.head) + chunk.column + column;
 #pragma unroll 1
-  for (int group = 0; group < Shape::kValueGroups; ++group) {
-    ChunkPanel& panel = stage.tiles.values[group];
-    const int first_column = chunk.column + group * kGroupColumns;
-    if (__builtin_expect(chunk.count < kChunk, 0)) {
-      const int column = lane.index % 8 * 8;
-      const int count = first_column + column < arguments.problem.value_dim ? chunk.count : 0;
-      auto* rows =
-          static_cast<uint16_t*>(out.data) + chunk.offset(out, chunk.head) + first_column + column;
-#pragma unroll 1
-      for (int row = lane.index / 8; row < count; row += 4) {
-        *reinterpret_cast<uint4*>(rows + row * out.token_stride) = panel.at<uint4>(row, column);
-      }
-      ptx::fence_async_proxy();
-    } else if (ptx::elect_one()) {
-      ptx::store_box(arguments.maps.out, chunk.box(chunk.head, first_column), panel.address());
+    for (int row = own.index / kRowLanes; row < count; row += 32 / kRowLanes) {
+      *reinterpret_cast<uint4*>(rows + row * out.token_stride) =
+          panel.at<uint4>(row, column % kGroupColumns);
+    }
+    ptx::fence_async_proxy();
+  } else if (ptx::elect_one()) {
+    int4 at = chunk.box(chunk.head, chunk.column);
+#pragma unroll
+    for (int group = 0; group < Shape::kValueGroups; ++group, at.x += kGroupColumns) {
+      ptx::store_box(arguments.maps.out, at, stage.tiles.values[group].address());
     }
   }
 }
@@ -172,7 +175,9 @@ __device__ __forceinline__ void refill(const Arguments& arguments, const Stage<S
   if constexpr (!Shape::kLayerInProducer) {
     load_values(arguments, stage, next);
   }
-  prefetch_state<Shape>(arguments.problem, next, lane);
+  if constexpr (Shape::kFillers == 1) {
+    prefetch_state<Shape>(arguments.problem, next, lane);
+  }
 }
 
 // 0 * NaN is NaN, so rows past the chunk's end must hold zeros, not merely get no weight.

@@ -186,19 +186,8 @@ __device__ void gather_sequences(Batch& batch, const Problem& problem) {
   }
 }
 
-__global__ void __launch_bounds__(kMostOrderedSequences, 1)
-    schedule_batch(const __grid_constant__ Problem problem, const Schedule schedule,
-                   const __grid_constant__ CostModel model) {
-  __shared__ Batch batch;
-  if (threadIdx.x == 0) {
-    batch.count = 0;
-    batch.longest = 1;
-    batch.best = UINT32_MAX;
-  }
-  __syncthreads();
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
-
+__device__ void write_schedule(Batch& batch, const Problem& problem, const Schedule& schedule,
+                               const CostModel& model) {
   gather_sequences(batch, problem);
   __syncthreads();
   const Choice choice = choose(batch, model);
@@ -238,15 +227,34 @@ __global__ void __launch_bounds__(kMostOrderedSequences, 1)
              schedule);
 }
 
+// A layer's convolution lets this start only once all earlier work is complete, so the two overlap.
+__global__ void __launch_bounds__(kMostOrderedSequences, 1)
+    schedule_batch(const __grid_constant__ Problem problem, const Schedule schedule,
+                   const __grid_constant__ CostModel model, bool follows_convolution) {
+  __shared__ Batch batch;
+  if (threadIdx.x == 0) {
+    batch.count = 0;
+    batch.longest = 1;
+    batch.best = UINT32_MAX;
+  }
+  __syncthreads();
+  if (!follows_convolution) {
+    ptx::wait_for_prior_grid();
+  }
+  ptx::allow_next_grid();
+  write_schedule(batch, problem, schedule, model);
+  ptx::wait_for_prior_grid();  // so that this kernel's end implies that one's
+}
+
 }  // namespace
 
 Status launch_schedule_batch(const Arguments& arguments, const CostModel& model,
                              const Queue& queue) {
   const auto threads = static_cast<unsigned>(
       ceil_div<int64_t>(arguments.problem.sequences, kMostPieces) * kMostPieces);
-  return gpu::launch(schedule_batch,
-                     {.blocks = dim3(1), .threads = threads, .overlaps_prior = true}, queue,
-                     arguments.problem, arguments.schedule, model);
+  return gpu::launch(
+      schedule_batch, {.blocks = dim3(1), .threads = threads, .overlaps_prior = true}, queue,
+      arguments.problem, arguments.schedule, model, arguments.layer.filters != nullptr);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -2,8 +2,6 @@
 // those of its worker's range, and otherwise one from each wave.
 #pragma once
 
-#include <bit>
-
 #include "core/sequence.hpp"
 #include "cuda/prefill/fused_sm90/arguments.cuh"
 #include "cuda/prefill/fused_sm90/scheduler/chunk.cuh"
@@ -25,14 +23,17 @@ class TileScheduler {
   __device__ __forceinline__ void reset() {
     chunk.flags = Chunk::kLast;
     round_ = 0;
+    position_ = stop_ = 0;
   }
 
   __device__ __forceinline__ void advance(const Arguments& arguments, int chunks) {
-    if (!chunk.has(Chunk::kLast)) {
-      const int32_t passed = min(chunks - 1, max(stop_ - position_ - 1, 0) >> kChunkShift);
-      chunks -= passed;
-      position_ += passed * kChunk;
-      chunk.row += passed * kChunk;
+    // Far from a stop, little changes.
+    if (const int32_t tokens = chunks * kChunk; stop_ - position_ > tokens) {
+      position_ += tokens;
+      chunk.row += tokens;
+      chunk.flags = (chunk.flags & ~(Chunk::kFirst | Chunk::kSilent)) |
+                    (position_ - kChunk < first_output_ ? Chunk::kSilent : 0U);
+      return;
     }
 #pragma unroll 1
     for (; chunks > 0 && !chunk.has(Chunk::kNoMore); --chunks) {
@@ -47,7 +48,6 @@ class TileScheduler {
   }
 
  private:
-  static constexpr int kChunkShift = std::countr_zero(unsigned{kChunk});
   static constexpr uint32_t kNoItem = INT32_MAX;
 
   // An item's chunks [first, last). A `last` of 0 is its end.

@@ -33,12 +33,27 @@ __device__ __forceinline__ void run_overlapped(Equations<Shape>& step) {
   step.await_state();
 }
 
+// Of two state warpgroups, the second issues after the first. In step, they would both wait for the
+// tensor cores and then both leave them idle.
+template <typename Shape, typename Issue>
+__device__ __forceinline__ void stagger(const Stage<Shape>& stage, const Lane& lane,
+                                        const Issue& issue) {
+  const int barrier = kStaggerBarriers + static_cast<int>(stage.number % 2);
+  if (Shape::kValueGroups == 2 && lane.group == 1) {
+    ptx::sync_threads(barrier, 2 * kGroupThreads);
+  }
+  issue();
+  if (Shape::kValueGroups == 2 && lane.group == 0) {
+    ptx::arrive_threads(barrier, 2 * kGroupThreads);
+  }
+}
+
 // Nothing is loaded before it is needed, and the products only overlap the output's store.
 template <typename Shape>
 __device__ __forceinline__ void run_in_few_registers(Equations<Shape>& step) {
   TokenSums stored;
   TokenSums recalled;
-  step.issue_reads(stored, recalled);  // K S and Q S
+  stagger(step.stage, step.lane, [&] { step.issue_reads(stored, recalled); });  // K S and Q S
   await_products(stored, recalled);
 
   TokenSums update;

@@ -35,9 +35,8 @@ __device__ __forceinline__ PartialState& partial_state_of(const Schedule& schedu
 template <int kHalves>
 __device__ __forceinline__ void store_partial_state(const State& state, const Arguments& arguments,
                                                     uint32_t ticket, const Lane& lane) {
-  PartialState& partial =
-      partial_state_of(arguments.schedule,
-                       ticket + arguments.numbering.worker_blocks[kHalves - 1].value(), lane);
+  PartialState& partial = partial_state_of(
+      arguments.schedule, ticket + arguments.numbering.worker_blocks[kHalves - 1].value(), lane);
 #pragma unroll
   for (int e = 0; e < State::kEntries; ++e) {
     partial.entries[e][lane.index] = state[e];
