@@ -101,9 +101,10 @@ struct Shape {
   static_assert(kChannelDecay || kStages % kClusterBlocks == 0);
 };
 
+// Only blocks of half a head share a sequence's outputs.
 template <typename Shape>
 __device__ __forceinline__ bool is_silent(const Chunk& chunk) {
-  return Shape::kSummarises || chunk.has(Chunk::kSilent);
+  return Shape::kSummarises || (Shape::kHalves == 1 && chunk.has(Chunk::kSilent));
 }
 
 // Whether this state warpgroup computes M: it starts from the identity, and its v is zero.

@@ -128,7 +128,10 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
 
     rehouse<Shape>(state);
     float unit = 1.0F;
-    Stop stop = run_chunks<false>(state, unit, arguments, pipeline, progress, lane.afresh());
+    Stop stop = Stop::kOtherKind;
+    if constexpr (Shape::kHalves == 1) {
+      stop = run_chunks<false>(state, unit, arguments, pipeline, progress, lane.afresh());
+    }
     if constexpr (!Shape::kSummarises) {
       if (stop == Stop::kOtherKind) {
         stop = run_chunks<true>(state, unit, arguments, pipeline, progress, lane.afresh());

@@ -70,12 +70,17 @@ __device__ __forceinline__ void run_in_few_registers(Equations<Shape>& step) {
     readout_update = step.for_readout(update, end_weights);
   } else {
     pin(update);
-    readout_update = step.for_readout(update);
+    if constexpr (!Equations<Shape>::kLacksRegisters) {
+      readout_update = step.for_readout(update);
+    }
     end_weights = step.load_end_weights();
   }
 
   LeftFragment<typename Shape::Element> written[kBlocks];
-  step.weigh(written, update, end_weights);    // W = exp(G_end - G) U
+  step.weigh(written, update, end_weights);           // W = exp(G_end - G) U
+  if constexpr (Equations<Shape>::kLacksRegisters) {  // testing W's range needs them
+    readout_update = step.for_readout(update);
+  }
   step.issue_readout(output, readout_update);  // O += P U
   step.issue_write(written);                   // S = exp(G_end) S + K^T W
   await_products<1>(output);
@@ -90,7 +95,7 @@ __device__ __forceinline__ void run_silent(Equations<Shape>& step) {
   step.issue_reads(stored);  // K S
   typename Equations<Shape>::Targets targets;
   const bool has_values = !is_transition<Shape>();
-  if constexpr (Shape::kSummarises || Equations<Shape>::kLacksRegisters) {  // few registers
+  if constexpr (Shape::kSummarises) {  // few registers
     await_products(stored);
     targets = step.load_targets(has_values);
   } else {
