@@ -54,11 +54,12 @@ class Row:
     group: str
     variant: str  # gdn, kda or gdn2
     heads: tuple[int, int]  # q/k, value
-    lengths: tuple[int, ...]  # of each sequence; packed unless all are equal
+    lengths: tuple[int, ...]  # of each sequence; packed if they differ
     target: float | None = None  # microseconds on an H100
     dtype: torch.dtype = torch.bfloat16
     dims: tuple[int, int] = (128, 128)
     layout: str = "kv"
+    always_packed: bool = False  # as engines pass even sequences of one length
     device: str = "cuda"
     # graph: GPU time, on input sets that exceed L2. host: the caller's time for an eager call.
     # eager: wall time of calls on one input set. dram: the same, on sets that exceed the caches.
@@ -73,12 +74,12 @@ class Row:
 
     @property
     def packed(self) -> bool:
-        return len(set(self.lengths)) > 1
+        return self.always_packed or len(set(self.lengths)) > 1
 
     @property
     def shape(self) -> str:
-        count, longest = len(self.lengths), max(self.lengths)
-        return f"{count}x({min(self.lengths)}..{longest})" if self.packed else f"{count}x{longest}"
+        count, shortest, longest = len(self.lengths), min(self.lengths), max(self.lengths)
+        return f"{count}x{longest}" if shortest == longest else f"{count}x({shortest}..{longest})"
 
     @property
     def name(self) -> str:
@@ -86,6 +87,7 @@ class Row:
             _VARIANT_NAMES[self.variant],
             "{}/{}".format(*self.heads),
             self.shape,
+            "packed" if self.always_packed else "",
             ""
             if (self.dtype, self.device) == (torch.bfloat16, "cuda")
             else _TYPE_NAMES[self.dtype],

@@ -12,6 +12,7 @@ from bench.row import Row
 QWEN, KIMI = (16, 32), (32, 32)  # q/k and value heads
 SIX_RAGGED = (5000, 37, 1900, 255, 700, 300)
 _RAGGED = (4000, 1, 1789, 63, 2, 911, 129, 3127, 17, 450, 64, 2311, 5, 1024, 257, 2234)
+_PACKING_COST = 5  # microseconds that a batch may lose by being packed
 
 
 def _prefill() -> list[Row]:
@@ -38,6 +39,11 @@ def _prefill() -> list[Row]:
     return [
         *bfloat16,
         *float32,
+        *(
+            replace(row, group="packed", always_packed=True, target=target + _PACKING_COST)
+            for row in bfloat16
+            if len(row.lengths) > 1 and (target := row.target)
+        ),
         *_other_shapes(),
         *_few_heads(),
         *(
@@ -46,8 +52,8 @@ def _prefill() -> list[Row]:
         ),
         *(
             replace(row, group="fused", fused=True, target=1.1 * target)
-            for row in bfloat16
-            if (target := row.target)
+            for row in bfloat16 + _few_heads()
+            if row.decay == "ordinary" and (target := row.target)
         ),
     ]
 
@@ -84,6 +90,10 @@ def _other_shapes() -> list[Row]:
         *(
             Row("shapes", "gdn", QWEN, (8192,), dims=dims)
             for dims in ((64, 64), (128, 256), (256, 256))
+        ),
+        *(
+            Row("shapes", variant, variants[variant], lengths, dims=(128, 64))
+            for variant, lengths in itertools.product(("gdn", "kda"), ((8192,), (1024,) * 8))
         ),
     ]
 

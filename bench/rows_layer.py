@@ -29,10 +29,6 @@ class LayerRow(ServingRow):
         return super().packed or (len(self.lengths) > 1 and self.lengths[0] > 8)
 
     @property
-    def shape(self) -> str:
-        return Row(self.group, self.variant, self.heads, self.lengths).shape
-
-    @property
     def name(self) -> str:
         return super().name.replace(" [V,K] fused", "")
 

@@ -1,11 +1,12 @@
 """The benchmark runs, checks what it times, and takes peers from a file."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
-from bench import timing
+from bench import peers, timing
 from bench.__main__ import all_rows, main
 from bench.measure import OURS, measure
 from bench.row import Row
@@ -50,13 +51,32 @@ def test_row_names_are_unique():
     assert len(set(names)) == len(names)
 
 
+def test_a_packed_batch_is_the_twin_of_an_unpacked_one():
+    row = Row("test", "gdn", (2, 4), (70,) * 3, device="cpu")
+    twin = replace(row, always_packed=True)
+    inputs = twin.make_inputs(0)
+    assert inputs["cu_seqlens"].tolist() == [0, 70, 140, 210]
+    assert twin.name == row.name.replace("3x70", "3x70 packed")
+    expected = row.sample(row.ours(row.make_inputs(0))())
+    torch.testing.assert_close(twin.sample(twin.ours(inputs)()), expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("decay", ["ordinary", "zero"])
+def test_peers_with_a_bounded_gate_get_the_rows_decay(decay, fused):
+    row = Row("test", "kda", (2, 2), (70,), device="cpu", decay=decay, fused=fused)
+    raw = peers.bounded_raw_gate(row, row.make_inputs(0))
+    expected = replace(row, fused=False).make_inputs(0)["g"]
+    torch.testing.assert_close(-5 * raw.sigmoid(), expected, rtol=1e-5, atol=1e-10)
+
+
 def test_a_run_with_peers_from_a_file_survives_their_failures(tmp_path, capsys):
     pytest.importorskip("matplotlib")
-    peers, results, chart, tables = (
+    file, results, chart, tables = (
         tmp_path / name for name in ("peers.py", "run.json", "chart.svg", "tables.md")
     )
-    peers.write_text(PEERS_FILE)
-    arguments = ["--device", "cpu", "--only", "^cpu KDA .* 1x1 ", "--peers-file", str(peers)]
+    file.write_text(PEERS_FILE)
+    arguments = ["--device", "cpu", "--only", "^cpu KDA .* 1x1 ", "--peers-file", str(file)]
     assert main([*arguments, "--json", str(results)]) == 0
     assert "absent: missing" in capsys.readouterr().out
     (row,) = json.loads(results.read_text())["rows"]
@@ -74,7 +94,9 @@ def test_a_run_with_peers_from_a_file_survives_their_failures(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("variant", ["gdn", "kda", "gdn2"])
-@pytest.mark.parametrize("options", [{"decay": "zero"}, {"decay": "strong", "fused": True}])
+@pytest.mark.parametrize(
+    "options", [{"decay": "zero"}, {"decay": "strong", "fused": True}, {"dims": (128, 64)}]
+)
 def test_every_kind_of_input_passes_its_check(options, variant, device):
     kind = "eager" if device == "cpu" else "graph"
     row = Row("test", variant, (2, 4), (40, 1, 70), device=device, timing=kind, **options)
