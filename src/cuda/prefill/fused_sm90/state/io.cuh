@@ -18,10 +18,14 @@ __device__ __forceinline__ int value_column(const Chunk& chunk, const Lane& lane
   return first_value_column(chunk, lane) + lane.row();
 }
 
+// A load leaves the keys from `keys` on, which must be zeros.
 template <bool kStore, typename Stored>
 __device__ __forceinline__ void move_state_as(State& state, const StateView& view, int64_t offset,
                                               int keys) {
   const StateFormat format(view.dtype, kStore && !kIsFloat<Stored> ? view.rounding_seed : nullptr);
+  // 16-bit entries are loaded as bits and widened afterwards, or each load would be waited for.
+  constexpr bool kWidens = !kStore && !kIsFloat<Stored>;
+  const auto widen = [&](float bits) { return unpack_state(__float_as_uint(bits), view.dtype); };
   // Two entries, to or from `first` and `second`.
   const auto move_apart = [&](float& low, float& high, Stored& first, Stored& second) {
     if constexpr (kIsFloat<Stored>) {
@@ -32,18 +36,20 @@ __device__ __forceinline__ void move_state_as(State& state, const StateView& vie
       first = static_cast<Stored>(pair);
       second = static_cast<Stored>(pair >> 16U);
     } else {
-      low = unpack_state(first, view.dtype).x;
-      high = unpack_state(second, view.dtype).x;
+      low = __uint_as_float(first);
+      high = __uint_as_float(second);
     }
   };
   const auto move_together = [&](float& low, float& high, Stored* address) {
     auto& stored = *reinterpret_cast<PairIn<Stored>*>(address);
     if constexpr (kStore) {
       stored = format.pair<Stored>(low, high);
-    } else {
-      const float2 pair = widen_state<Stored>(stored, view.dtype);
+    } else if constexpr (kIsFloat<Stored>) {
+      const float2 pair = stored;
       low = pair.x;
       high = pair.y;
+    } else {
+      low = __uint_as_float(stored);
     }
   };
   Stored* address = static_cast<Stored*>(view.data) + offset;
@@ -57,12 +63,26 @@ __device__ __forceinline__ void move_state_as(State& state, const StateView& vie
       }
       address += key % 2 == 0 ? key_stride : 7 * key_stride;
     }
+    if constexpr (kWidens) {
+#pragma unroll
+      for (float& entry : state.entries) {
+        entry = widen(entry).x;
+      }
+    }
   } else {
     Stored* const columns[2] = {address, address + 8 * view.value_stride};
 #pragma unroll
     for (int pair = 0; pair < 4 * kKeySteps; ++pair) {
       if (pair / 4 * kBlock < keys) {
         move_together(state[2 * pair], state[2 * pair + 1], columns[pair % 2] + pair / 2 * 8);
+      }
+    }
+    if constexpr (kWidens) {
+#pragma unroll
+      for (int pair = 0; pair < 4 * kKeySteps; ++pair) {
+        const float2 entries = widen(state[2 * pair]);
+        state[2 * pair] = entries.x;
+        state[2 * pair + 1] = entries.y;
       }
     }
   }
