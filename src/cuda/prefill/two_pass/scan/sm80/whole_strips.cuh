@@ -9,7 +9,8 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
-// The two roles meet at these four points of a run, all on the whole block's barrier:
+// The two roles meet at these points of a run. Every thread takes part in every barrier, so the
+// block is always between the same two.
 //
 //     state warps                             producers
 //     take the strips
@@ -23,7 +24,7 @@ namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 // The stages lie over the resting state. With two or more, chunk c has arrived by the time that the
 // producers meet sync_chunk_done. A lone stage can only be refilled after that, so the state warps
 // then wait for sync_lone_stage_filled too. At sync_chunk_done they also tell the producers if the
-// chunk needs the token loop.
+// chunk needs the token loop. Under a state limit they vote on that in the middle of the chunk.
 __device__ __forceinline__ void sync_state_taken() { ptx::sync_roles(); }
 __device__ __forceinline__ bool sync_chunk_done(bool gave_up = false) {
   return ptx::sync_roles_any(gave_up);
@@ -34,8 +35,9 @@ __device__ __forceinline__ void sync_lone_stage_filled(const ScanShape& shape) {
     ptx::sync_roles();
   }
 }
-
-inline constexpr int kLimitVoteBarrier = 1;  // of the state warps
+__device__ __forceinline__ bool sync_limit_vote(bool may_act = false) {
+  return ptx::sync_roles_any(may_act);
+}
 
 __device__ __forceinline__ int next_stage(const ScanShape& shape, int index) {
   return index + 1 == shape.stages ? 0 : index + 1;
@@ -83,12 +85,19 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
       producer.load_chunk(stage, next);
     }
     ptx::commit_copies();
+    const bool votes = problem.state_limit > 0 && done >= -1;
+    if (votes && shape.stages > 1) {
+      sync_limit_vote();
+    }
 
     // The chunk after the one that the state warps now have; with one stage, that one itself.
     if (const int due = shape.stages == 1 ? done + 1 : done + 2; due >= 0 && due < chunks) {
       await_chunk<kKeys>(producer, workspace, due);
     }
     sync_lone_stage_filled(shape);
+    if (votes && shape.stages == 1) {
+      sync_limit_vote();
+    }
   }
   ptx::wait_copies<0>();
   sync_stages_idle();
@@ -97,9 +106,8 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
 
 // False, with the strip unchanged, if the chunk needs the token loop.
 template <typename Element, int kKeys>
-__device__ __forceinline__ bool run_chunk(const Problem& problem, const ScanShape& shape,
-                                          const Stage<Element>& stage, int first_column,
-                                          Strip<Element, kKeys>& strip) {
+__device__ __forceinline__ bool run_chunk(const Problem& problem, const Stage<Element>& stage,
+                                          int first_column, Strip<Element, kKeys>& strip) {
   const ChunkRecord& record = stage.record();
   const bool grows = record.grows != 0;
   TokenSums residuals;
@@ -109,12 +117,10 @@ __device__ __forceinline__ bool run_chunk(const Problem& problem, const ScanShap
   strip.project({stage.erasing_keys(), stage.queries()}, 0, products);  // K S and Q S
   subtract_stored(record, stored, residuals);                           // R = w V - erase K S
   const TokenSums updates = solve_updates<Element>(record, residuals);  // U = T R
-  if (grows) {
-    return false;
-  }
-  if (problem.state_limit > 0 &&
-      ptx::sync_threads_any(kLimitVoteBarrier, 32 * shape.strips,
-                            may_reach(problem.state_limit, strip.held, record, updates))) {
+  const bool limit_may_act =
+      problem.state_limit > 0 &&
+      sync_limit_vote(may_reach(problem.state_limit, strip.held, record, updates));
+  if (grows || limit_may_act) {
     return false;
   }
   write_outputs<Element>(problem, stage, first_column, updates, outputs);  // O = read Q S + P U
@@ -136,7 +142,7 @@ __device__ __forceinline__ int carry_strip(const Problem& problem, const ScanSha
   for (int index = 0; chunk < chunks; ++chunk, index = next_stage(shape, index)) {
     sync_chunk_done();
     sync_lone_stage_filled(shape);
-    if (!run_chunk(problem, shape, Stage<Element>(shape, index, kKeys), first_column, strip)) {
+    if (!run_chunk(problem, Stage<Element>(shape, index, kKeys), first_column, strip)) {
       break;
     }
   }
@@ -151,7 +157,7 @@ __device__ __forceinline__ int carry_strip(const Problem& problem, const ScanSha
 template <typename Element, int kKeys>
 __device__ __forceinline__ int run_whole_strips(const Problem& problem, const Workspace& workspace,
                                                 const Slice& slice, const ChunkRun& run) {
-  return warp_index() < workspace.scan.strips
+  return uniform(warp_index()) < workspace.scan.strips
              ? carry_strip<Element, kKeys>(problem, workspace.scan, run.chunks())
              : produce_chunks<Element, kKeys>(problem, workspace, slice, run);
 }
