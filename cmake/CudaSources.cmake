@@ -24,6 +24,7 @@ set(portable_sources
     forward/launch.cpp
     layer/convolution.cu
     layer/gated_norm.cu
+    prefill/two_pass/chain_pieces.cu
     prefill/two_pass/launch.cu
     prefill/two_pass/list_chunks.cu
     prefill/two_pass/prepare/bf16.cu

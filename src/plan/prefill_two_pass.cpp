@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdlib>
 #include <limits>
+#include <utility>
 
 #include "plan/alignment.hpp"
 #include "plan/plan.hpp"
@@ -50,7 +51,9 @@ StageLayout lay_out_stage(const Problem& problem, const ScanShape& shape) {
     // One tile of such rows is all that fits: the operands take turns in it.
     stage.partial_sums = reserve(shape.state_warps() * kChunk * kStripColumns * kFloatBytes);
   } else {
-    stage.queries = reserve(key_tile);
+    if (!shape.summarises) {
+      stage.queries = reserve(key_tile);
+    }
     if (problem.variant != Variant::kScalar) {
       stage.writing_keys = reserve(key_tile);
     }
@@ -66,14 +69,18 @@ StageLayout lay_out_stage(const Problem& problem, const ScanShape& shape) {
 
 // Between runs of chunks the state rests in the stages' place.
 int32_t resting_bytes(const Problem& problem, const ScanShape& shape) {
-  const int32_t rows = problem.state_layout == DELTARULE_STATE_KV ? shape.keys() : shape.columns();
+  const bool key_major = shape.summarises || problem.state_layout == DELTARULE_STATE_KV;
+  const int32_t rows = key_major ? shape.keys() : shape.columns();
   return shape.keys() * (shape.columns() + kTokenVectors) * kFloatBytes + rows * kRowPadding;
 }
 
-ScanShape with_strips(const Problem& problem, int32_t strips) {
+ScanShape with_strips(const Problem& problem, int32_t strips, bool summarises = false) {
   ScanShape shape = split_keys(problem);
+  shape.summarises = summarises;
   shape.strips = strips;
-  shape.slices = ceil_div(problem.value_dim, shape.columns());
+  const int32_t columns =
+      summarises ? transition_column(problem) + problem.key_dim : problem.value_dim;
+  shape.slices = ceil_div(columns, shape.columns());
   shape.stage = lay_out_stage(problem, shape);
   shape.stages =
       std::clamp(kMaxSharedBytes / shape.stage.bytes, 1, shape.key_groups > 1 ? 1 : kMaxStages);
@@ -126,12 +133,13 @@ bool moves_in_pieces(const TokenView& view, int unit) {
 
 // It sums over keys in an order of its own, so invariant mode cannot choose it by the batch's size.
 bool suits_slabs(const Problem& problem) {
+  constexpr int32_t kMostHeads = 1 << 15;  // for a chunk's workspace to be such a stride
   const bool keys_load = problem.variant != Variant::kScalar || problem.q.dtype == DELTARULE_F32 ||
                          (moves_in_pieces(problem.q, 8) && moves_in_pieces(problem.k, 8));
   return !problem.invariant && problem.state_limit == 0 && problem.key_dim % kSlabKeys == 0 &&
-         problem.key_dim <= kMostSlabs * kSlabKeys && problem.value_dim % 2 == 0 && keys_load &&
-         moves_in_pieces(problem.v, 2) && moves_in_pieces(problem.w, 2) &&
-         moves_in_pieces(problem.out, 2);
+         problem.key_dim <= kMostSlabs * kSlabKeys && problem.value_dim % 2 == 0 &&
+         problem.value_heads <= kMostHeads && keys_load && moves_in_pieces(problem.v, 2) &&
+         moves_in_pieces(problem.w, 2) && moves_in_pieces(problem.out, 2);
 }
 
 ScanShape with_slabs(const Problem& problem, int32_t strips) {
@@ -243,6 +251,116 @@ ScanShape choose_scan(const Problem& problem, const Chip& chip, bool hopper) {
   return wgmma ? plan_wgmma_scan(problem, chip) : plan_scan(problem, chip);
 }
 
+// As on an H200. Up to four whole strips each have a scheduler to themselves.
+PassCost cost_of(const Problem& problem, const ScanShape& shape) {
+  const int32_t blocks = problem.value_heads * shape.slices;
+  const bool crowded = shape.strips > 4;
+  if (shape.slabs) {
+    return {blocks, 6, shape.strips == 1 ? 0.7F : 0.95F};
+  }
+  if (shape.summarises) {
+    return crowded ? PassCost{blocks, 9, 1.3F} : PassCost{blocks, 7, 0.8F};
+  }
+  const float chunk_us = (shape.strips < 4 ? 1.15F : 1.25F) + (shape.stages > 2 ? 0.0F : 0.15F);
+  return crowded ? PassCost{blocks, 9, 2.05F} : PassCost{blocks, 7, chunk_us};
+}
+
+// A state limit is not linear, and where the cuts fall shows in the bits. In fp32, whole strips are
+// too slow to gain on slabs.
+bool suits_cuts(const Problem& problem) {
+  constexpr int64_t kMostSequences = 1024;  // that one block surveys in a few microseconds
+  constexpr int64_t kFewestTokens = 512;
+  constexpr int64_t kMostTokens = int64_t{1} << 30;
+  return !problem.invariant && problem.state_limit == 0 && problem.q.dtype != DELTARULE_F32 &&
+         problem.key_dim <= kMostCutKeys && problem.sequences <= kMostSequences &&
+         problem.tokens >= kFewestTokens && problem.tokens <= kMostTokens;
+}
+
+// Equal sequences, as the host imagines a batch.
+struct Batch {
+  int32_t sequences;
+  int32_t chunks;  // of each
+
+  [[nodiscard]] Tally tally(int32_t most) const {
+    Tally sums{};
+    sums.add(sequences, chunks, most);
+    return sums;
+  }
+  [[nodiscard]] float whole_us(const PieceModel& model) const {
+    return model.scan_us(tally(chunks), chunks);
+  }
+  // The least time, and the ways that give it.
+  [[nodiscard]] std::pair<float, int32_t> best_cut(const PieceModel& model) const {
+    std::pair best{model.us(tally(chunks), chunks, 1), 1};
+    for (int32_t ways = 2; ways <= std::min(kMostWays, model.capacity / sequences); ++ways) {
+      const int32_t most = ceil_div(chunks, ways);
+      best = std::min(best, {model.us(tally(most), most, ways), ways});
+    }
+    return best;
+  }
+};
+
+// Replaces the plan's scan if cutting pays. The lengths of a packed batch are unknown here: they
+// are probably even, but one sequence may have all the tokens.
+void plan_cuts(const Problem& problem, const Chip& chip, Plan& plan) {
+  constexpr float kEvenOdds = 8;
+  constexpr int32_t kHeadColumns = 128;  // of which the pieces hold one for each multiprocessor
+  const auto sequences = static_cast<int32_t>(problem.sequences);
+  const auto chunks = static_cast<int32_t>(ceil_div<int64_t>(problem.tokens, kChunk));
+  const bool packed = problem.cu_seqlens.present();
+  const Batch even{sequences, packed ? ceil_div(chunks, sequences) : chunks};
+  const Batch lopsided = packed ? Batch{1, chunks} : even;
+  const int32_t strips = ceil_div(problem.value_dim, kStripColumns);
+  const int32_t capacity =
+      chip.multiprocessors / (problem.value_heads * ceil_div(problem.value_dim, kHeadColumns));
+  PieceModel model{.multiprocessors = chip.multiprocessors,
+                   .capacity = std::min(capacity, kMostWays * sequences),
+                   .summary = {},
+                   .chain = {problem.value_heads * strips, 3, 1.45F},
+                   .scan = cost_of(problem, plan.scan)};
+  if (model.capacity < 2 * lopsided.sequences) {
+    return;
+  }
+  float least = kEvenOdds * even.whole_us(model) + lopsided.whole_us(model);
+  const int32_t widest = most_strips(split_keys(problem).warp_keys, false);
+  const auto whole = [&](int32_t most) { return with_strips(problem, std::min(most, strips)); };
+  const ScanShape narrow = whole(widest / 2);
+  const ScanShape slabs = suits_slabs(problem) ? with_slabs(problem, 2) : narrow;
+  for (const ScanShape& scan : {plan.scan, slabs, whole(widest / 2 - 1), narrow, whole(widest)}) {
+    if (scan.keys() != narrow.keys()) {
+      continue;  // its records would not suit the summaries
+    }
+    model.scan = cost_of(problem, scan);
+    for (const int32_t summary_strips : {widest / 2, widest}) {
+      const ScanShape summary = with_strips(problem, summary_strips, true);
+      model.summary = cost_of(problem, summary);
+      const auto [lopsided_us, ways] = lopsided.best_cut(model);
+      const float even_us = packed && sequences > 1 ? even.best_cut(model).first : lopsided_us;
+      if (const float us = kEvenOdds * even_us + lopsided_us; ways > 1 && us < least) {
+        least = us;
+        plan.scan = scan;
+        plan.cuts = {model, summary, Cut(chunks, ceil_div(chunks, ways)).ways};
+      }
+    }
+  }
+  if (plan.cuts.may_cut() && !plan.indexed) {
+    plan.cuts.model.capacity = plan.cuts.ways * sequences;
+  }
+}
+
+// Both sizes are padded to whole strips, as the chain writes them.
+StateView piece_states(const Problem& problem, const CutPlan& cuts, int64_t columns,
+                       deltarule_state_layout layout) {
+  const int64_t keys = round_up(problem.key_dim, kStripColumns);
+  const bool key_major = layout == DELTARULE_STATE_KV;
+  return {.slots = cuts.model.capacity,
+          .slot_stride = problem.value_heads * keys * columns,
+          .head_stride = keys * columns,
+          .key_stride = key_major ? columns : 1,
+          .value_stride = key_major ? 1 : keys,
+          .dtype = DELTARULE_F32};
+}
+
 // The most value heads of one q/k head, up to `most`, that divide them evenly.
 int32_t count_siblings(const Problem& problem, int64_t most) {
   const int32_t ratio =
@@ -275,6 +393,15 @@ void share_out_records(const Problem& problem, const Chip& chip, Plan& plan) {
 
 }  // namespace
 
+StateView summary_view(const Problem& problem, const CutPlan& cuts) {
+  return piece_states(problem, cuts, int64_t{cuts.summary.slices} * cuts.summary.columns(),
+                      DELTARULE_STATE_KV);
+}
+
+StateView start_view(const Problem& problem, const CutPlan& cuts) {
+  return piece_states(problem, cuts, transition_column(problem), problem.state_layout);
+}
+
 bool accepts(const Problem& problem, const Chip& chip) {
   constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() - kChunk;
   const int64_t heads = std::max(problem.value_heads, 1);
@@ -289,6 +416,9 @@ Plan make_plan(const Problem& problem, const Chip& chip, bool hopper) {
   plan.scan = choose_scan(problem, chip, hopper);
   plan.indexed = is_indexed(problem);
   plan.chunks = chunk_bound(problem);
+  if (!(hopper && suits_wgmma(problem)) && suits_cuts(problem)) {
+    plan_cuts(problem, chip, plan);
+  }
   share_out_records(problem, chip, plan);
 
   Workspace parts;
@@ -314,6 +444,15 @@ Plan make_plan(const Problem& problem, const Chip& chip, bool hopper) {
                           element_bytes(DELTARULE_F16);
     plan.operand_bytes = static_cast<size_t>(bytes);
     plan.operands = parts.reserve(2 * bytes);
+  }
+  if (plan.cuts.may_cut()) {
+    const auto bytes = [](const StateView& view) {
+      return view.slots * view.slot_stride * kFloatBytes;
+    };
+    const int64_t listed = plan.indexed ? plan.cuts.model.capacity + problem.sequences : 0;
+    plan.piece_table = parts.reserve(listed * int64_t{sizeof(Piece)});
+    plan.summaries = parts.reserve(bytes(summary_view(problem, plan.cuts)));
+    plan.starts = parts.reserve(bytes(start_view(problem, plan.cuts)));
   }
   plan.workspace_bytes = parts.used();
   return plan;

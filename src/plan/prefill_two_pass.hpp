@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/problem.hpp"
+#include "plan/prefill_two_pass_pieces.hpp"
 #include "plan/tile_sizes.hpp"
 
 namespace deltarule::detail {
@@ -34,6 +35,12 @@ constexpr int resident_prepare_warps(bool per_channel) { return per_channel ? 8 
 // The slab scan.
 inline constexpr int kMostSlabs = 4;
 inline constexpr int kExchangeBytes = 33808;  // that the warps of one strip share
+
+// A summary is a scan of the state [0, I], which ends as [N, M]. M starts on a strip of its own.
+inline constexpr int kMostCutKeys = 128;
+DELTARULE_SHARED int32_t transition_column(const Problem& problem) {
+  return ceil_div(problem.value_dim, kStripColumns) * kStripColumns;
+}
 
 // The wgmma scan.
 inline constexpr int kGroupStrips = 4;  // of a warpgroup
@@ -100,6 +107,7 @@ constexpr int most_strips(int warp_keys, bool is_float) {
 struct ScanShape {
   bool wgmma = false;
   bool slabs = false;        // a warp holds kSlabKeys keys of all the block's strips
+  bool summarises = false;   // it has no queries or outputs, and its state is [K, V + K]
   bool splits_rows = false;  // fp32 keys and queries reach it as fp16 planes, in the workspace
   int32_t warp_keys = 0;     // key rows of the state that a warp holds
   int32_t key_groups = 1;    // warps that share a strip
@@ -124,9 +132,19 @@ struct ScanShape {
   }
 };
 
+// Sequences may be cut if the model has any capacity.
+struct CutPlan {
+  PieceModel model;
+  ScanShape summary;
+  int32_t ways = 1;  // of every sequence, unless the plan is indexed
+
+  [[nodiscard]] bool may_cut() const { return model.capacity > 0; }
+};
+
 struct Plan {
   size_t workspace_bytes = 0;
   ScanShape scan;
+  CutPlan cuts;
 
   // Chunks depend on index data, so a kernel lists them first.
   bool indexed = false;
@@ -142,7 +160,14 @@ struct Plan {
   size_t operand_bytes = 0;
   int32_t operand_keys = 0;
   int32_t chunk_slabs = 0;  // if not zero, each chunk has this many SplitSlabs there instead
+  size_t piece_table = 0;
+  size_t summaries = 0;
+  size_t starts = 0;
 };
+
+// The two fp32 states that each cut piece has, with no memory behind them.
+StateView summary_view(const Problem& problem, const CutPlan& cuts);
+StateView start_view(const Problem& problem, const CutPlan& cuts);
 
 bool accepts(const Problem& problem, const Chip& chip);
 // `hopper` allows the wgmma scan.

@@ -205,6 +205,41 @@ TEST(Plan, TakesNeitherSlabsNorTeamsIfInvariant) {
   EXPECT_EQ(two_pass_plan(args, kRtx4090).team, 1);
 }
 
+Args few_heads(int64_t sequences, int64_t tokens) {
+  Args args = sequences > 1 ? packed(sequences, tokens) : qwen(1, tokens);
+  args.q.shape[2] = args.k.shape[2] = 2;
+  args.v.shape[2] = args.out.shape[2] = args.g.shape[2] = args.beta.shape[2] = 8;
+  return args;
+}
+
+TEST(Plan, CutsLongSequencesOfFewHeads) {
+  for (const Chip& chip : {kA100, kRtx4090, kRtx5090}) {
+    EXPECT_GT(two_pass_plan(few_heads(1, 8192), chip).cuts.ways, 2);
+    EXPECT_TRUE(two_pass_plan(few_heads(65, 8192), chip).cuts.may_cut());
+    EXPECT_FALSE(two_pass_plan(few_heads(1, 512), chip).cuts.may_cut());
+    EXPECT_FALSE(two_pass_plan(qwen(8, 8192), chip).cuts.may_cut());
+  }
+}
+
+TEST(Plan, CutsNothingIfInvariantOrUnderAStateLimit) {
+  Args invariant = few_heads(1, 8192);
+  invariant.flags |= DELTARULE_INVARIANT;
+  EXPECT_FALSE(two_pass_plan(invariant, kRtx4090).cuts.may_cut());
+  Args limited = few_heads(1, 8192);
+  limited.flags |= DELTARULE_HAS_STATE_LIMIT;
+  limited.state_limit = 1;
+  EXPECT_FALSE(two_pass_plan(limited, kRtx4090).cuts.may_cut());
+}
+
+TEST(Plan, ThePiecesWorkspaceIsBoundedByTheChip) {
+  for (const int64_t sequences : {1, 7, 1000}) {
+    const auto plan = two_pass_plan(few_heads(sequences, 1 << 22), kRtx5090);
+    ASSERT_TRUE(plan.cuts.may_cut());
+    EXPECT_LE(plan.workspace_bytes - plan.summaries,
+              sizeof(float) * 3 * 128 * 128 * kRtx5090.multiprocessors);
+  }
+}
+
 size_t backward_workspace(const Args& args, const Chip& chip) {
   const detail::Problem problem = checked(args);
   detail::Gradients gradients;

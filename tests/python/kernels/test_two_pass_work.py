@@ -40,6 +40,19 @@ def test_checkpoints_and_the_token_loop(scan, variant, dtype, backend):
     check_through(scan, backend, call)
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_one_strip_votes_for_the_state_limit(variant, dtype, backend):
+    """With one to four stages. The limit acts in one chunk, and another has a positive gate."""
+    call = make_call(variant, dtype, tokens=170, heads=(1, 1), dims=(128, 64), state_limit=50.0)
+    call["v"][0, 70, 0, 40] = 1e4
+    call["beta"][0, 70] = 1
+    call["g"][0, 72] = -30
+    call["g"][0, 130] = 0.01
+    check_through("whole strips", backend, call | {"invariant": True})  # all strips in one block
+
+
 @pytest.mark.parametrize("scan", ["slabs of 1", "slabs of 2"])
 @gated
 @pytest.mark.parametrize("dtype", [F32, BF16])

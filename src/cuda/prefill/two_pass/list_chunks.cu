@@ -1,5 +1,6 @@
 // Lists the chunks of a packed or checkpointed batch, whose cuts only the device can see.
 #include "core/sequence.hpp"
+#include "cuda/prefill/two_pass/list_pieces.cuh"
 #include "cuda/prefill/two_pass/segments.cuh"
 #include "cuda/prefill/two_pass/workspace.hpp"
 #include "cuda/ptx/grid.cuh"
@@ -39,6 +40,9 @@ __global__ __launch_bounds__(kIndexThreads) void list_chunks(
       workspace.first_chunks[index] =
           list_sequence(problem, index, sequence, workspace.chunk_table);
     }
+  }
+  if (workspace.pieces.table != nullptr) {
+    list_pieces(problem, workspace.pieces);
   }
 }
 

@@ -63,17 +63,24 @@ __device__ __forceinline__ void store_unaligned(const Tile& tile, const Rows& de
   }
 }
 
+// A copy reads its lane anew, or its addresses stay in registers between calls. A warp that does
+// nothing but copy, and knows its rows to be aligned, wants just that.
+template <bool kStreams>
+__device__ __forceinline__ int copying_lane() {
+  return kStreams ? lane_index() : ptx::lane_index();
+}
+
 // Fills kRows rows from the first `count` of `source`, and with zeros past those and past its
 // width. Complete after ptx::wait_copies. Unroll only for a width that is known at compile time.
-template <int kRows, int kRowLanes = 8, int kUnroll = 1>
+template <int kRows, int kRowLanes = 8, int kUnroll = 1, bool kStreams = false>
 __device__ __forceinline__ void load_rows(const Tile& tile, const Rows& source, int count) {
-  if (!source.is_made_of(kCopyBytes)) {
+  if (!kStreams && !source.is_made_of(kCopyBytes)) {
     load_unaligned<kRows>(tile, source, count);
     return;
   }
   constexpr int kRowStep = 32 / kRowLanes;
   constexpr int kByteStep = kRowLanes * kCopyBytes;
-  const int lane = ptx::lane_index();  // anew, or its addresses stay in registers between calls
+  const int lane = copying_lane<kStreams>();
   const int lane_row = lane / kRowLanes;
   const int lane_byte = lane % kRowLanes * kCopyBytes;
 #pragma unroll kUnroll
@@ -92,14 +99,14 @@ __device__ __forceinline__ void load_rows(const Tile& tile, const Rows& source, 
 }
 
 // Stores the first `count` of kRows rows, as far as the destination's width.
-template <int kRows, int kRowLanes = 8>
+template <int kRows, int kRowLanes = 8, bool kStreams = false>
 __device__ __forceinline__ void store_rows(const Tile& tile, const Rows& destination, int count) {
-  if (!destination.is_made_of(kCopyBytes)) {
+  if (!kStreams && !destination.is_made_of(kCopyBytes)) {
     store_unaligned(tile, destination, min(count, kRows));
     return;
   }
   constexpr int kRowStep = 32 / kRowLanes;
-  const int lane = ptx::lane_index();
+  const int lane = copying_lane<kStreams>();
   const int lane_row = lane / kRowLanes;
 #pragma unroll 1
   for (int byte = lane % kRowLanes * kCopyBytes; byte < destination.width;

@@ -13,6 +13,11 @@ struct Segment {
   int32_t end = 0;
   int32_t next_checkpoint = 0;
   int64_t checkpoint_slot = -1;  // that receives the state at `end`, or -1
+
+  // Where its first chunk from `token` on starts, or its end if there is none.
+  [[nodiscard]] __device__ int32_t chunk_from(int32_t token) const {
+    return min(end, begin + ceil_div(max(token - begin, 0), kChunk) * kChunk);
+  }
 };
 
 // Moves to the next segment of a sequence that is not skipped; false after its last.

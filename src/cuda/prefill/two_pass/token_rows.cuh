@@ -28,12 +28,14 @@ struct Rows {
   }
 };
 
-// `channels` channels of one head, from `first_channel` and `first_row` on.
+// `channels` channels of one of the view's own heads, from `first_channel` and `first_row` on.
 __device__ __forceinline__ Rows token_rows(const TokenView& view, int64_t batch, int64_t first_row,
                                            int head, int channels, int first_channel = 0) {
   const int bytes = element_bytes(view.dtype);
   return {static_cast<std::byte*>(view.data) +
-              (view.offset(batch, first_row, head) + first_channel) * bytes,
+              (batch * view.batch_stride + first_row * view.token_stride + head * view.head_stride +
+               first_channel) *
+                  bytes,
           view.token_stride * bytes, channels * bytes};
 }
 

@@ -1,15 +1,40 @@
-// What the three kernels of the two-pass prefill hand to one another, and how each is started.
+// What the kernels of the two-pass prefill hand to one another, and how each is started.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
+#include "core/divisor.hpp"
 #include "cuda/backend.hpp"
 #include "plan/prefill_two_pass.hpp"
 
 namespace deltarule::detail::gpu::prefill::two_pass {
 
 enum KeyOperand : uint8_t { kQueries, kErasingKeys, kWritingKeys };
+
+DELTARULE_SHARED Piece piece_of(int32_t sequence, int32_t number, int32_t ways, int32_t tokens) {
+  return {sequence, number * tokens, (number + 1) * tokens, ways - 1 - number};
+}
+
+// What the scan's blocks take. Where nothing is cut, each sequence is one piece.
+struct Pieces {
+  Piece* table = nullptr;  // if null, every sequence has `ways` pieces of `tokens`
+  Divisor ways;
+  int32_t tokens = 0;
+  int32_t count = 0;  // an upper bound if they are listed
+  PieceModel model;
+  StateView summaries;  // [N, M] of each cut piece but a sequence's last
+  StateView starts;     // of each cut piece
+
+  [[nodiscard]] DELTARULE_SHARED Piece at(int32_t index) const {
+    if (table != nullptr) {
+      return table[index];
+    }
+    return piece_of(static_cast<int32_t>(ways.quotient(index)),
+                    static_cast<int32_t>(ways.remainder(index)), static_cast<int32_t>(ways.value()),
+                    tokens);
+  }
+};
 
 struct Workspace {
   ScanShape scan;
@@ -30,6 +55,14 @@ struct Workspace {
   SplitSlab* slabs = nullptr;
   int32_t chunk_slabs = 0;
 
+  // A scan's start runs from a cold instruction cache, so it divides by these.
+  Divisor slices;
+  Divisor value_heads;
+  HeadMap key_head;  // of all three operands
+  HeadMap write_gate_head;
+
+  Pieces pieces;
+
   [[nodiscard]] DELTARULE_SHARED KeyOperand last_operand() const {
     return writing_keys.present() ? kWritingKeys : kErasingKeys;
   }
@@ -49,10 +82,13 @@ Status launch_list_chunks(const Problem& problem, const Workspace& workspace, co
 template <typename Element>
 Status launch_prepare(const Problem& problem, const Workspace& workspace, const Queue& queue);
 
+Status launch_chain(const Problem& problem, const Pieces& pieces, const Queue& queue);
+
 namespace sm80 {
+// Summarises the pieces instead if the workspace's scan does.
 template <typename Element>
 Status launch_scan(const Problem& problem, const Workspace& workspace, const Queue& queue);
-}
+}  // namespace sm80
 
 namespace sm90 {
 template <typename Element>

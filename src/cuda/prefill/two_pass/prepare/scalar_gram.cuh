@@ -27,7 +27,7 @@ struct ChunkHead {
   int head;
 
   [[nodiscard]] __device__ __forceinline__ Rows of(const TokenView& view, int channels) const {
-    return token_rows(view, rows.batch, rows.first_row, head, channels);
+    return token_rows(view, rows.batch, rows.first_row, view.head_of(head), channels);
   }
 };
 

@@ -15,15 +15,24 @@ struct Slice {
   int64_t first_row;
   int head;
   int first_column;
-  int columns;  // that exist
+  int columns;  // that have values; not positive among the columns of a summary's M
 
-  [[nodiscard]] __device__ __forceinline__ Rows key_rows(const TokenView& view, int position,
+  [[nodiscard]] __device__ __forceinline__ Rows key_rows(const Workspace& workspace,
+                                                         KeyOperand operand, int position,
                                                          int key_dim) const {
-    return token_rows(view, batch, first_row + position, head, key_dim);
+    return token_rows(workspace.rows_of(operand), batch, first_row + position,
+                      workspace.key_head(head), key_dim);
   }
+  // Of v or the output.
   [[nodiscard]] __device__ __forceinline__ Rows value_rows(const TokenView& view,
                                                            int position) const {
     return token_rows(view, batch, first_row + position, head, columns, first_column);
+  }
+  [[nodiscard]] __device__ __forceinline__ Rows write_gate_rows(const Problem& problem,
+                                                                const Workspace& workspace,
+                                                                int position) const {
+    return token_rows(problem.w, batch, first_row + position, workspace.write_gate_head(head),
+                      columns, first_column);
   }
 };
 
@@ -48,18 +57,27 @@ struct ScanTask {
   }
 };
 
-inline Grid scan_grid(const Problem& problem, const ScanShape& shape) {
-  return {.blocks = static_cast<unsigned>(problem.sequences * problem.value_heads * shape.slices),
-          .threads = static_cast<unsigned>(32 * shape.warps()),
-          .shared_bytes = static_cast<size_t>(shape.shared_bytes),
-          .overlaps_prior = true};
+inline Grid scan_grid(const Problem& problem, const Workspace& workspace) {
+  const ScanShape& shape = workspace.scan;
+  return {
+      .blocks = static_cast<unsigned>(workspace.pieces.count * problem.value_heads * shape.slices),
+      .threads = static_cast<unsigned>(32 * shape.warps()),
+      .shared_bytes = static_cast<size_t>(shape.shared_bytes),
+      .overlaps_prior = true};
 }
 
-__device__ __forceinline__ ScanTask task_of_block(const Problem& problem, const ScanShape& shape) {
-  const auto block = static_cast<int32_t>(blockIdx.x);
-  const int32_t index = block / shape.slices / problem.value_heads;
-  return {resolve_sequence(problem, index), index, block / shape.slices % problem.value_heads,
-          block % shape.slices};
+// Its sequence's number too, where nothing is cut.
+__device__ __forceinline__ int32_t piece_of_block(const Workspace& workspace) {
+  return static_cast<int32_t>(
+      workspace.value_heads.quotient(workspace.slices.quotient(blockIdx.x)));
+}
+
+__device__ __forceinline__ ScanTask task_of_block(const Problem& problem,
+                                                  const Workspace& workspace, int32_t sequence) {
+  return {
+      resolve_sequence(problem, sequence), sequence,
+      static_cast<int32_t>(workspace.value_heads.remainder(workspace.slices.quotient(blockIdx.x))),
+      static_cast<int32_t>(workspace.slices.remainder(blockIdx.x))};
 }
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass

@@ -1,6 +1,7 @@
-// The sequential part of the work: a block takes some value columns of one head through a sequence.
+// The sequential part of the work: a block takes some value columns of one head through a piece.
 #pragma once
 
+#include "cuda/prefill/two_pass/scan/sm80/parked.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/shared_strips.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/slabs/run.cuh"
 #include "cuda/prefill/two_pass/scan/sm80/token_loop.cuh"
@@ -10,50 +11,114 @@
 
 namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 
-// `run_chunks` is one of the run_* functions, which differ in how the warps share the state.
+// A block's way through its piece.
+struct Walk {
+  ScanTask task;
+  Segment segment;
+  int32_t piece_begin;
+  int32_t piece_end;
+  int32_t chunk;
+  int32_t position;
+  int32_t end;  // of the piece's part of the segment
+};
+
+// Takes the resting state through a piece. `run_chunks` is one of the run_* functions, which differ
+// in how the warps share the state. Returns the task again, which spares the caller its registers.
+template <auto run_chunks>
+__device__ __forceinline__ ScanTask run_piece(const Problem& problem, const Workspace& workspace,
+                                              const ScanTask& given, const Piece& piece) {
+  const ScanShape& shape = workspace.scan;
+  Walk walk = {given, {}, piece.begin, piece.end, given.first_chunk(workspace), 0, 0};
+  auto& [task, segment, piece_begin, piece_end, chunk, position, end] = walk;
+  while (advance(problem, task.index, task.length(), segment)) {
+    position = segment.chunk_from(piece_begin);
+    end = segment.chunk_from(piece_end);
+    chunk += ceil_div(position - segment.begin, kChunk);
+    if (position == end) {
+      continue;
+    }
+    for (; position < end; position += kChunk, ++chunk) {
+      const int64_t record = int64_t{chunk} * problem.value_heads + task.head;
+      const ChunkRun run = {position, end, chunk,
+                            workspace.records + record * shape.record_bytes()};
+      const Parked parked(walk);  // or the products lack the registers to load their operands ahead
+      const int done = run_chunks(problem, workspace, task.slice(problem, shape), run);
+      __syncthreads();  // the state is at rest
+      walk = parked.take();
+      chunk += done;
+      position += done * kChunk;
+      if (position >= end) {
+        break;
+      }
+      run_tokens(problem, shape, task.slice(problem, shape), position, min(position + kChunk, end));
+    }
+    if (segment.checkpoint_slot >= 0 && end == segment.end && !shape.summarises) {
+      RestingState(problem, shape)
+          .store(problem, problem.checkpoints, task.slice(problem, shape), segment.checkpoint_slot);
+      __syncthreads();  // the checkpoint has left shared memory
+    }
+  }
+  return task;
+}
+
 template <auto run_chunks, int kMostWarps, int kLeastBlocks = 1>
 __global__ __launch_bounds__(32 * kMostWarps, kLeastBlocks) void scan_chunks(
     const __grid_constant__ Problem problem, const __grid_constant__ Workspace workspace) {
   const ScanShape& shape = workspace.scan;
   ptx::wait_for_prior_grid();
-  const ScanTask task = task_of_block(problem, shape);
-  const Sequence& sequence = task.sequence;
-  if (sequence.skipped) {
+  const int32_t index = piece_of_block(workspace);
+  const Piece piece = workspace.pieces.at(index);
+  if (piece.sequence < 0) {
     return;
   }
-  const auto own_slice = [&] { return task.slice(problem, shape); };
-  int32_t chunk = task.first_chunk(workspace);
-
-  RestingState(problem, shape).load(problem, own_slice(), sequence.read_slot);
-  for (Segment segment; advance(problem, task.index, task.length(), segment);) {
-    for (int position = segment.begin; position < segment.end; position += kChunk, ++chunk) {
-      const int64_t record = int64_t{chunk} * problem.value_heads + task.head;
-      const ChunkRun run = {position, segment.end, chunk,
-                            workspace.records + record * shape.record_bytes()};
-      const int done = run_chunks(problem, workspace, own_slice(), run);
-      __syncthreads();  // the state is at rest
-      chunk += done;
-      position += done * kChunk;
-      if (position >= segment.end) {
-        break;
-      }
-      run_tokens(problem, shape, own_slice(), position, min(position + kChunk, segment.end));
-    }
-    if (segment.checkpoint_slot >= 0) {
-      RestingState(problem, shape)
-          .store(problem, problem.checkpoints, own_slice(), segment.checkpoint_slot);
-      __syncthreads();  // the checkpoint has left shared memory
-    }
+  ScanTask task = task_of_block(problem, workspace, piece.sequence);
+  if (task.sequence.skipped) {
+    return;
+  }
+  if (piece.later > 0) {
+    task.sequence.write_slot = -1;
   }
   RestingState(problem, shape)
-      .store(problem, problem.final_state, own_slice(), sequence.write_slot);
+      .load(problem, piece.is_whole() ? problem.initial_state : workspace.pieces.starts,
+            task.slice(problem, shape), piece.is_whole() ? task.sequence.read_slot : index);
+  task = run_piece<run_chunks>(problem, workspace, task, piece);
+  RestingState(problem, shape)
+      .store(problem, problem.final_state, task.slice(problem, shape), task.sequence.write_slot);
+}
+
+template <auto run_chunks, int kMostWarps, int kLeastBlocks>
+__global__ __launch_bounds__(32 * kMostWarps, kLeastBlocks) void summarise_chunks(
+    const __grid_constant__ Problem problem, const __grid_constant__ Workspace workspace) {
+  const ScanShape& shape = workspace.scan;
+  ptx::wait_for_prior_grid();
+  const int32_t index = piece_of_block(workspace);
+  const Piece piece = workspace.pieces.at(index);
+  if (piece.later == 0) {
+    return;
+  }
+  ScanTask task = task_of_block(problem, workspace, piece.sequence);
+  if (task.sequence.skipped) {
+    return;
+  }
+  task.sequence.write_slot = index;
+  RestingState(problem, shape).start_summary(problem, task.slice(problem, shape));
+  task = run_piece<run_chunks>(problem, workspace, task, piece);
+  Slice slice = task.slice(problem, shape);
+  slice.columns = shape.columns();
+  RestingState(problem, shape)
+      .store(problem, workspace.pieces.summaries, slice, task.sequence.write_slot);
 }
 
 template <typename Element, int kKeys>
-auto* whole_strips_kernel() {
+auto* whole_strips_kernel(const ScanShape& shape) {
   constexpr int kWarps = most_strips(kKeys, kIsFloat<Element>) + kProducerWarps;
   constexpr int kBlocks = kKeys == 64 && !kIsFloat<Element> ? 2 : 1;
-  return scan_chunks<run_whole_strips<Element, kKeys>, kWarps, kBlocks>;
+  if constexpr (!kIsFloat<Element> && kKeys <= kMostCutKeys) {
+    if (shape.summarises) {
+      return summarise_chunks<run_whole_strips<Element, kKeys, false>, kWarps, kBlocks>;
+    }
+  }
+  return scan_chunks<run_whole_strips<Element, kKeys, true>, kWarps, kBlocks>;
 }
 
 template <typename Element>
@@ -67,21 +132,20 @@ auto* scan_kernel(const ScanShape& shape) {
   }
   if constexpr (!kIsFloat<Element>) {
     if (shape.warp_keys == 96) {
-      return whole_strips_kernel<Element, 96>();
+      return whole_strips_kernel<Element, 96>(shape);
     }
     if (shape.warp_keys == 256) {
-      return whole_strips_kernel<Element, 256>();
+      return whole_strips_kernel<Element, 256>(shape);
     }
   }
-  return shape.warp_keys == 64 ? whole_strips_kernel<Element, 64>()
-                               : whole_strips_kernel<Element, 128>();
+  return shape.warp_keys == 64 ? whole_strips_kernel<Element, 64>(shape)
+                               : whole_strips_kernel<Element, 128>(shape);
 }
 
 template <typename Element>
 Status launch_scan(const Problem& problem, const Workspace& workspace, const Queue& queue) {
-  const ScanShape& shape = workspace.scan;
-  return gpu::launch(scan_kernel<Element>(shape), scan_grid(problem, shape), queue, problem,
-                     workspace);
+  return gpu::launch(scan_kernel<Element>(workspace.scan), scan_grid(problem, workspace), queue,
+                     problem, workspace);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

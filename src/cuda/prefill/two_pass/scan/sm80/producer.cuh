@@ -61,7 +61,8 @@ struct Stage {
 };
 
 // One of kProducerWarps warps, each of which moves its own band of every chunk's rows.
-template <typename Element>
+// kStreams is as for load_rows.
+template <typename Element, bool kStreams = false>
 class Producer {
  public:
   __device__ __forceinline__ Producer(const Problem& problem, const Workspace& workspace,
@@ -71,12 +72,19 @@ class Producer {
         band_(index * kBandRows),
         rows_(run.end - run.begin - band_),
         records_(run.records),
-        erasing_keys_(slice.key_rows(workspace.erasing_keys, run.begin + band_, problem.key_dim)),
-        queries_(slice.key_rows(workspace.queries, run.begin + band_, problem.key_dim)),
-        writing_keys_(slice.key_rows(workspace.writing_keys, run.begin + band_, problem.key_dim)),
+        erasing_keys_(slice.key_rows(workspace, kErasingKeys, run.begin + band_, problem.key_dim)),
+        queries_(slice.key_rows(workspace, kQueries, run.begin + band_, problem.key_dim)),
+        writing_keys_(slice.key_rows(workspace, kWritingKeys, run.begin + band_, problem.key_dim)),
         values_(slice.value_rows(problem.v, run.begin + band_)),
-        write_gates_(slice.value_rows(problem.w, run.begin + band_)),
+        write_gates_(slice.write_gate_rows(problem, workspace, run.begin + band_)),
         outputs_(slice.value_rows(problem.out, run.begin + band_)) {}
+
+  [[nodiscard]] __device__ __forceinline__ bool is_aligned() const {
+    const auto all = [](const auto&... rows) { return (rows.is_made_of(kCopyBytes) && ...); };
+    return all(erasing_keys_, queries_, values_, outputs_) &&
+           (!workspace_.writing_keys.present() || all(writing_keys_)) &&
+           (!problem_.w.present() || all(write_gates_));
+  }
 
   __device__ __forceinline__ void load_erasing_keys(const Stage<Element>& stage, int chunk) const {
     load<4>(stage.erasing_keys(), erasing_keys_, chunk);
@@ -119,11 +127,43 @@ class Producer {
     }
   }
 
-  __device__ __forceinline__ void load_chunk(const Stage<Element>& stage, int chunk) const {
+  __device__ __forceinline__ void load_chunk(const Stage<Element>& stage, int chunk,
+                                             bool with_queries) const {
     load_erasing_keys(stage, chunk);
-    load_queries(stage, chunk);
+    if (with_queries) {
+      load_queries(stage, chunk);
+    }
     load_writing_keys(stage, chunk);
     load_record_and_values(stage, chunk);
+  }
+
+  // Starts a chunk on its way from DRAM to L2.
+  __device__ __forceinline__ void prefetch_chunk(const Stage<Element>& stage, int chunk,
+                                                 bool with_queries) const {
+    constexpr int kLineBytes = 128;
+    const int row = chunk * kChunk + lane_index() % kBandRows;
+    const auto prefetch = [&](const Rows& rows) {
+      if (const int byte = lane_index() / kBandRows * kLineBytes;
+          byte < rows.width && row < rows_) {
+        ptx::prefetch_l2(rows.row(row) + byte);
+      }
+    };
+    prefetch(erasing_keys_);
+    if (with_queries) {
+      prefetch(queries_);
+    }
+    if (workspace_.writing_keys.present()) {
+      prefetch(writing_keys_);
+    }
+    prefetch(values_);
+    if (problem_.w.present()) {
+      prefetch(write_gates_);
+    }
+    if (const int byte = (kProducerWarps * lane_index() + band_ / kBandRows) * kLineBytes;
+        byte < stage.record_bytes()) {
+      ptx::prefetch_l2(records_ + int64_t{chunk * problem_.value_heads} * stage.record_bytes() +
+                       byte);
+    }
   }
 
   // Splits an fp32 operand that has arrived, as must the band's scales, which take up its own.
@@ -143,16 +183,16 @@ class Producer {
 
   // The band may be refilled at once.
   __device__ __forceinline__ void store_outputs(const Stage<Element>& stage, int chunk) const {
-    store_rows<kBandRows>(stage.values().from_row(band_), outputs_.from_row(chunk * kChunk),
-                          rows_ - chunk * kChunk);
+    store_rows<kBandRows, 8, kStreams>(stage.values().from_row(band_),
+                                       outputs_.from_row(chunk * kChunk), rows_ - chunk * kChunk);
     __syncwarp();
   }
 
  private:
   template <int kUnroll = 1>
   __device__ __forceinline__ void load(const Tile& tile, const Rows& rows, int chunk) const {
-    load_rows<kBandRows, 8, kUnroll>(tile.from_row(band_), rows.from_row(chunk * kChunk),
-                                     rows_ - chunk * kChunk);
+    load_rows<kBandRows, 8, kUnroll, kStreams>(tile.from_row(band_), rows.from_row(chunk * kChunk),
+                                               rows_ - chunk * kChunk);
   }
 
   const Problem& problem_;

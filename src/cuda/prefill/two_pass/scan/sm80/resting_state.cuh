@@ -34,10 +34,10 @@ class RestingState {
   }
 
   // Slot -1 is the zero state.
-  __device__ __forceinline__ void load(const Problem& problem, const Slice& slice,
-                                       int64_t slot) const {
-    const Stored stored = locate(problem, problem.initial_state, slice, slot);
-    if (slot < 0 || problem.initial_state.dtype == DELTARULE_F32) {
+  __device__ __forceinline__ void load(const Problem& problem, const StateView& view,
+                                       const Slice& slice, int64_t slot) const {
+    const Stored stored = locate(problem, view, slice, slot);
+    if (slot < 0 || view.dtype == DELTARULE_F32) {
 #pragma unroll 1
       for (int row = kBandRows * warp_index(); row < rows_; row += kBandRows * warp_count()) {
         load_rows<kBandRows>(tile().from_row(row), stored.rows.from_row(row), stored.count - row);
@@ -51,11 +51,24 @@ class RestingState {
         const int column = index % width_;
         const bool present = row < stored.count && column < stored.elements;
         data()[row * pitch() + column] =
-            present ? load_element(stored.rows.row(row), problem.initial_state.dtype, column)
-                    : 0.0F;
+            present ? load_element(stored.rows.row(row), view.dtype, column) : 0.0F;
       }
     }
     __syncthreads();  // all of it has arrived
+  }
+
+  // The slice's part of [0, I], from which a summary starts.
+  __device__ __forceinline__ void start_summary(const Problem& problem, const Slice& slice) const {
+    const int column = 4 * lane_index();  // no block has more than a warp's
+    const int first_key = slice.first_column + column - transition_column(problem);
+#pragma unroll 1
+    for (int key = warp_index(); key < rows_ && column < width_; key += warp_count()) {
+      const auto entry = [&](int index) {
+        return key == first_key + index && key < problem.key_dim ? 1.0F : 0.0F;
+      };
+      reinterpret_cast<float4&>(at(key, column)) = {entry(0), entry(1), entry(2), entry(3)};
+    }
+    __syncthreads();  // all of it is written
   }
 
   __device__ __forceinline__ void store(const Problem& problem, const StateView& view,

@@ -11,7 +11,7 @@ namespace deltarule::detail::gpu::prefill::two_pass::sm80 {
 __device__ __forceinline__ void advance_column(const Problem& problem, const Slice& slice,
                                                const RestingState& state,
                                                const TokenChannel* channels, int position,
-                                               int column) {
+                                               int column, bool has_output) {
   float stored = 0;
 #pragma unroll 2
   for (int key = quad_lane(); key < problem.key_dim; key += 4) {
@@ -27,7 +27,7 @@ __device__ __forceinline__ void advance_column(const Problem& problem, const Sli
     state.at(key, column) = clamped(problem, entry);
   }
   output = quad_sum(output);
-  if (column < slice.columns && quad_lane() == 0) {
+  if (has_output && column < slice.columns && quad_lane() == 0) {
     store_element(slice.value_rows(problem.out, position).data, problem.out.dtype, column, output);
   }
 }
@@ -43,7 +43,7 @@ inline __device__ __noinline__ void run_tokens(const Problem& problem, const Sca
     __syncthreads();  // the channels are filled
 #pragma unroll 1
     for (int column = thread_index() / 4; column < shape.columns(); column += thread_count() / 4) {
-      advance_column(problem, slice, state, channels, position, column);
+      advance_column(problem, slice, state, channels, position, column, !shape.summarises);
     }
     __syncthreads();  // and read
   }

@@ -44,8 +44,8 @@ __device__ __forceinline__ int next_stage(const ScanShape& shape, int index) {
 }
 
 // Waits for the copies of `chunk`, which are the oldest, and makes planes of fp32 operands.
-template <int kKeys, typename Element>
-__device__ __forceinline__ void await_chunk(const Producer<Element>& producer,
+template <int kKeys, typename Element, bool kStreams>
+__device__ __forceinline__ void await_chunk(const Producer<Element, kStreams>& producer,
                                             const Workspace& workspace, int chunk) {
   const ScanShape& shape = workspace.scan;
   static_assert(kMaxStages <= 4);
@@ -59,12 +59,11 @@ __device__ __forceinline__ void await_chunk(const Producer<Element>& producer,
   }
 }
 
-template <typename Element, int kKeys>
+template <int kKeys, bool kOutputs, typename Element, bool kStreams>
 __device__ __forceinline__ int produce_chunks(const Problem& problem, const Workspace& workspace,
-                                              const Slice& slice, const ChunkRun& run) {
+                                              const Producer<Element, kStreams>& producer,
+                                              int chunks) {
   const ScanShape& shape = workspace.scan;
-  const Producer<Element> producer(problem, workspace, slice, run, warp_index() - shape.strips);
-  const int chunks = run.chunks();
   sync_state_taken();
 
   int done = -shape.stages;  // the chunk whose stage is free; negative while they first fill
@@ -74,7 +73,7 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
     if (done >= -1 && sync_chunk_done()) {
       break;
     }
-    if (done >= 0) {
+    if (kOutputs && done >= 0) {
       producer.store_outputs(stage, done);
     }
     if (done + 1 == chunks) {
@@ -82,10 +81,15 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
       break;
     }
     if (const int next = done + shape.stages; next < chunks) {
-      producer.load_chunk(stage, next);
+      producer.load_chunk(stage, next, kOutputs);
     }
     ptx::commit_copies();
-    const bool votes = problem.state_limit > 0 && done >= -1;
+    // With so few stages, the next copies will be awaited as soon as they are started.
+    if (const int later = done + shape.stages + 1;
+        kStreams && shape.stages <= 2 && later < chunks) {
+      producer.prefetch_chunk(stage, later, kOutputs);
+    }
+    const bool votes = kOutputs && problem.state_limit > 0 && done >= -1;
     if (votes && shape.stages > 1) {
       sync_limit_vote();
     }
@@ -105,31 +109,36 @@ __device__ __forceinline__ int produce_chunks(const Problem& problem, const Work
 }
 
 // False, with the strip unchanged, if the chunk needs the token loop.
-template <typename Element, int kKeys>
+template <bool kOutputs, typename Element, int kKeys>
 __device__ __forceinline__ bool run_chunk(const Problem& problem, const Stage<Element>& stage,
                                           int first_column, Strip<Element, kKeys>& strip) {
   const ChunkRecord& record = stage.record();
   const bool grows = record.grows != 0;
   TokenSums residuals;
-  TokenSums products[2];
-  auto& [stored, outputs] = products;
+  TokenSums products[kOutputs ? 2 : 1];  // K S and Q S
   load_written_values<Element>(problem, stage, first_column, residuals);
-  strip.project({stage.erasing_keys(), stage.queries()}, 0, products);  // K S and Q S
-  subtract_stored(record, stored, residuals);                           // R = w V - erase K S
+  if constexpr (kOutputs) {
+    strip.project({stage.erasing_keys(), stage.queries()}, 0, products);
+  } else {
+    strip.project({stage.erasing_keys()}, 0, products);
+  }
+  subtract_stored(record, products[0], residuals);                      // R = w V - erase K S
   const TokenSums updates = solve_updates<Element>(record, residuals);  // U = T R
   const bool limit_may_act =
-      problem.state_limit > 0 &&
+      kOutputs && problem.state_limit > 0 &&
       sync_limit_vote(may_reach(problem.state_limit, strip.held, record, updates));
   if (grows || limit_may_act) {
     return false;
   }
-  write_outputs<Element>(problem, stage, first_column, updates, outputs);  // O = read Q S + P U
+  if constexpr (kOutputs) {  // O = read Q S + P U
+    write_outputs<Element>(problem, stage, first_column, updates, products[1]);
+  }
   const TokenSums carried = scale_columns(updates, record.carry);
   strip.update(stage.decays(), stage.writing_keys(), 0, carried);  // S = decay S + K^T (carry U)
   return true;
 }
 
-template <typename Element, int kKeys>
+template <typename Element, int kKeys, bool kOutputs>
 __device__ __forceinline__ int carry_strip(const Problem& problem, const ScanShape& shape,
                                            int chunks) {
   const int first_column = warp_index() * kStripColumns;
@@ -142,7 +151,7 @@ __device__ __forceinline__ int carry_strip(const Problem& problem, const ScanSha
   for (int index = 0; chunk < chunks; ++chunk, index = next_stage(shape, index)) {
     sync_chunk_done();
     sync_lone_stage_filled(shape);
-    if (!run_chunk(problem, Stage<Element>(shape, index, kKeys), first_column, strip)) {
+    if (!run_chunk<kOutputs>(problem, Stage<Element>(shape, index, kKeys), first_column, strip)) {
       break;
     }
   }
@@ -153,13 +162,19 @@ __device__ __forceinline__ int carry_strip(const Problem& problem, const ScanSha
 }
 
 // Takes the state from its resting place and puts it back. Returns the number of chunks done: it
-// stops before one that needs the token loop.
-template <typename Element, int kKeys>
+// stops before one that needs the token loop. A summary has neither outputs nor a state limit.
+template <typename Element, int kKeys, bool kOutputs>
 __device__ __forceinline__ int run_whole_strips(const Problem& problem, const Workspace& workspace,
                                                 const Slice& slice, const ChunkRun& run) {
-  return uniform(warp_index()) < workspace.scan.strips
-             ? carry_strip<Element, kKeys>(problem, workspace.scan, run.chunks())
-             : produce_chunks<Element, kKeys>(problem, workspace, slice, run);
+  const int band = uniform(warp_index()) - workspace.scan.strips;
+  if (band < 0) {
+    return carry_strip<Element, kKeys, kOutputs>(problem, workspace.scan, run.chunks());
+  }
+  const Producer<Element, true> streaming(problem, workspace, slice, run, band);
+  const Producer<Element> general(problem, workspace, slice, run, band);
+  return general.is_aligned()
+             ? produce_chunks<kKeys, kOutputs>(problem, workspace, streaming, run.chunks())
+             : produce_chunks<kKeys, kOutputs>(problem, workspace, general, run.chunks());
 }
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass::sm80

@@ -21,7 +21,7 @@ __global__ __launch_bounds__(32 * kMostWarps<Element, kPanels>,
   if (problem.stepped_length >= 0) {
     ptx::allow_next_grid();
   }
-  const ScanTask task = task_of_block(problem, shape);
+  const ScanTask task = task_of_block(problem, workspace, piece_of_block(workspace));
   if (task.sequence.skipped) {
     return;
   }
@@ -70,7 +70,7 @@ Status launch_scan(const Problem& problem, const Workspace& workspace, const Que
   if constexpr (!kIsFloat<Element>) {
     kernel = shape.keys() > 2 * kPanelKeys ? scan_with_wgmma<Element, 4> : kernel;
   }
-  return gpu::launch(kernel, scan_grid(problem, shape), queue, maps, problem, workspace);
+  return gpu::launch(kernel, scan_grid(problem, workspace), queue, maps, problem, workspace);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::two_pass::sm90

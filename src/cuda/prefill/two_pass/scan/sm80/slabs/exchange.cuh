@@ -146,6 +146,14 @@ __device__ __forceinline__ TokenSums sum_slabs(const SlabSums& parts) {
   return sums;
 }
 
+// One instruction, where the compiler would keep the parts of `start` apart and add them anew.
+template <typename Value>
+__device__ __forceinline__ Value& global_at(const void* start, int32_t index, int32_t stride) {
+  const int64_t address =
+      ptx::multiply_add_wide(index, stride, static_cast<int64_t>(__cvta_generic_to_global(start)));
+  return *static_cast<Value*>(__cvta_global_to_generic(address));
+}
+
 // A lane's place in the rows of a run. Rows past the end repeat the last, so that no load needs a
 // test: a record gives such tokens no update.
 class RunRows {
@@ -157,8 +165,7 @@ class RunRows {
 
   template <typename Value>
   [[nodiscard]] __device__ __forceinline__ Value& at(int row, int byte = 0) const {
-    return *reinterpret_cast<Value*>(data_ + ptx::multiply_add_wide(min(row, last_), stride_, 0) +
-                                     byte);
+    return global_at<Value>(data_ + byte, min(row, last_), stride_);
   }
 
   [[nodiscard]] __device__ __forceinline__ bool has(int row) const { return row <= last_; }
@@ -173,23 +180,23 @@ class RunRows {
 template <typename Value>
 class RunChunks {
  public:
-  __device__ __forceinline__ RunChunks(const void* first, int64_t stride, const ChunkRun& run)
-      : data_(static_cast<const std::byte*>(first)), stride_(stride), last_(run.chunks() - 1) {}
+  __device__ __forceinline__ RunChunks(const void* first, int32_t stride, const ChunkRun& run)
+      : data_(first), stride_(stride), last_(run.chunks() - 1) {}
 
   __device__ __forceinline__ const Value& operator[](int chunk) const {
-    return *reinterpret_cast<const Value*>(data_ + min(chunk, last_) * stride_);
+    return global_at<const Value>(data_, min(chunk, last_), stride_);
   }
 
  private:
-  const std::byte* data_;
-  int64_t stride_;
+  const void* data_;
+  int32_t stride_;
   int32_t last_;
 };
 
 __device__ __forceinline__ RunChunks<ChunkRecord> records_of(const Problem& problem,
                                                              const ScanShape& shape,
                                                              const ChunkRun& run) {
-  return {run.records, int64_t{problem.value_heads} * shape.record_bytes(), run};
+  return {run.records, problem.value_heads * shape.record_bytes(), run};
 }
 
 // Number `index` of the tokens of a chunk that a lane has in TokenSums.

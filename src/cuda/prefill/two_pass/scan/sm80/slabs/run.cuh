@@ -15,7 +15,7 @@ __device__ __forceinline__ int run_slabs(const Problem& problem, const Workspace
   if (other < 0) {
     return carry_slab<Element, kStrips>(problem, workspace, slice, run);
   }
-  return other < kStrips ? solve_strip<Element>(problem, workspace.scan, slice, run, other)
+  return other < kStrips ? solve_strip<Element>(problem, workspace, slice, run, other)
                          : output_strip<Element>(problem, workspace, slice, run, other - kStrips);
 }
 

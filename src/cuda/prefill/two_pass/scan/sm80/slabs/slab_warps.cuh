@@ -46,7 +46,7 @@ class SlabSource {
  public:
   __device__ __forceinline__ SlabSource(const Problem& problem, const Workspace& workspace,
                                         const Slice& slice, const ChunkRun& run, KeyOperand operand)
-      : rows_(slice.key_rows(workspace.rows_of(operand), run.begin, problem.key_dim), run,
+      : rows_(slice.key_rows(workspace, operand, run.begin, problem.key_dim), run,
               (warp_index() * kSlabKeys + quad_lane() * kOwnKeys) * sizeof(Element)) {}
 
   [[nodiscard]] __device__ __forceinline__ HeldRows<Element> load(int chunk) const {
@@ -68,7 +68,7 @@ class SlabSource<float> {
   __device__ __forceinline__ SlabSource(const Problem& /*problem*/, const Workspace& workspace,
                                         const Slice& slice, const ChunkRun& run, KeyOperand operand)
       : slabs_(workspace.split_slabs(run.first_chunk, slice.head, operand) + warp_index(),
-               workspace.chunk_slabs * int64_t{sizeof(SplitSlab)}, run) {}
+               workspace.chunk_slabs * int32_t{sizeof(SplitSlab)}, run) {}
 
   [[nodiscard]] __device__ __forceinline__ HeldRows<float> load(int chunk) const {
     const SplitSlab& slab = slabs_[chunk];
@@ -180,9 +180,22 @@ class Slab {
   Packed<Element> packed_[kStrips];
 };
 
+// What a warp loads for a chunk. K S comes last in the loop, where one strip's packing overlaps the
+// other's products, so its keys are those of the chunk after.
+template <typename Element>
+struct SlabInputs {
+  HeldRows<Element> queries;
+  HeldRows<Element> writing_keys;
+  OwnDecays decays;
+  HeldRows<Element> erasing_keys;
+};
+
 template <typename Element, int kStrips>
 __device__ __forceinline__ int carry_slab(const Problem& problem, const Workspace& workspace,
                                           const Slice& slice, const ChunkRun& run) {
+  // A 16-bit chunk takes little longer than a load from L2, so it needs a second set of inputs to
+  // load a whole chunk ahead. In fp32, each input is replaced once it is used.
+  constexpr int kSets = kIsFloat<Element> ? 1 : 2;
   const ScanShape& shape = workspace.scan;
   const SlabSource<Element> erasing(problem, workspace, slice, run, kErasingKeys);
   const SlabSource<Element> reading(problem, workspace, slice, run, kQueries);
@@ -191,32 +204,49 @@ __device__ __forceinline__ int carry_slab(const Problem& problem, const Workspac
   const auto decays_of = [&records](int chunk) {
     return reinterpret_cast<const OwnDecays*>(&records[chunk] + 1)[4 * warp_index() + quad_lane()];
   };
-  HeldRows<Element> erasing_keys = erasing.load(0);
-  HeldRows<Element> queries = reading.load(0);
-  HeldRows<Element> writing_keys = writing.load(0);
-  OwnDecays decays = decays_of(0);
+  const HeldRows<Element> first_keys = erasing.load(0);
+  SlabInputs<Element> inputs[kSets];
+  inputs[kSets - 1].erasing_keys = first_keys;
+  inputs[0] = {reading.load(0), writing.load(0), decays_of(0), erasing.load(1)};
   Slab<Element, kStrips> slab;
   slab.pair_with({problem, shape}, [](float& own, float& resting) { own = resting; });
+  slab.pack();
+  slab.project(shape, first_keys, &Exchange::stored);
 
-  // K S comes last in the loop, where one strip's packing overlaps the other's products.
-  const auto read_stored = [&] {
-    slab.pack();
-    slab.project(shape, erasing_keys, &Exchange::stored);
-  };
-  read_stored();
   int chunk = 0;
-#pragma unroll 1
-  for (; chunk < run.chunks() && !sync_stored(); ++chunk) {
-    erasing_keys = erasing.load(chunk + 1);
-    slab.project(shape, queries, &Exchange::read);  // Q S
-    queries = reading.load(chunk + 1);
-    const HeldRows<Element> columns = writing_keys.transposed();
-    writing_keys = writing.load(chunk + 1);
-    slab.decay(decays);
-    decays = decays_of(chunk + 1);
+  const auto step = [&](const SlabInputs<Element>& now, SlabInputs<Element>& next) {
+    if (chunk == run.chunks() || sync_stored()) {
+      return false;
+    }
+    ++chunk;
+    HeldRows<Element> columns;
+    if (kSets == 1 || workspace.writing_keys.present()) {
+      columns = now.writing_keys.transposed();
+      next.writing_keys = writing.load(chunk);
+    } else {
+      columns = next.erasing_keys.transposed();  // still this chunk's
+    }
+    next.erasing_keys = erasing.load(chunk + kSets - 1);
+    const auto load_others = [&] {
+      next.queries = reading.load(chunk);
+      next.decays = decays_of(chunk);
+    };
+    if constexpr (kSets == 2) {
+      load_others();
+    }
+    slab.project(shape, now.queries, &Exchange::read);  // Q S
+    slab.decay(now.decays);
+    if constexpr (kSets == 1) {
+      load_others();
+    }
     sync_solved();
     slab.add(shape, columns);  // S = decay S + K^T (carry U)
-    read_stored();
+    slab.pack();
+    slab.project(shape, now.erasing_keys, &Exchange::stored);
+    return true;
+  };
+#pragma unroll 1
+  while (step(inputs[0], inputs[kSets - 1]) && (kSets == 1 || step(inputs[kSets - 1], inputs[0]))) {
   }
   slab.pair_with({problem, shape}, [](float& own, float& resting) { resting = own; });
   return chunk;

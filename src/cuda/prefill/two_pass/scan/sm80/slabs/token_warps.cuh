@@ -43,11 +43,10 @@ struct HeldScales {
 };
 
 // A lane's two columns of a strip. Past the last column it repeats the slice's first two.
-__device__ __forceinline__ RunRows strip_rows(const TokenView& view, const Slice& slice,
-                                              const ChunkRun& run, int strip) {
+__device__ __forceinline__ RunRows strip_rows(const Rows& rows, const TokenView& view,
+                                              const Slice& slice, const ChunkRun& run, int strip) {
   const int column = strip * kStripColumns + 2 * quad_index();
-  return {slice.value_rows(view, run.begin), run,
-          column < slice.columns ? column * element_bytes(view.dtype) : 0};
+  return {rows, run, column < slice.columns ? column * element_bytes(view.dtype) : 0};
 }
 
 // Starts a warp's copy of some bytes of a record.
@@ -74,14 +73,16 @@ __device__ __forceinline__ void await_copies() {
 template <typename Element>
 class SolverInputs {
  public:
-  __device__ __forceinline__ SolverInputs(const Problem& problem, const ScanShape& shape,
+  __device__ __forceinline__ SolverInputs(const Problem& problem, const Workspace& workspace,
                                           const Slice& slice, const ChunkRun& run, int strip)
       : problem_(problem),
-        exchange_(Exchange::of(shape, strip)),
-        records_(records_of(problem, shape, run)),
+        exchange_(Exchange::of(workspace.scan, strip)),
+        records_(records_of(problem, workspace.scan, run)),
         tokens_(run.end - run.begin),
-        values_(columns_of(problem.v, slice, run, strip)),
-        write_gates_(columns_of(problem.w, slice, run, strip)) {}
+        values_(columns_of(slice.value_rows(problem.v, run.begin), problem.v, strip)),
+        write_gates_(
+            columns_of(slice.write_gate_rows(problem, workspace, run.begin), problem.w, strip)),
+        streams_(values_.is_made_of(kCopyBytes) && !problem.w.present()) {}
 
   [[nodiscard]] __device__ __forceinline__ Tile values() const {
     return {exchange_.values.bytes, kStripColumns * sizeof(Element)};
@@ -98,18 +99,22 @@ class SolverInputs {
     fetch_part<offsetof(ChunkRecord, carry), sizeof(ChunkRecord) - offsetof(ChunkRecord, carry)>(
         exchange_.record, record);
     const int first = chunk * kChunk;
-    load_rows<kChunk, sizeof(Element)>(values(), values_.from_row(first), tokens_ - first);
-    if (problem_.w.present()) {
-      load_rows<kChunk, sizeof(float)>(write_gates(), write_gates_.from_row(first),
-                                       tokens_ - first);
+    if (streams_) [[likely]] {
+      load_rows<kChunk, sizeof(Element), 1, true>(values(), values_.from_row(first),
+                                                  tokens_ - first);
+    } else {
+      load_rows<kChunk, sizeof(Element)>(values(), values_.from_row(first), tokens_ - first);
+      if (problem_.w.present()) {
+        load_rows<kChunk, sizeof(float)>(write_gates(), write_gates_.from_row(first),
+                                         tokens_ - first);
+      }
     }
     ptx::commit_copies();
   }
 
  private:
-  static __device__ __forceinline__ Rows columns_of(const TokenView& view, const Slice& slice,
-                                                    const ChunkRun& run, int strip) {
-    const Rows rows = slice.value_rows(view, run.begin);
+  static __device__ __forceinline__ Rows columns_of(const Rows& rows, const TokenView& view,
+                                                    int strip) {
     const int skipped = strip * kStripColumns * element_bytes(view.dtype);
     return {rows.data + skipped, rows.stride, rows.width - skipped};
   }
@@ -120,6 +125,7 @@ class SolverInputs {
   int tokens_;
   Rows values_;
   Rows write_gates_;
+  bool streams_;
 };
 
 // A chunk's solve, with all the work done that does not wait for K S.
@@ -156,10 +162,11 @@ struct Solver {
 };
 
 template <typename Element>
-__device__ __forceinline__ int solve_strip(const Problem& problem, const ScanShape& shape,
+__device__ __forceinline__ int solve_strip(const Problem& problem, const Workspace& workspace,
                                            const Slice& slice, const ChunkRun& run, int strip) {
+  const ScanShape& shape = workspace.scan;
   Exchange& exchange = Exchange::of(shape, strip);
-  const SolverInputs<Element> inputs(problem, shape, slice, run, strip);
+  const SolverInputs<Element> inputs(problem, workspace, slice, run, strip);
   inputs.fetch(0);
   zero_missing_slabs(shape, exchange.stored);
   const auto take_and_load = [&](int next_chunk) {
@@ -202,11 +209,12 @@ class Lookahead {
         record_bytes_(workspace.scan.record_bytes()),
         has_writing_keys_(workspace.writing_keys.present()),
         has_write_gates_(problem.w.present()),
-        erasing_keys_(slice.key_rows(workspace.erasing_keys, run.begin, 0), run, 0),
-        queries_(slice.key_rows(workspace.queries, run.begin, 0), run, 0),
-        writing_keys_(slice.key_rows(workspace.writing_keys, run.begin, 0), run, 0),
-        values_(strip_rows(problem.v, slice, run, strip)),
-        write_gates_(strip_rows(problem.w, slice, run, strip)) {}
+        erasing_keys_(slice.key_rows(workspace, kErasingKeys, run.begin, 0), run, 0),
+        queries_(slice.key_rows(workspace, kQueries, run.begin, 0), run, 0),
+        writing_keys_(slice.key_rows(workspace, kWritingKeys, run.begin, 0), run, 0),
+        values_(strip_rows(slice.value_rows(problem.v, run.begin), problem.v, slice, run, strip)),
+        write_gates_(strip_rows(slice.write_gate_rows(problem, workspace, run.begin), problem.w,
+                                slice, run, strip)) {}
 
   __device__ __forceinline__ void fetch(const RunChunks<ChunkRecord>& records, int chunk) const {
     constexpr int kLineBytes = 128;
@@ -251,7 +259,8 @@ __device__ __forceinline__ int output_strip(const Problem& problem, const Worksp
   const ScanShape& shape = workspace.scan;
   Exchange& exchange = Exchange::of(shape, strip);
   const RunChunks<ChunkRecord> records = records_of(problem, shape, run);
-  const RunRows rows = strip_rows(problem.out, slice, run, strip);
+  const RunRows rows =
+      strip_rows(slice.value_rows(problem.out, run.begin), problem.out, slice, run, strip);
   const bool has_columns = strip * kStripColumns + 2 * quad_index() < slice.columns;
   const Lookahead lookahead(problem, workspace, slice, run, strip);
   const auto fetch = [&](int chunk) {
