@@ -196,7 +196,7 @@ typedef void (*deltarule_parallel_for)(void* pool, int32_t count,
                                        void (*task)(void* task_data, int32_t index),
                                        void* task_data);
 
-/* How Hopper's fused prefill can divide its work. */
+/* How Hopper's fused prefill can divide its work. The portable one reports only segments. */
 typedef enum deltarule_split {
   DELTARULE_SPLIT_VALUES = 1,      /* two blocks took half of a head's columns each */
   DELTARULE_SPLIT_STREAM_K = 2,    /* a block passed a state on to another */

@@ -1,4 +1,4 @@
-"""Which kernels the GPU calls launch, and how Hopper's prefill splits their work."""
+"""Which kernels the GPU calls launch, and how a prefill splits their work."""
 
 import contextlib
 import enum
