@@ -17,6 +17,25 @@ inline bool may_outgrow_log(const Problem& problem) {
          problem.tokens > serving.log.capacity;
 }
 
+// Rows with the heads of `like`, `offset` bytes into `start`, which is null while planning. Each
+// head has `channels` elements, and each token `pitch`.
+inline TokenView rows_like(const Problem& problem, TokenView like, const void* start, size_t offset,
+                           int32_t dtype, int64_t channels, int64_t pitch) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not start from null.
+  like.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(start) + offset);
+  like.dtype = dtype;
+  like.head_stride = channels;
+  like.token_stride = pitch;
+  like.batch_stride = problem.tokens * pitch;
+  return like;
+}
+
+// Where a trained layer's kernels also leave what passes between its stages, if anywhere.
+struct Saves {
+  TokenView q, k, v, out;  // in bf16
+  bool has_unit_keys = false;
+};
+
 // Where the convolution leaves q, k and v.
 struct Convolved {
   enum class Values : uint8_t {
@@ -47,14 +66,11 @@ inline Problem with_convolved_inputs(const Problem& problem, const Convolved& co
   if (!problem.serving.convolution.present()) {
     return recurrence;
   }
-  auto address = reinterpret_cast<uintptr_t>(convolved.buffer);
-  const auto move = [&](TokenView& view, int32_t width) {
-    view.data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-    view.dtype = convolved.dtype;
-    view.head_stride = width;
-    view.token_stride = convolved.channels(problem);
-    view.batch_stride = problem.tokens * view.token_stride;
-    address += view.heads * view.head_stride * element_bytes(view.dtype);
+  size_t offset = 0;
+  const auto move = [&](TokenView& view, int64_t width) {
+    view = rows_like(problem, view, convolved.buffer, offset, convolved.dtype, width,
+                     convolved.channels(problem));
+    offset += view.heads * width * element_bytes(view.dtype);
   };
   move(recurrence.q, problem.key_dim);
   move(recurrence.k, problem.key_dim);

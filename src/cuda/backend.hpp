@@ -15,9 +15,9 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const Queue& que
 }
 
 namespace prefill::fused_sm90 {
-// `layer` is empty unless the problem has one.
+// `layer` is empty unless the problem has one. Only a layer with scalar gates can save.
 Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer& layer,
-                      const Queue& queue);
+                      const Saves& saves, const Queue& queue);
 }  // namespace prefill::fused_sm90
 
 }  // namespace deltarule::detail::gpu

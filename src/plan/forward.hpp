@@ -18,6 +18,7 @@ struct ForwardPlan {
   bool convolves = false;    // in a kernel before the recurrence
   bool normalises = false;   // in a kernel after it
   Convolved convolved;
+  Saves saves;
   CudaPlan recurrence;
   DecodeKernel decode = DecodeKernel::kNone;
   // Offsets into the workspace, which starts with the screen's table.

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "core/stages.hpp"
 #include "plan/plan.hpp"
 
 namespace deltarule::detail {
@@ -13,6 +14,25 @@ inline void* bytes_after(const void* start, int64_t bytes) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not start from null.
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(start) + bytes);
 }
+
+// Lays dense tensors end to end.
+class DenseRows {
+ public:
+  DenseRows(const Problem& problem, void* start) : problem_(problem), start_(start) {}
+
+  TokenView take(const TokenView& like, int64_t channels, int32_t dtype) {
+    const TokenView view =
+        rows_like(problem_, like, start_, bytes_, dtype, channels, like.heads * channels);
+    bytes_ += problem_.batch * view.batch_stride * element_bytes(dtype);
+    return view;
+  }
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+
+ private:
+  const Problem& problem_;
+  void* start_;
+  size_t bytes_ = 0;
+};
 
 class Workspace {
  public:
@@ -29,6 +49,13 @@ class Workspace {
   }
   void* take(int64_t count, int32_t dtype) { return take_bytes(count * element_bytes(dtype)); }
   float* take_floats(int64_t count) { return static_cast<float*>(take(count, DELTARULE_F32)); }
+  TokenView take_rows(const Problem& problem, const TokenView& like, int64_t channels,
+                      int32_t dtype) {
+    DenseRows rows(problem, rest());
+    const TokenView view = rows.take(like, channels, dtype);
+    reserve(rows.bytes());
+    return view;
+  }
 
   [[nodiscard]] void* rest() const { return bytes_after(start_, static_cast<int64_t>(used_)); }
   [[nodiscard]] size_t used() const { return used_; }

@@ -11,7 +11,8 @@ set(layers
     cuda/ops
     cuda
     cuda/screen
-    "cuda/decode|cuda/layer|cuda/prefill/fused_sm90|cuda/prefill/two_pass|cuda/backward"
+    cuda/layer
+    "cuda/decode|cuda/prefill/fused_sm90|cuda/prefill/two_pass|cuda/backward"
     cuda/forward
     api)
 

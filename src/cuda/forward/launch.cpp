@@ -12,10 +12,11 @@ namespace {
 
 using prefill::fused_sm90::FusedLayer;
 
-Status launch_prefill(const Problem& prompts, const CudaPlan& plan, const FusedLayer& layer,
+Status launch_prefill(const Problem& prompts, const ForwardPlan& whole, const FusedLayer& layer,
                       const Queue& queue) {
+  const CudaPlan& plan = whole.recurrence;
   return kHasSm90 && plan.kernel == CudaKernel::kFused
-             ? prefill::fused_sm90::launch_prefill(prompts, plan.fused, layer, queue)
+             ? prefill::fused_sm90::launch_prefill(prompts, plan.fused, layer, whole.saves, queue)
              : prefill::two_pass::launch_prefill(prompts, plan.two_pass, queue);
 }
 
@@ -64,16 +65,17 @@ Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue) {
                          reinterpret_cast<float*>(workspace + plan.value_histories_at)}
             : FusedLayer{};
   if (plan.convolves) {
-    DELTARULE_TRY(launch_convolution(longer_than(problem, fuses ? stepped : -1), convolved,
+    DELTARULE_TRY(launch_convolution(longer_than(problem, fuses ? stepped : -1),
+                                     with_convolved_inputs(problem, convolved), plan.saves,
                                      is_chunked(plan), layer, queue));
   }
   const Problem recurrence =
       fuses ? with_convolved_inputs(problem, convolved) : without_layer(problem, convolved);
   if (is_chunked(plan)) {
-    DELTARULE_TRY(launch_prefill(longer_than(recurrence, stepped), plan.recurrence, layer, queue));
+    DELTARULE_TRY(launch_prefill(longer_than(recurrence, stepped), plan, layer, queue));
   }
   DELTARULE_TRY(launch_decode(problem, recurrence, plan, queue));
-  return plan.normalises ? launch_gated_norm(problem, queue) : Status{};
+  return plan.normalises ? launch_gated_norm(problem, problem.out, queue) : Status{};
 }
 
 }  // namespace deltarule::detail::gpu

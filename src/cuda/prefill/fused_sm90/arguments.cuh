@@ -12,7 +12,8 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // Boxes of 64 tokens by 64 channels, at (channel, token, head, batch).
 struct TensorMaps {
-  CUtensorMap q, k, v, out;
+  CUtensorMap q, k, v;
+  CUtensorMap out;           // or the saved values of a layer, whose norm stores the output itself
   CUtensorMap erase, write;  // GDN-2's beta and w
   CUtensorMap norm_gate;
 };
@@ -59,7 +60,8 @@ struct Arguments {
   Pass pass = Pass::kOutputs;
   int32_t halves = 1;    // of a head, in each block that gives outputs, or kSchedulersChoice
   float lead_share = 0;  // as in Plan
-  bool starts_from_copy = false;  // sequence s starts from boundary slot s
+  bool starts_from_copy = false;          // sequence s starts from boundary slot s
+  TokenView saved_values, saved_outputs;  // as in Saves
 };
 
 __device__ __forceinline__ void trace_split(const Arguments& arguments, deltarule_split split,

@@ -7,7 +7,7 @@
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
 
-Status describe_tensors(TensorMaps& maps, const Problem& problem) {
+Status describe_tensors(TensorMaps& maps, const Problem& problem, const Saves& saves) {
   const auto describe = [&](CUtensorMap& map, const TokenView& view, int channels,
                             const char* name) {
     return describe_tiles(map, view, problem, channels, kChunk, name);
@@ -23,7 +23,8 @@ Status describe_tensors(TensorMaps& maps, const Problem& problem) {
     DELTARULE_TRY(
         describe(maps.norm_gate, problem.serving.norm.gate, problem.value_dim, "norm_gate"));
   }
-  return describe(maps.out, problem.out, problem.value_dim, "out");
+  const TokenView& stored = saves.v.present() ? saves.v : problem.out;
+  return describe(maps.out, stored, problem.value_dim, "out");
 }
 
 StateView states_in(void* memory, int64_t slots, int32_t heads, int64_t keys, int64_t columns,
@@ -101,7 +102,7 @@ int blocks_for(int64_t segments, const PassCost& pass, const CostModel& model) {
 }  // namespace
 
 Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer& layer,
-                      const Queue& queue) {
+                      const Saves& saves, const Queue& queue) {
   const CostModel& model = plan.model;
   Arguments arguments{.maps = {},
                       .problem = problem,
@@ -110,8 +111,10 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
                       .layer = layer,
                       .splits = queue.trace.splits,
                       .scale = static_cast<float>(problem.scale),
-                      .lead_share = plan.lead_share};
-  DELTARULE_TRY(describe_tensors(arguments.maps, problem));
+                      .lead_share = plan.lead_share,
+                      .saved_values = saves.v,
+                      .saved_outputs = saves.out};
+  DELTARULE_TRY(describe_tensors(arguments.maps, problem, saves));
   if (plan.scheduled) {
     arguments.schedule = schedule_in(queue.workspace, plan, problem);
     DELTARULE_TRY(launch_schedule_batch(arguments, model, queue));

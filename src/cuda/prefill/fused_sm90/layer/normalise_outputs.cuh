@@ -85,6 +85,13 @@ class RowShare {
     }
   }
 
+  __device__ __forceinline__ void save_outputs(uint4* saved) const {
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      __stcs(saved + round * kLanes, outputs_[round]);
+    }
+  }
+
   // Of the outputs that the kLanes hold.
   [[nodiscard]] __device__ __forceinline__ float sum_squares() const {
     float squares = 0.0F;
@@ -163,6 +170,10 @@ __device__ __forceinline__ void drain_and_normalise(const Arguments& arguments,
   __syncwarp();
   if (lane.index < Shape::kClusterBlocks) {
     ptx::RemoteBlock(lane.index).arrive(stage.notes.normalised);
+  }
+  if (const TokenView& saved = arguments.saved_outputs; saved.present() && row < place.count) {
+    const int64_t offset = narrow_offset(saved, place.batch, place.row + row, place.head, column);
+    share.save_outputs(reinterpret_cast<uint4*>(static_cast<Bf16*>(saved.data) + offset));
   }
   share.store(squares);
 }

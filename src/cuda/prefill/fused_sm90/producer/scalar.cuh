@@ -121,6 +121,9 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
     holds_outputs = OutputPlace::of(chunk).count > 0;
     load_values(arguments, stage, chunk);
     convolve_values<kChunk>(arguments, stage, 0, lane.afresh());
+    if (!Shape::kSummarises && holds_outputs && arguments.saved_values.present()) {
+      save_values(arguments, stage, lane.afresh());
+    }
     if (!own) {
       receive_solution(stage, lane.afresh());
     }

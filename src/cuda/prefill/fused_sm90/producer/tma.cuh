@@ -19,14 +19,10 @@ __device__ __forceinline__ void load_panels(ChunkPanel* panels, const CUtensorMa
 
 // The rows after a short chunk belong to another sequence, so TMA cannot store it.
 template <typename Shape>
-__device__ __forceinline__ void store_output(const Arguments& arguments, const Stage<Shape>& stage,
-                                             const Lane& lane) {
+__device__ __forceinline__ void store_values(const Arguments& arguments, const TokenView& out,
+                                             const Stage<Shape>& stage, const Lane& lane) {
   const Chunk& chunk = stage.notes.chunk;
-  if (stage.phase == 0 || is_silent<Shape>(chunk)) {
-    return;
-  }
   if (__builtin_expect(chunk.count < kChunk, 0)) {
-    const TokenView& out = arguments.problem.out;
     const Lane own = lane.afresh();
     constexpr int kRowLanes = 8 * Shape::kValueGroups;
     const int column = own.index % kRowLanes * 8;
@@ -46,6 +42,26 @@ __device__ __forceinline__ void store_output(const Arguments& arguments, const S
     for (int group = 0; group < Shape::kValueGroups; ++group, at.x += kGroupColumns) {
       ptx::store_box(arguments.maps.out, at, stage.tiles.values[group].address());
     }
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void store_output(const Arguments& arguments, const Stage<Shape>& stage,
+                                             const Lane& lane) {
+  if (stage.phase != 0 && !is_silent<Shape>(stage.notes.chunk)) {
+    store_values(arguments, arguments.problem.out, stage, lane);
+  }
+}
+
+// Returns once the convolved values have been read, since the output takes their place.
+template <typename Shape>
+__device__ __forceinline__ void save_values(const Arguments& arguments, const Stage<Shape>& stage,
+                                            const Lane& lane) {
+  ptx::fence_async_proxy();
+  __syncwarp();
+  store_values(arguments, arguments.saved_values, stage, lane);
+  if (ptx::elect_one()) {
+    ptx::wait_box_stores();
   }
 }
 
