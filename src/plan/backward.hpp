@@ -69,6 +69,10 @@ struct Plan {
   float* d_a_log = nullptr;
   float* d_dt_bias = nullptr;
 
+  // Follows `chunks`. Stretches of two chunks, then those of one, then -1 for each unused one.
+  [[nodiscard]] DELTARULE_SHARED int32_t* stretch_order() const {
+    return reinterpret_cast<int32_t*>(chunks + chunk_slots);
+  }
   [[nodiscard]] DELTARULE_SHARED int64_t state_bytes() const {
     return int64_t{key_blocks} * value_blocks * planes * kBlockBytes;
   }

@@ -88,8 +88,8 @@ struct GradientShape {
     return planes == 1 && !per_channel ? 128 : 64;
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int slice() const { return planes == 1 ? 32 : 16; }
-  // Of dR U^T. With similar keys, its entries cancel in a scalar gate's gradient.
-  [[nodiscard]] DELTARULE_SHARED constexpr int lower_planes() const {
+  // Of dP and dA. As far as keys are alike, their entries cancel in a scalar gate's gradient.
+  [[nodiscard]] DELTARULE_SHARED constexpr int pair_planes() const {
     return planes == 1 && !per_channel ? 2 : planes;
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int state_bytes() const {
@@ -105,7 +105,7 @@ struct GradientShape {
     constexpr int kExchangeBytes = 3 * kChunk * kExchangePitch * 4;
     const int decayed = tile_bytes(planes, kDecayedColumns);
     const int larger = decayed > kExchangeBytes ? decayed : kExchangeBytes;
-    return per_channel ? larger : triangle_bytes(planes) + triangle_bytes(lower_planes());
+    return per_channel ? larger : 2 * triangle_bytes(pair_planes());
   }
   [[nodiscard]] DELTARULE_SHARED constexpr int lasting_bytes() const {
     const int matrices = 2 * (planes * kCrossingBlocks * kBlockBytes + kChunk * kBlock * 4);

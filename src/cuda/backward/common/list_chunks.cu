@@ -6,6 +6,24 @@ namespace {
 
 constexpr int kThreads = 1024;
 
+// The order only shares out the work, so it need not be the same in every run.
+__device__ __forceinline__ void order_stretches(const Plan& plan) {
+  __shared__ int placed;
+  const auto stretches = static_cast<int>(plan.chunk_slots / 2);
+  if (thread_index() == 0) {
+    placed = 0;
+  }
+  for (int wanted = 2; wanted >= 0; --wanted) {
+    __syncthreads();  // the chunks are listed, and longer stretches are placed
+    for (int stretch = stretches - 1 - thread_index(); stretch >= 0; stretch -= kThreads) {
+      const Chunk* chunks = plan.chunks + 2 * stretch;
+      if (min(chunks[0].rows, 1) + min(chunks[1].rows, 1) == wanted) {
+        plan.stretch_order()[atomicAdd(&placed, 1)] = wanted > 0 ? stretch : -1;
+      }
+    }
+  }
+}
+
 // One block.
 __global__ void list_chunks(const __grid_constant__ Work work) {
   const Problem& problem = work.problem;
@@ -25,6 +43,9 @@ __global__ void list_chunks(const __grid_constant__ Work work) {
           0, static_cast<int>(sequence.first_row + done),
           static_cast<int>(left < kChunk ? left : kChunk)};
     }
+  }
+  if (work.plan.stretch_chunks == 2) {
+    order_stretches(work.plan);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "cuda/backward/common/work.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/tile/row.cuh"
 
 namespace deltarule::detail::gpu::backward {
 
@@ -71,6 +72,15 @@ struct TokenWindow {
 
   [[nodiscard]] __device__ __forceinline__ float load(int row, int channel) const {
     return holds(row, channel) ? load_element(at(row, channel), dtype, 0) : 0.0F;
+  }
+  // These two take a row's first channel, and do not wait for it.
+  [[nodiscard]] __device__ __forceinline__ RawScalar fetch(int row) const {
+    return RawScalar({reinterpret_cast<const char*>(at(row, 0)), dtype}, row < rows);
+  }
+  __device__ __forceinline__ void prefetch(int row) const {
+    if (row < rows) {
+      ptx::prefetch_l2(at(row, 0));
+    }
   }
   __device__ __forceinline__ void store(int row, int channel, float value) const {
     if (holds(row, channel)) {

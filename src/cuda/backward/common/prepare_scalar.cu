@@ -85,16 +85,17 @@ __device__ __forceinline__ void activate_gates(const Work& work, const ChunkHead
   const TokenWindow raw_gates(problem.g, place.chunk, head, 1);
   const TokenWindow raw_betas(problem.beta, place.chunk, head, 1);
   const int first = 2 * lane_index();
-  const float raw_gate[2] = {raw_gates.load(first, 0), raw_gates.load(first + 1, 0)};
-  const float raw_beta[2] = {raw_betas.load(first, 0), raw_betas.load(first + 1, 0)};
+  const RawScalar raw_gate[2] = {raw_gates.fetch(first), raw_gates.fetch(first + 1)};
+  const RawScalar raw_beta[2] = {raw_betas.fetch(first), raw_betas.fetch(first + 1)};
   const DecayGate gate(problem, head, 0);
 
   float step[2];
 #pragma unroll
   for (int index = 0; index < 2; ++index) {
     const bool exists = raw_gates.holds(first + index, 0);
-    const float g = exists ? gate.log_decay(problem, raw_gate[index]) : 0.0F;
-    const auto slopes = exists ? gate.slopes(problem, raw_gate[index], g) : DecayGate::Slopes{};
+    const float g = exists ? gate.log_decay(problem, raw_gate[index].value()) : 0.0F;
+    const auto slopes =
+        exists ? gate.slopes(problem, raw_gate[index].value(), g) : DecayGate::Slopes{};
     gates.gate_slope[first + index] = slopes.by_gate;
     gates.rate_slope[first + index] = slopes.by_a_log;
     // The floor keeps the running sum finite, and small enough to register later steps.
@@ -109,7 +110,7 @@ __device__ __forceinline__ void activate_gates(const Work& work, const ChunkHead
     const float log2_decay = index == 0 ? running - step[1] : running;
     const float decay = ptx::exp2(log2_decay);
     const float beta =
-        problem.beta.present() ? nonzero(erase_gate(problem, raw_beta[index])) : 1.0F;
+        problem.beta.present() ? nonzero(erase_gate(problem, raw_beta[index].value())) : 1.0F;
     const float query_norm = gates.query_norm[token] = memory.query_norm[token];
     const float key_norm = gates.key_norm[token] = memory.key_norm[token];
     memory.log2_decay[entry][token] = gates.log2_decay[token] = log2_decay;
@@ -175,6 +176,10 @@ __global__ void __launch_bounds__(kThreads, 4) prepare_scalar(const __grid_const
     return;
   }
   const int row = uniform(warp_index());
+  // The gates are read by a few warps while the others wait, so they should be near by then.
+  TokenWindow(thread_index() < kChunk ? problem.g : problem.beta, place.chunk,
+              sibling_head(problem.q, place.head, 0), 1)
+      .prefetch(thread_index() % kChunk);
   const GramRow gram = gram_row(work, place, row, memory);
   for (int sibling = 0; sibling < siblings; ++sibling) {
     const int entry = sibling % kChunkBlocks;

@@ -162,6 +162,9 @@ __device__ __forceinline__ void carry_state(const ScanPlace& at, int warp,
 // value channels, and its columns the chunk's tokens.
 template <int kPlanes, bool kAdjoint>
 struct ChunkSolver {
+  // Nothing erases what rounding adds to U, and the states' pass has the time to spare.
+  static constexpr int kKnownPlanes = kAdjoint ? kPlanes : std::max(kPlanes, 2);
+
   Packed<kInversePlanes> inverse;
   Packed<kPlanes> attention;
   ScanScales& scales;
@@ -195,8 +198,8 @@ struct ChunkSolver {
 #pragma unroll
     for (int from = 0; from < kChunkBlocks; ++from) {
       const float* factors = (kAdjoint ? scales.key : scales.erase) + from * kBlock;
-      const Left<kPlanes> known =
-          narrow<kPlanes>(scale_columns(stored.block(from), factors) + brought[from]);
+      const Left<kKnownPlanes> known =
+          narrow<kKnownPlanes>(scale_columns(stored.block(from), factors) + brought[from]);
 #pragma unroll
       for (int to = 0; to < kChunkBlocks; ++to) {
         if (kAdjoint && to <= from) {

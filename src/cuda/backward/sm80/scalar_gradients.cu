@@ -78,7 +78,7 @@ class ScalarPolicy {
   }
 
  private:
-  static constexpr int kLowerPlanes = Size::kShape.lower_planes();
+  static constexpr int kPairPlanes = Size::kShape.pair_planes();
 
   struct Memory {
     SharedVectors shared;
@@ -89,11 +89,11 @@ class ScalarPolicy {
   static_assert(sizeof(Memory) <= Size::kLastingBytes);
 
   // The transient memory holds dP and dA.
-  static __device__ __forceinline__ Packed<kPlanes> stored_attention() {
+  static __device__ __forceinline__ Packed<kPairPlanes> stored_attention() {
     return {ptx::dynamic_shared() + Size::kLastingBytes};
   }
-  static __device__ __forceinline__ Packed<kLowerPlanes> stored_lower() {
-    return {stored_attention().data + triangle_bytes(kPlanes)};
+  static __device__ __forceinline__ Packed<kPairPlanes> stored_lower() {
+    return {stored_attention().data + triangle_bytes(kPairPlanes)};
   }
   [[nodiscard]] __device__ __forceinline__ Tile<kPlanes> queries() const {
     return {memory_.tiles[0], Size::kSpan};
@@ -134,8 +134,8 @@ class ScalarPolicy {
         lower[element] = early < late ? sums.lower[index][element] * weight * erase : 0.0F;
         own[element / 2 % 2] = early == late ? read : own[element / 2 % 2];
       }
-      stored_attention().store(at_.row, column, narrow<kPlanes>(attention));
-      stored_lower().store(at_.row, column, narrow<kLowerPlanes>(lower));
+      stored_attention().store(at_.row, column, narrow<kPairPlanes>(attention));
+      stored_lower().store(at_.row, column, narrow<kPairPlanes>(lower));
       if (column == at_.row && own_row(0) / 2 == own_column(0) / 2) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -173,12 +173,12 @@ class ScalarPolicy {
   }
 
   __device__ __forceinline__ void add_own_chunk(Products<Size>& sums) const {
-    const Packed<kPlanes> attention = stored_attention();
-    const Packed<kLowerPlanes> lower = stored_lower();
+    const Packed<kPairPlanes> attention = stored_attention();
+    const Packed<kPairPlanes> lower = stored_lower();
 #pragma unroll 1
     for (int early = 0; early <= at_.row; ++early) {
-      const Left<kPlanes> reads = attention.block(at_.row, early);
-      const Left<kLowerPlanes> erases = lower.block(at_.row, early);
+      const Left<kPairPlanes> reads = attention.block(at_.row, early);
+      const Left<kPairPlanes> erases = lower.block(at_.row, early);
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         const Right<kPlanes> key = keys().block(early, column_of(block));
@@ -188,8 +188,8 @@ class ScalarPolicy {
     }
 #pragma unroll 1
     for (int late = at_.row; late < kChunkBlocks; ++late) {
-      const Left<kPlanes> reads = attention.block(late, at_.row).transposed();
-      const Left<kLowerPlanes> erases = lower.block(late, at_.row).transposed();
+      const Left<kPairPlanes> reads = attention.block(late, at_.row).transposed();
+      const Left<kPairPlanes> erases = lower.block(late, at_.row).transposed();
 #pragma unroll
       for (int block = 0; block < Size::kWarpBlocks; ++block) {
         // += dP^T Q + dA^T K

@@ -34,13 +34,13 @@ class ChunkGradients {
 
   __device__ __forceinline__ void run() {
     uint32_t item = 0;
-    for_each_item(work_, [&](const Item& /*item*/) {
+    for_each_item(work_, [&](const Item& place) {
       Total d_query = {};
       Total d_key = {};
       own_attention_ = {};
 #pragma unroll 1
       for (int left = work_.plan.item_units; left > 0; --left, ++phase_) {
-        take_unit(item, left == 1, d_query, d_key);
+        take_unit(item, place.second_rows > 0, left == 1, d_query, d_key);
       }
       ptx::sync_threads(kKeysReadBarrier, 2 * kGroupThreads);
 #pragma unroll
@@ -65,8 +65,8 @@ class ChunkGradients {
     return memory_.scales[chunk].log2_decay[kChunk - 1];
   }
 
-  __device__ __forceinline__ void take_unit(uint32_t item, bool last, Total& d_query,
-                                            Total& d_key) {
+  __device__ __forceinline__ void take_unit(uint32_t item, bool has_two_chunks, bool last,
+                                            Total& d_query, Total& d_key) {
     running_ = {};
     PerRow leaving;
 #pragma unroll 1
@@ -77,32 +77,20 @@ class ChunkGradients {
         leaving = dot(sums, memory_.key[chunk_]);
       }
       // Bit 0 of a term picks the other chunk, and bit 1 picks dA.
-      const int step = chunk_ == (role == kKey ? 0 : 1) ? 1 : 2;
+      const int step = has_two_chunks && chunk_ == (role == kKey ? 0 : 1) ? 1 : 2;
       const int end = role == kQuery ? 2 : 4;
 #pragma unroll 1
       for (int term = role == kErase ? 2 : 0; term < end; term += step) {
         const int other = chunk_ ^ (term & 1);
-        Left<1> pairs[kChunkBlocks], lost[kChunkBlocks];
-        form_pairs(role != kKey, term >= 2, other, pairs, lost);
+        const ChunkTile rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
+        issue_term(role != kKey, term >= 2, other, item, rows, sums);
         if (role == kKey && term + step == end) {
           memory_.update_barriers.empty.arrive();
         }
         if (role == kKey && term + step == 2) {
           memory_.d_out_barriers.empty.arrive();
         }
-        memory_.key_barriers.full.wait(item);
-        const ChunkTile rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
-        pin(pairs);
-        pin(lost);
-        pin(sums);
-        ptx::wgmma_fence();
-        issue_gemm_nn(sums, pairs, rows);  // += dP K, dA K, dP^T Q or dA^T K
-        finish_products(sums);
-        if (term >= 2) {
-          ptx::wgmma_fence();
-          issue_gemm_nn(sums, lost, rows);  // and the same with dA's second plane
-          finish_products(sums);
-        }
+        await_products(sums);
       }
       memory_.query_full.wait(item);
       settle(role, last && role != kErase, sums, d_query, d_key);
@@ -110,11 +98,11 @@ class ChunkGradients {
     share_dots(warp_sum(leaving.at[0] + leaving.at[1]));
   }
 
-  // dP or dA, or its transpose: this chunk's tokens against those of chunk `other`. `lost` is what
-  // rounding took, which dA needs: with similar keys its entries cancel in the gate's gradient.
-  __device__ __forceinline__ void form_pairs(bool as_later, bool erases, int other,
-                                             Left<1> (&pairs)[kChunkBlocks],
-                                             Left<1> (&lost)[kChunkBlocks]) {
+  // sums += dP K, dA K, dP^T Q or dA^T K, for this chunk's tokens against those of chunk `other`.
+  // dP and dA have two planes: as far as keys are alike, their entries cancel in the gate's
+  // gradient.
+  __device__ __forceinline__ void issue_term(bool as_later, bool erases, int other, uint32_t item,
+                                             const ChunkTile& keys, ChannelSums& total) {
     StretchTiles& later = erases ? memory_.d_value : memory_.d_out;
     const ChunkTile rows = as_later ? later[chunk_] : memory_.update[chunk_];
     const ChunkTile columns = as_later ? memory_.update[other] : later[other];
@@ -156,8 +144,19 @@ class ChunkGradients {
         const float weighed = part[element] * norm.of(element) * decay;
         part[element] = (ordered >> (8 * block + element) & 1U) != 0 ? weighed : 0.0F;
       }
-      pairs[block] = narrow<1>(part);
-      lost[block] = narrow<1>(part + -widen(pairs[block]));
+      Left<2> pairs = narrow<2>(part);
+      if (block == 0) {
+        memory_.key_barriers.full.wait(item);
+        pin(total);
+      }
+      // A block at a time, so that its products run while the next is weighed.
+      ptx::pin(pairs.quarters);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (const auto& plane : pairs.quarters) {
+        ptx::wgmma_64x128<Bf16>(total.entries, plane, keys.rows(block));
+      }
+      ptx::wgmma_commit();
     }
   }
 
@@ -271,6 +270,7 @@ class ChunkGradients {
         current[block] = waiting[block];
         waiting[block] = narrow<1>(sums.block(block));
       }
+      pin(current);  // keeps this a branch, which is cheaper than selecting
     }
   }
 

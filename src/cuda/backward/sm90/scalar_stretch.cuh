@@ -74,22 +74,31 @@ struct Item {
   }
 };
 
-// Calls body(item) for each of this block's, from the last, which the scans have left in L2.
+// Calls body(item) for each of this block's, from the last, which the scans have left in L2. Rounds
+// go back and forth over the blocks, so a packed batch's short items fall to those with one more.
 template <typename Body>
 __device__ __forceinline__ void for_each_item(const Work& work, const Body& body) {
+  const bool packed = work.problem.cu_seqlens.present();
   const auto heads = static_cast<uint32_t>(work.problem.qk_heads);
-  const auto items = static_cast<uint32_t>(work.plan.chunk_slots) / kStretchChunks * heads;
+  const auto stretches = static_cast<uint32_t>(work.plan.chunk_slots) / kStretchChunks;
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x; index < items; index += gridDim.x) {
-    const auto stretch = static_cast<int>((items - 1 - index) / heads);
-    const Chunk first = find_chunk(work, kStretchChunks * stretch);
-    if (first.rows != 0) {
-      const int second_rows =
-          work.problem.cu_seqlens.present()
-              ? work.plan.chunks[kStretchChunks * stretch + 1].rows
-              : min(kChunk, static_cast<int>(work.problem.tokens) - first.first_row - first.rows);
-      body(Item{stretch, static_cast<int>(index % heads), first, second_rows});
+  for (uint32_t round = 0;; ++round) {
+    const uint32_t index =
+        round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    const uint32_t place = index / heads;
+    if (place >= stretches) {
+      return;
     }
+    const int stretch =
+        packed ? work.plan.stretch_order()[place] : static_cast<int>(stretches - 1 - place);
+    if (stretch < 0) {
+      return;
+    }
+    const Chunk first = find_chunk(work, kStretchChunks * stretch);
+    const int second_rows =
+        packed ? work.plan.chunks[kStretchChunks * stretch + 1].rows
+               : min(kChunk, static_cast<int>(work.problem.tokens) - first.first_row - first.rows);
+    body(Item{stretch, static_cast<int>(index % heads), first, second_rows});
   }
 }
 
