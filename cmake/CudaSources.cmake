@@ -10,7 +10,6 @@ set(portable_sources
     backward/common/sum_parts.cu
     backward/launch.cu
     backward/layer/convolution_gradients.cu
-    backward/layer/convolve.cu
     backward/layer/gates.cu
     backward/layer/norm.cu
     backward/sm80/channel_gradients.cu

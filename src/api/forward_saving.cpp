@@ -24,7 +24,7 @@ class SavingCall {
     DELTARULE_TRY(select_chip(call_.context, route.chip));
     DELTARULE_TRY(plan_saving_forward(problem, saved_.data, route.chip, algorithm, stages_));
     workspace_bytes_ =
-        (problem.has_indices() ? screen_bytes(problem) : 0) + stages_.forward.workspace_bytes;
+        (problem.has_indices() ? screen_bytes(problem) : 0) + stages_.forward_bytes();
     route.plan.algorithm =
         is_chunked(stages_.forward) ? DELTARULE_ALGORITHM_CHUNKED : DELTARULE_ALGORITHM_RECURRENT;
     route.plan.workspace_bytes = padded_workspace(workspace_bytes_);

@@ -25,6 +25,10 @@ class Arena {
     return static_cast<Element*>(parts_.take_bytes(count * sizeof(Element)));
   }
 
+  TokenView take_floats_like(const Problem& problem, const TokenView& like, int32_t channels) {
+    return parts_.take_rows(problem, like, channels, DELTARULE_F32);
+  }
+
   template <typename Element>
   Element* take_for_scans(int64_t count) {
     const size_t bytes = Workspace::aligned(count * sizeof(Element));
@@ -69,11 +73,12 @@ int stages_that_fit(const Chip& chip, int stage_bytes) {
 static_assert(GradientShape{3, false}.shared_bytes(1) <= kLeastSharedBytes &&
               GradientShape{3, true}.shared_bytes(1) <= kLeastSharedBytes);
 
+// A bf16 layer's q and k may be fp16.
 int planes_for(const Problem& problem) {
-  if (problem.q.dtype == DELTARULE_BF16) {
+  if (problem.v.dtype == DELTARULE_BF16) {
     return 1;
   }
-  return problem.q.dtype == DELTARULE_F32 ? 3 : 2;
+  return problem.v.dtype == DELTARULE_F32 ? 3 : 2;
 }
 
 // Sets the planes and the scan's shape. Shapes that do not fit take the one general scan.
@@ -118,7 +123,7 @@ bool is_ready(const TokenView& view, int32_t columns, const Plan& plan) {
   // TMA takes only positive strides, and RowMap only token strides that it can wrap.
   const bool rises = std::min({view.batch_stride, view.token_stride, view.head_stride}) > 0 &&
                      view.token_stride < int64_t{1} << 32;
-  return plan.planes == 1 && (rises || !plan.wgmma) && view.dtype == DELTARULE_BF16 &&
+  return plan.planes == 1 && (rises || !plan.wgmma) && element_bytes(view.dtype) == 2 &&
          reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
          (columns | view.batch_stride | view.token_stride | view.head_stride) % kPiece == 0;
 }
@@ -198,26 +203,16 @@ GateTarget gate_target(const Problem& problem, const TokenView& gradient, int32_
       (gradient.heads == problem.value_heads && (gradient.per_channel || width == 1))) {
     return {gradient, 0};
   }
-  const int64_t row = int64_t{problem.value_heads} * width;
-  return {{.data = arena.take<float>(problem.batch * problem.tokens * row),
-           .batch_stride = problem.tokens * row,
-           .token_stride = row,
-           .head_stride = width,
-           .heads = problem.value_heads,
-           .dtype = DELTARULE_F32,
-           .per_channel = true},
-          width};
+  const TokenView each_head{.heads = problem.value_heads, .per_channel = true};
+  return {arena.take_floats_like(problem, each_head, width), width};
 }
 
 // The norm may hide nearly all of a row's gradient, and what is left would drown in its rounding.
-TokenView unprojected(const Problem& problem, const Plan& plan, TokenView gradient, Arena& arena) {
+TokenView unprojected(const Problem& problem, const Plan& plan, const TokenView& gradient,
+                      Arena& arena) {
   const bool is_rounded = gradient.present() && problem.q.dtype != DELTARULE_F32;
   if (is_rounded && problem.l2_norm && !plan.wgmma) {
-    gradient.dtype = DELTARULE_F32;
-    gradient.head_stride = ceil_div<int64_t>(problem.key_dim, kPiece) * kPiece;
-    gradient.token_stride = gradient.heads * gradient.head_stride;
-    gradient.batch_stride = problem.tokens * gradient.token_stride;
-    gradient.data = arena.take<float>(problem.batch * gradient.batch_stride);
+    return arena.take_floats_like(problem, gradient, ceil_div(problem.key_dim, kPiece) * kPiece);
   }
   return gradient;
 }
@@ -226,7 +221,7 @@ void place_scan_inputs(const Problem& problem, const Gradients& gradients, Plan&
                        Arena& arena) {
   const int64_t records = plan.chunk_slots * problem.value_heads;
   if (problem.cu_seqlens.present()) {
-    plan.chunks = arena.take<Chunk>(plan.chunk_slots);
+    plan.chunks = arena.take<Chunk>(plan.chunk_slots + plan.chunk_slots / 2);  // with their order
   }
   if (plan.per_channel) {
     for (Rows* rows : {&plan.query, &plan.key, &plan.erase}) {

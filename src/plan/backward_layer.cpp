@@ -1,6 +1,7 @@
 #include "plan/backward_layer.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "plan/alignment.hpp"
 #include "plan/workspace.hpp"
@@ -27,62 +28,95 @@ int64_t convolution_threads(const Problem& problem) {
          int64_t{problem.value_heads} * ceil_div(problem.value_dim, kQuad);
 }
 
-int64_t elements_of(const Problem& problem, const TokenView& view, int32_t channels) {
-  return problem.value_heads == 0 ? 0 : problem.batch * problem.tokens * view.heads * channels;
-}
-
-// Dense rows with the heads of `like`.
-TokenView dense_like(const Problem& problem, TokenView like, int32_t channels, void* data,
-                     int32_t dtype) {
-  like.data = data;
-  like.dtype = dtype;
-  like.head_stride = channels;
-  like.token_stride = like.heads * like.head_stride;
-  like.batch_stride = problem.tokens * like.token_stride;
-  return like;
-}
-
 // Only bf16's bound has room for the rounding of the log decays.
 bool activates_gate(const Problem& problem) {
   return problem.g.per_channel && problem.gate_activation != DELTARULE_GATE_LOG_DECAY &&
          problem.q.dtype == DELTARULE_BF16 && problem.value_heads > 0;
 }
 
-LayerStages stages_of(const Problem& problem, void* saved, const Chip& chip) {
+// As in inference, but whatever the alignment, which may change between forward and backward.
+bool suits_unit_keys(const Problem& problem) {
+  return problem.serving.convolution.present() && problem.l2_norm &&
+         element_bytes(problem.q.dtype) == 2 && problem.key_dim == kWarpChannels &&
+         problem.value_dim % kQuad == 0;
+}
+
+// Scalar gates' kernels multiply the saved q and k as they lie, beside operands that need bf16's
+// range. The gradients' bounds have room for that rounding, but the output's have none.
+bool saves_coarse_keys(const Problem& problem) {
+  return suits_unit_keys(problem) && problem.variant == Variant::kScalar &&
+         problem.q.dtype == DELTARULE_BF16;
+}
+
+LayerStages saved_stages(const Problem& problem, void* saved) {
   LayerStages stages;
   Problem& recurrence = stages.recurrence = problem;
-  const auto take = [&](const TokenView& like, int32_t channels) {
-    const TokenView view = dense_like(problem, like, channels, saved, problem.q.dtype);
-    saved = bytes_after(saved, elements_of(problem, like, channels) * element_bytes(view.dtype));
-    return view;
-  };
+  const int32_t dtype = problem.q.dtype;
+  DenseRows rows(problem, saved);
   if (problem.serving.convolution.present()) {
-    recurrence.q = take(problem.q, problem.key_dim);
-    recurrence.k = take(problem.k, problem.key_dim);
-    recurrence.v = take(problem.v, problem.value_dim);
-    // A rounded key is not quite a unit vector, which a beta near 2 would make unstable.
-    stages.has_unit_keys = problem.l2_norm && problem.key_dim == kWarpChannels &&
-                           problem.beta_activation == DELTARULE_BETA_SIGMOID;
+    const bool is_fine = suits_unit_keys(problem) && !saves_coarse_keys(problem);
+    // In bf16, a key is not quite a unit vector, which a beta near 2 would make unstable.
+    stages.has_unit_keys = is_fine || (saves_coarse_keys(problem) &&
+                                       problem.beta_activation == DELTARULE_BETA_SIGMOID);
+    recurrence.q = rows.take(problem.q, problem.key_dim, is_fine ? DELTARULE_F16 : dtype);
+    recurrence.k = rows.take(problem.k, problem.key_dim, recurrence.q.dtype);
+    recurrence.v = rows.take(problem.v, problem.value_dim, dtype);
     recurrence.l2_norm = problem.l2_norm && !stages.has_unit_keys;
   }
   if (problem.serving.norm.present()) {
-    recurrence.out = take(problem.v, problem.value_dim);
+    recurrence.out = rows.take(problem.v, problem.value_dim, dtype);
   }
   if (activates_gate(problem)) {
     stages.activates_gate = true;
-    stages.gate_runs = cut_rows(
-        problem, chip, int64_t{problem.g.heads} * ceil_div(problem.key_dim, kQuad), kGateBlocks);
-    recurrence.g = take(problem.g, problem.key_dim);
+    recurrence.g = rows.take(problem.g, problem.key_dim, dtype);
     recurrence.gate_activation = DELTARULE_GATE_LOG_DECAY;
     recurrence.gate_cap = Problem{}.gate_cap;
     recurrence.a_log = recurrence.dt_bias = {};
   }
   recurrence.serving.convolution = {};
   recurrence.serving.norm = {};
-  stages.convolution_runs =
-      cut_rows(problem, chip, convolution_threads(problem), kConvolutionBlocks);
+  stages.saved_bytes = problem.value_heads == 0 ? 0 : rows.bytes();
+  return stages;
+}
+
+LayerStages stages_of(const Problem& problem, void* saved, const Chip& chip) {
+  LayerStages stages = saved_stages(problem, saved);
+  stages.gate_runs = cut_rows(
+      problem, chip, int64_t{problem.g.heads} * ceil_div(problem.key_dim, kQuad), kGateBlocks);
   stages.norm_runs = cut_rows(problem, chip, int64_t{32} * problem.value_heads, kNormBlocks);
   return stages;
+}
+
+Status plan_recurrence(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
+                       LayerStages& stages) {
+  if (saves_coarse_keys(problem)) {
+    const Convolved fine{.dtype = DELTARULE_F16, .values = Convolved::Values::kUntouched};
+    stages.fine_key_bytes = Workspace::aligned(fine.bytes(problem));
+  }
+  Problem unscreened = forward_recurrence(stages, nullptr);  // as when the workspace is sized
+  unscreened.screened = nullptr;
+  DELTARULE_TRY(plan_forward(unscreened, chip, algorithm, stages.forward));
+  stages.forward.screens = false;  // the layer has done that
+  return {};
+}
+
+// Hopper's kernel for the whole layer can save as it goes, but the decode kernel beside it cannot.
+bool plan_fused(const Problem& problem, const Chip& chip, deltarule_algorithm algorithm,
+                LayerStages& stages) {
+  const Saves saves = saves_of(stages);
+  ForwardPlan plan;
+  const bool may_chunk =
+      algorithm == DELTARULE_ALGORITHM_AUTO || algorithm == DELTARULE_ALGORITHM_CHUNKED;
+  if (!may_chunk || !saves_coarse_keys(problem) || !loads_as_tiles(saves.v) ||
+      !std::in_range<int32_t>(saves.v.batch_stride) ||
+      !plan_forward(problem, chip, DELTARULE_ALGORITHM_CHUNKED, plan).ok() ||
+      plan.convolved.values != Convolved::Values::kUntouched) {
+    return false;
+  }
+  plan.saves = saves;
+  plan.screens = false;
+  stages.forward = plan;
+  return stages.is_fused = true;
 }
 
 // The gradients between the stages. fp16 has too little range for them.
@@ -90,8 +124,7 @@ void place_gradients(const Problem& problem, const Gradients& gradients, LayerPl
                      Workspace& workspace) {
   const int32_t dtype = problem.q.dtype == DELTARULE_BF16 ? DELTARULE_BF16 : DELTARULE_F32;
   const auto take = [&](const TokenView& like, int32_t channels) {
-    void* data = workspace.take(elements_of(problem, like, channels), dtype);
-    return dense_like(problem, like, channels, data, dtype);
+    return workspace.take_rows(problem, like, channels, dtype);
   };
   Gradients& inner = plan.recurrence_gradients = gradients;
   if (plan.reaches_convolution) {
@@ -117,16 +150,33 @@ void place_gradients(const Problem& problem, const Gradients& gradients, LayerPl
 
 }  // namespace
 
+Problem forward_recurrence(const LayerStages& stages, void* workspace) {
+  Problem recurrence = stages.recurrence;
+  if (stages.fine_key_bytes > 0) {
+    DenseRows rows(recurrence, workspace);
+    recurrence.q = rows.take(recurrence.q, recurrence.key_dim, DELTARULE_F16);
+    recurrence.k = rows.take(recurrence.k, recurrence.key_dim, DELTARULE_F16);
+    recurrence.l2_norm = false;
+  }
+  return recurrence;
+}
+
+Saves saves_of(const LayerStages& stages) {
+  const Problem& saved = stages.recurrence;
+  return {saved.q, saved.k, saved.v, saved.out, stages.has_unit_keys};
+}
+
 int64_t saved_elements(const Problem& problem) {
-  return problem.batch * problem.tokens * problem.serving.convolution.channels +
-         (problem.serving.norm.present() ? elements_of(problem, problem.v, problem.value_dim) : 0) +
-         (activates_gate(problem) ? elements_of(problem, problem.g, problem.key_dim) : 0);
+  return static_cast<int64_t>(saved_stages(problem, nullptr).saved_bytes) /
+         element_bytes(problem.q.dtype);
 }
 
 Status plan_saving_forward(const Problem& problem, void* saved, const Chip& chip,
                            deltarule_algorithm algorithm, LayerStages& stages) {
   stages = stages_of(problem, saved, chip);
-  return plan_forward(stages.recurrence, chip, algorithm, stages.forward);
+  return plan_fused(problem, chip, algorithm, stages)
+             ? Status{}
+             : plan_recurrence(problem, chip, algorithm, stages);
 }
 
 Status plan_layer(const Problem& problem, const Gradients& gradients, const LayerGradients& layer,
@@ -141,9 +191,7 @@ Status plan_layer(const Problem& problem, const Gradients& gradients, const Laye
   }
   LayerStages& stages = plan.stages = stages_of(problem, saved, chip);
   if (plan.recurs) {
-    Problem unscreened = stages.recurrence;  // as it was when the workspace was sized
-    unscreened.screened = nullptr;
-    DELTARULE_TRY(plan_forward(unscreened, chip, DELTARULE_ALGORITHM_AUTO, stages.forward));
+    DELTARULE_TRY(plan_recurrence(problem, chip, DELTARULE_ALGORITHM_AUTO, stages));
   }
   plan.reaches_convolution =
       serving.convolution.present() &&
@@ -163,7 +211,7 @@ Status plan_layer(const Problem& problem, const Gradients& gradients, const Laye
   DELTARULE_TRY(plan_rounds(stages.recurrence, plan.recurrence_gradients, chip,
                             plan.recurrence_workspace, plan.rounds));
   plan.workspace_bytes =
-      parts.used() + std::max(plan.rounds.workspace_bytes, stages.forward.workspace_bytes);
+      parts.used() + std::max(plan.rounds.workspace_bytes, stages.forward_bytes());
   return {};
 }
 

@@ -1,5 +1,5 @@
-// Plans a trained layer on a GPU. The convolution and the norm are passes of their own, around the
-// recurrence. The forward may save what passes between the three; if not, the backward repeats it.
+// Plans a trained layer on a GPU. The forward may save what passes between the convolution, the
+// recurrence and the norm; if not, the backward repeats it.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +16,6 @@ inline constexpr int kWarpChannels = 32 * kQuad;  // a head that one warp can no
 inline constexpr int kFilterSums = DELTARULE_MAX_CONV_WIDTH + 1;  // the taps, then the bias
 
 // The blocks of each pass that fit a multiprocessor.
-inline constexpr int kConvolutionBlocks = 6;
 inline constexpr int kConvolutionGradientBlocks = 4;
 inline constexpr int kGateBlocks = 8;
 inline constexpr int kNormBlocks = 6;
@@ -33,12 +32,23 @@ struct RowRuns {
 
 // The forward's stages.
 struct LayerStages {
-  bool has_unit_keys = false;   // the convolution applies the L2 norm too
+  bool has_unit_keys = false;   // the saved q and k have had the L2 norm
   bool activates_gate = false;  // a pass turns g into log decays
-  Problem recurrence;           // from what the convolution leaves, to what the norm takes
-  ForwardPlan forward;          // of the recurrence, if that runs
-  RowRuns convolution_runs, gate_runs, norm_runs;
+  Problem recurrence;           // from what is saved of the convolution, to what the norm takes
+  size_t saved_bytes = 0;
+  RowRuns gate_runs, norm_runs;
+
+  // If the recurrence runs. It may read finer q and k than are saved, from the workspace's start.
+  size_t fine_key_bytes = 0;
+  bool is_fused = false;  // `forward` is that of the whole layer, not of the recurrence
+  ForwardPlan forward;
+
+  [[nodiscard]] size_t forward_bytes() const { return fine_key_bytes + forward.workspace_bytes; }
 };
+
+// The recurrence as the forward runs it, and the copies that the backward then needs.
+Problem forward_recurrence(const LayerStages& stages, void* workspace);
+Saves saves_of(const LayerStages& stages);
 
 // [run, quad, head], or for a bias of each channel, [run, head, K].
 struct GateParts {
@@ -68,7 +78,7 @@ struct LayerPlan {
 // In q's type: the convolved q, k and v, the norm's input, and the log decays of an activated gate.
 int64_t saved_elements(const Problem& problem);
 
-// The workspace is the screen's table, if the problem has indices, and then the recurrence's.
+// The workspace is the screen's table, if the problem has indices, and then forward_bytes().
 Status plan_saving_forward(const Problem& problem, void* saved, const Chip& chip,
                            deltarule_algorithm algorithm, LayerStages& stages);
 

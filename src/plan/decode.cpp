@@ -28,11 +28,6 @@ bool is_aligned(const void* data, int32_t dtype, int64_t strides) {
   return dtype == 0 || ((first | strides) & 3) == 0;
 }
 
-bool is_aligned(const TokenView& view) {
-  return !view.per_channel || is_aligned(view.data, view.dtype,
-                                         view.batch_stride | view.token_stride | view.head_stride);
-}
-
 int64_t state_kib(const Problem& problem) {
   return problem.sequences * problem.value_heads * problem.key_dim * problem.value_dim / 256;
 }
@@ -66,6 +61,11 @@ DirectPlan plan_direct_with(const Problem& problem, int32_t columns) {
 
 }  // namespace
 
+bool is_vectorised(const TokenView& view) {
+  return !view.per_channel || is_aligned(view.data, view.dtype,
+                                         view.batch_stride | view.token_stride | view.head_stride);
+}
+
 bool is_vectorised(const Problem& problem) {
   const auto is_aligned_pool = [&](const StateView* view) {
     const int64_t row_stride =
@@ -78,14 +78,14 @@ bool is_vectorised(const Problem& problem) {
          problem.key_dim <= kMostVectorisedKeys &&
          std::ranges::all_of(std::array{&problem.q, &problem.k, &problem.v, &problem.g,
                                         &problem.beta, &problem.w, &norm.gate},
-                             [](const TokenView* view) { return is_aligned(*view); }) &&
+                             [](const TokenView* view) { return is_vectorised(*view); }) &&
          std::ranges::all_of(std::array{&problem.initial_state, &problem.final_state,
                                         &problem.token_states, &problem.checkpoints},
                              is_aligned_pool) &&
          (bias.channel_stride == 0 ||
           (bias.channel_stride == 1 && is_aligned(bias.data, bias.dtype, bias.head_stride))) &&
          (!problem.serving.has_layer() ||
-          (is_aligned(problem.out) && is_aligned(norm.weight.data, norm.weight.dtype, 0)));
+          (is_vectorised(problem.out) && is_aligned(norm.weight.data, norm.weight.dtype, 0)));
 }
 
 TileShape choose_tile(const Problem& problem) {

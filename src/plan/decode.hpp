@@ -33,6 +33,7 @@ inline constexpr int32_t kMostVectorisedKeys = 256;
 
 // Every row of the tokens and of the states starts at a multiple of four elements.
 bool is_vectorised(const Problem& problem);
+bool is_vectorised(const TokenView& view);
 TileShape choose_tile(const Problem& problem);
 
 // What a block must read to learn where its sequence lies, and whether it is sound.

@@ -114,6 +114,25 @@ double error_of(const Floats& actual, const Floats& expected, double floor) {
   return std::sqrt(error) / std::max(std::sqrt(norm), floor);
 }
 
+// a_log's and dt_bias's gradients sum g's over the tokens, and so are near zero below its size.
+// The norm cancels a lone token's dO . O in g's, which is then near zero below that product's size.
+double gradient_floor(const SeededCall& oracle, std::string_view name) {
+  const deltarule_args& args = oracle.args();
+  if (name == "gradients.g" && args.layer != nullptr && args.layer->norm_gate.rank != 0) {
+    return std::max(0.5, std::sqrt(static_cast<double>(args.v.shape[3])) / 4);
+  }
+  double squares = 0;
+  for (const Result& result : oracle.results()) {
+    if (result.name == std::string_view("gradients.g") &&
+        (name == "gradients.a_log" || name == "gradients.dt_bias")) {
+      for (const float term : oracle.read(result)) {
+        squares += std::isnan(term) ? 0 : double{term} * term;
+      }
+    }
+  }
+  return std::max(0.5, 4 * std::sqrt(squares));
+}
+
 class RandomCalls : public testing::TestWithParam<std::tuple<deltarule_device, Use>> {
  protected:
   void SetUp() override { SKIP_WITHOUT(device_); }
@@ -140,21 +159,15 @@ TEST_P(RandomCalls, MatchTheOracle) {
     const deltarule_args& args = call.args();
     for (size_t index = 0; index < call.results().size(); ++index) {
       const Result& result = call.results()[index];
-      // A lone head's sum may cancel. The Python tests hold these to the size of their terms.
-      const std::string_view name = result.name;
-      if (on_gpu_ && use_ == Use::kLayerBackward && args.q.dtype == DELTARULE_BF16 &&
-          (name == "gradients.a_log" || name == "gradients.dt_bias")) {
-        continue;
-      }
       // With a log, the second call starts from a state that the first has rounded.
       const bool wide = args.q.dtype == DELTARULE_F32 && result.dtype == DELTARULE_F32 &&
                         (use_ != Use::kLog || args.final_state.dtype == DELTARULE_F32);
       const double bound = result.dtype == DELTARULE_I32 ? 0
                            : wide                        ? kHardCaseBound
                                                          : kSixteenBitBound;
-      EXPECT_LE(
-          error_of(call.read(result), oracle.read(oracle.results()[index]), backward ? 0.5 : 0.01),
-          backward ? 2 * bound : bound)
+      EXPECT_LE(error_of(call.read(result), oracle.read(oracle.results()[index]),
+                         backward ? gradient_floor(oracle, result.name) : 0.01),
+                backward ? 2 * bound : bound)
           << result.name << " from " << call.kernel() << ", K " << args.q.shape[3] << ", V "
           << args.v.shape[3] << ", B " << args.q.shape[0] << ", T " << args.q.shape[1];
     }

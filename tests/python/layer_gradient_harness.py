@@ -6,8 +6,8 @@ import torch
 
 import deltarule
 from deltarule import _options
-from gradient_harness import PARAMETERS, assert_gradients_close, widened
-from harness import BF16, BOUND, select_tokens
+from gradient_harness import widened
+from harness import select_tokens
 from layer_harness import convolve, gated_norm, packed_inputs, split_like, without
 
 RESULT_GRADIENTS = ("d_out", "d_final_state", "d_final_conv_state")
@@ -59,13 +59,3 @@ def expected_gradients(case):
             loss += (history * case["d_final_conv_state"][index]).sum()
     gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
     return dict(zip(leaves, gradients, strict=True))
-
-
-def assert_layer_gradients_close(actual, expected, case, device, bound=None):
-    """docs/training.md says why a GPU's bf16 a_log and dt_bias have the hard cases' bound."""
-    dtype = case["q"].dtype
-    bound = bound or 2 * BOUND[dtype]
-    for name, tensor in actual.items():
-        is_coarse = name in PARAMETERS and (device, dtype) == ("cuda", BF16)
-        limit = max(bound, 4 * BOUND[BF16]) if is_coarse else bound
-        assert_gradients_close({name: tensor}, expected, limit)

@@ -8,6 +8,7 @@
 #include "cuda/backward/common/work.cuh"
 #include "cuda/backward/launch.hpp"
 #include "cuda/backward/layer/passes.hpp"
+#include "cuda/layer/backend.hpp"
 #include "cuda/screen/screen.hpp"
 
 namespace deltarule::detail::gpu::backward {
@@ -119,20 +120,19 @@ Status launch_weight_sums(const Problem& problem, const Gradients& gradients,
                           queue);
 }
 
-Status launch_recurrence_inputs(const Problem& problem, const LayerStages& stages,
-                                const Queue& queue) {
+// The forward's stages up to the recurrence, and if it `recurs`, that too.
+Status launch_stages(const Problem& problem, const LayerStages& stages, bool recurs, Queue queue) {
+  Problem recurrence = forward_recurrence(stages, queue.workspace);
+  recurrence.alarm = problem.alarm;
+  recurrence.screened = problem.screened;
+  queue.workspace = static_cast<std::byte*>(queue.workspace) + stages.fine_key_bytes;
   if (stages.activates_gate) {
     DELTARULE_TRY(launch_activate_gates(problem, stages, queue));
   }
-  return problem.serving.convolution.present() ? launch_convolve(problem, stages, queue) : Status{};
-}
-
-// The recurrence's forward screens its indices for itself.
-Status launch_recurrence(const Problem& problem, const LayerStages& stages, const Queue& queue) {
-  Problem recurrence = stages.recurrence;
-  recurrence.alarm = problem.alarm;
-  recurrence.screened = nullptr;
-  return launch_forward(recurrence, stages.forward, queue);
+  const Saves saves = stages.fine_key_bytes > 0 ? saves_of(stages) : Saves{};
+  DELTARULE_TRY(launch_convolution(problem, recurrence, saves, true, {}, queue));
+  queue.chip.overlaps_launches = false;  // a prefill that starts beside it is slower throughout
+  return recurs ? launch_forward(recurrence, stages.forward, queue) : Status{};
 }
 
 Status launch_layer(const Problem& problem, const Gradients& gradients, const LayerGradients& layer,
@@ -141,10 +141,7 @@ Status launch_layer(const Problem& problem, const Gradients& gradients, const La
   DELTARULE_TRY(plan_layer(problem, gradients, layer, saved, queue.chip, queue.workspace, plan));
   queue.workspace = plan.recurrence_workspace;
   if (plan.repeats_forward) {
-    DELTARULE_TRY(launch_recurrence_inputs(problem, plan.stages, queue));
-  }
-  if (plan.recurs) {
-    DELTARULE_TRY(launch_recurrence(problem, plan.stages, queue));
+    DELTARULE_TRY(launch_stages(problem, plan.stages, plan.recurs, queue));
   }
   FinishDOut through_norm;
   if (problem.serving.norm.present()) {
@@ -167,10 +164,11 @@ Status launch_layer(const Problem& problem, const Gradients& gradients, const La
   return launch_weight_sums(problem, gradients, layer, plan, queue);
 }
 
-// Its table takes the start of the workspace.
-Status screen(Problem& problem, Queue& queue) {
+// Its table takes the start of the workspace. A decode kernel beside a prefill waits for nothing,
+// so this must if one may follow.
+Status screen(Problem& problem, bool may_precede_decode, Queue& queue) {
   if (problem.has_indices()) {
-    DELTARULE_TRY(launch_screen(problem, true, queue));
+    DELTARULE_TRY(launch_screen(problem, !may_precede_decode, queue));
     problem.screened = static_cast<const SequenceEntry*>(queue.workspace);
     queue.workspace = static_cast<std::byte*>(queue.workspace) + screen_bytes(problem);
   }
@@ -181,7 +179,7 @@ Status screen(Problem& problem, Queue& queue) {
 
 Status launch_backward(Problem problem, const Gradients& gradients, const LayerGradients& layer,
                        void* saved, Queue queue) {
-  DELTARULE_TRY(screen(problem, queue));
+  DELTARULE_TRY(screen(problem, problem.serving.has_layer() && saved == nullptr, queue));
   if (problem.serving.has_layer()) {
     DELTARULE_TRY(launch_layer(problem, gradients, layer, saved, queue));
   } else {
@@ -204,10 +202,17 @@ Status launch_backward(Problem problem, const Gradients& gradients, const LayerG
 }
 
 Status launch_saving_forward(Problem problem, const LayerStages& stages, Queue queue) {
-  DELTARULE_TRY(screen(problem, queue));
-  DELTARULE_TRY(launch_recurrence_inputs(problem, stages, queue));
-  DELTARULE_TRY(launch_recurrence(problem, stages, queue));
-  return problem.serving.norm.present() ? launch_normalise(problem, stages, queue) : Status{};
+  if (stages.is_fused) {
+    DELTARULE_TRY(screen(problem, false, queue));
+    return launch_forward(problem, stages.forward, queue);
+  }
+  // The rows that no sequence takes are filled where the norm reads them.
+  const TokenView out = std::exchange(problem.out, stages.recurrence.out);
+  DELTARULE_TRY(screen(problem, true, queue));
+  problem.out = out;
+  DELTARULE_TRY(launch_stages(problem, stages, true, queue));
+  return problem.serving.norm.present() ? launch_gated_norm(problem, stages.recurrence.out, queue)
+                                        : Status{};
 }
 
 }  // namespace deltarule::detail::gpu::backward

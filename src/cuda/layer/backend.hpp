@@ -6,11 +6,13 @@
 
 namespace deltarule::detail::gpu {
 
-// Also stores the histories. `in_tiles` shares out a sequence's rows, for a problem that is
-// screened or has no indices. `fused` is filled if v is left untouched.
-Status launch_convolution(const Problem& problem, const Convolved& convolved, bool in_tiles,
-                          const prefill::fused_sm90::FusedLayer& fused, const Queue& queue);
-// Normalises and gates `out` in place.
-Status launch_gated_norm(const Problem& problem, const Queue& queue);
+// Writes the q, k and v of `after`, with the L2 norm if that has none left to apply. Also stores
+// the histories. `in_tiles` shares out a sequence's rows, for a problem that is screened or has no
+// indices. `fused` is filled if v is left untouched.
+Status launch_convolution(const Problem& problem, const Problem& after, const Saves& saves,
+                          bool in_tiles, const prefill::fused_sm90::FusedLayer& fused,
+                          const Queue& queue);
+// Normalises and gates `source` into `out`, which may be the same.
+Status launch_gated_norm(const Problem& problem, const TokenView& source, const Queue& queue);
 
 }  // namespace deltarule::detail::gpu

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/stages.hpp"
 #include "cuda/layer/taps.cuh"
 #include "cuda/ops/l2_norm.cuh"
 #include "cuda/tile/reduce.cuh"
@@ -15,14 +16,15 @@ inline constexpr int kRowsInFlight = 8;
 struct ConvolvedViews {
   TokenView parts[3];  // q, k and v
   bool normalises;     // each warp's 128 channels of q and k, which are then fp16
+  Saves saves;         // of those normalised q and k
 };
 
-// Four aligned channels of type kDtype, or, if that is 0, one channel of any type.
-template <int kDtype>
+// Four aligned channels of type kDtype, or, if that is 0, one or four of any type and alignment.
+template <int kDtype, int kChannels = 4>
 class Channels {
  public:
   static constexpr bool kVectorised = kDtype != 0;
-  static constexpr int kWidth = kVectorised ? 4 : 1;
+  static constexpr int kWidth = kChannels;
   using Window = Taps[kWidth];
 
   __device__ __forceinline__ Channels(const Problem& problem, const Sequence& sequence,
@@ -121,12 +123,14 @@ class Channels {
     output.normalises = kNormalises;
 #pragma unroll 1
     for (int done = kRowsInFlight; done <= kTileRows; done += kRowsInFlight) {
+      Four results[kRowsInFlight];
 #pragma unroll
-      for (auto& row : raw) {
-        push(window, row.values());
-        row = load_next(done < kTileRows);
-        output.write(filters, window);
+      for (int row = 0; row < kRowsInFlight; ++row) {
+        push(window, raw[row].values());
+        raw[row] = load_next(done < kTileRows);
+        results[row] = output.convolve(filters, window);
       }
+      output.write_rows(results);
     }
   }
 
@@ -150,38 +154,76 @@ class Channels {
   }
 
   [[nodiscard]] __device__ __forceinline__ bool normalises(const ConvolvedViews& targets) const {
-    return kVectorised && targets.normalises && place_.part < 2;
+    return kWidth == 4 && targets.normalises && place_.part < 2;
   }
 
-  // Where the results go, token after token.
-  struct Output {
+  // These channels of one tensor, token after token.
+  struct Cursor {
     void* data;
-    int dtype;
-    int width;
-    bool normalises;
     int64_t offset;
     int64_t token_stride;
 
-    __device__ __forceinline__ Output(const Channels& owner, const ConvolvedViews& targets,
-                                      int64_t token) {
-      const TokenView& view = targets.parts[owner.place_.part];
-      data = view.data;
-      dtype = view.dtype;
-      width = owner.convolution().weight.columns;
-      normalises = owner.normalises(targets);
-      offset = owner.place_.offset(view, owner.sequence_.batch, owner.sequence_.first_row + token);
-      token_stride = view.token_stride;
+    __device__ __forceinline__ Cursor(const Channels& owner, const TokenView& view, int64_t token)
+        : data(view.data),
+          offset(
+              owner.place_.offset(view, owner.sequence_.batch, owner.sequence_.first_row + token)),
+          token_stride(view.token_stride) {}
+
+    __device__ __forceinline__ void store(int dtype, const Four& values, float factor) {
+      store_elements<kVectorised>(data, dtype, offset,
+                                  four_of([&](int channel) { return values.at[channel] * factor; }),
+                                  kWidth);
+      offset += token_stride;
     }
-    __device__ __forceinline__ void write(const Filter (&filters)[kWidth], const Window& window) {
-      Four results = four_of([&](int channel) {
+  };
+
+  // Where the results go.
+  struct Output {
+    Cursor results, saved;
+    int dtype;
+    int width;
+    bool normalises;
+    bool saves_unit;
+
+    __device__ __forceinline__ Output(const Channels& owner, const ConvolvedViews& targets,
+                                      int64_t token)
+        : results(owner, targets.parts[owner.place_.part], token),
+          saved(owner,
+                owner.place_.part == InputChannel::kQuery ? targets.saves.q : targets.saves.k,
+                token),
+          dtype(targets.parts[owner.place_.part].dtype),
+          width(owner.convolution().weight.columns),
+          normalises(owner.normalises(targets)),
+          saves_unit(targets.saves.has_unit_keys) {}
+
+    [[nodiscard]] __device__ __forceinline__ Four convolve(const Filter (&filters)[kWidth],
+                                                           const Window& window) const {
+      return four_of([&](int channel) {
         return filters[channel % kWidth].apply(window[channel % kWidth], width);
       });
-      if (normalises) {
-        const float factor = inverse_norm(warp_sum(add_squares(0.0F, results)));
-        results = four_of([&](int channel) { return results.at[channel] * factor; });
+    }
+    __device__ __forceinline__ void write(const Filter (&filters)[kWidth], const Window& window) {
+      write_rows({convolve(filters, window)});
+    }
+
+    // Several at once, so that their sums over the warp overlap.
+    template <int kRows>
+    __device__ __forceinline__ void write_rows(const Four (&rows)[kRows]) {
+      float factors[kRows];
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        factors[row] = normalises ? inverse_norm(warp_sum(add_squares(0.0F, rows[row]))) : 1.0F;
       }
-      store_elements<kVectorised>(data, dtype, offset, results, kWidth);
-      offset += token_stride;
+#pragma unroll
+      for (int row = 0; row < kRows; ++row) {
+        results.store(dtype, rows[row], factors[row]);
+      }
+      if (normalises && saved.data != nullptr) {
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          saved.store(DELTARULE_BF16, rows[row], saves_unit ? factors[row] : 1.0F);
+        }
+      }
     }
   };
 

@@ -2,6 +2,7 @@
 // rows. That of the first tile reads the history, and so it alone may store the later ones.
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "cuda/layer/backend.hpp"
 #include "cuda/layer/channels.cuh"
@@ -61,10 +62,9 @@ __device__ __forceinline__ Tile find_tile(const Problem& problem, const Pass& pa
 }
 
 // What Hopper's prefill needs of v's channels: see FusedLayer.
-template <int kDtype>
+template <typename Own>
 __device__ __forceinline__ void hand_over_values(const Problem& problem, const Pass& pass,
                                                  int index, int first) {
-  using Own = Channels<kDtype>;
   const Convolution& convolution = problem.serving.convolution;
   const int64_t row_floats = convolution.channels - pass.channels;
   if (first >= row_floats) {
@@ -102,10 +102,9 @@ __device__ __forceinline__ void hand_over_values(const Problem& problem, const P
   channels.store_histories(history);
 }
 
-template <int kDtype>
+template <typename Own>
 __global__ void __launch_bounds__(kThreads, 4)
     convolution_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
-  using Own = Channels<kDtype>;
   const auto first_channel = [](unsigned block) {
     return static_cast<int>(block * kThreads + threadIdx.x) * Own::kWidth;
   };
@@ -117,9 +116,9 @@ __global__ void __launch_bounds__(kThreads, 4)
                              ? blockIdx.x
                              : gridDim.x - 1 + pass.tile_blocks - blockIdx.x;
   if (const unsigned tile_blocks = pass.tiles * pass.tile_blocks; block >= tile_blocks) {
-    hand_over_values<kDtype>(problem, pass,
-                             static_cast<int>((block - tile_blocks) / pass.value_blocks),
-                             first_channel((block - tile_blocks) % pass.value_blocks));
+    hand_over_values<Own>(problem, pass,
+                          static_cast<int>((block - tile_blocks) / pass.value_blocks),
+                          first_channel((block - tile_blocks) % pass.value_blocks));
     return;
   }
   const int first = first_channel(block % pass.tile_blocks);
@@ -159,11 +158,10 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 // For a few tokens in a chain. Its time is that of one warp's instructions, so every history is
 // stored straight from the moving window.
-template <int kDtype>
+template <typename Own>
 __global__ void __launch_bounds__(kThreads, 8)
     short_convolution_kernel(const __grid_constant__ Problem problem,
                              const __grid_constant__ Pass pass) {
-  using Own = Channels<kDtype>;
   const Convolution& convolution = problem.serving.convolution;
   const int index = static_cast<int>(blockIdx.x / pass.tile_blocks);
   const int first =
@@ -208,9 +206,12 @@ __global__ void __launch_bounds__(kThreads, 8)
   }
 }
 
-template <int kDtype>
+// Only the L2 norm needs four unaligned channels in a thread, and the short kernel has none.
+using UnalignedQuad = Channels<0, 4>;
+
+template <typename Own>
 Status launch_for(const Problem& problem, Pass pass, const Queue& queue) {
-  constexpr int32_t kBlockChannels = kThreads * Channels<kDtype>::kWidth;
+  constexpr int32_t kBlockChannels = kThreads * Own::kWidth;
   int64_t tiles = problem.sequences;
   if (pass.in_tiles) {
     tiles = problem.cu_seqlens.present()
@@ -224,44 +225,55 @@ Status launch_for(const Problem& problem, Pass pass, const Queue& queue) {
   if (blocks > INT32_MAX) {
     return {DELTARULE_UNSUPPORTED, "conv_weight: too many tokens and channels for one call"};
   }
+  if (blocks == 0) {
+    return {};
+  }
   pass.tiles = static_cast<int32_t>(tiles);
-  const bool is_short = !pass.in_tiles && !pass.targets.normalises &&
-                        !problem.serving.parents.present() &&
-                        !problem.serving.convolution.checkpoints.present();
+  auto kernel = convolution_kernel<Own>;
+  if constexpr (!std::is_same_v<Own, UnalignedQuad>) {
+    const bool is_short = !pass.in_tiles && !pass.targets.normalises &&
+                          !problem.serving.parents.present() &&
+                          !problem.serving.convolution.checkpoints.present();
+    kernel = is_short ? short_convolution_kernel<Own> : kernel;
+  }
   return launch(
-      is_short ? short_convolution_kernel<kDtype> : convolution_kernel<kDtype>,
+      kernel,
       {.blocks = static_cast<unsigned>(blocks), .threads = kThreads, .overlaps_prior = true}, queue,
       problem, pass);
 }
 
 }  // namespace
 
-Status launch_convolution(const Problem& problem, const Convolved& convolved, bool in_tiles,
-                          const FusedLayer& fused, const Queue& queue) {
-  if (problem.sequences == 0) {
+Status launch_convolution(const Problem& problem, const Problem& after, const Saves& saves,
+                          bool in_tiles, const FusedLayer& fused, const Queue& queue) {
+  const Convolution& convolution = problem.serving.convolution;
+  if (!convolution.present() || problem.sequences == 0) {
     return {};
   }
-  const Problem after = with_convolved_inputs(problem, convolved);
-  const Convolution& convolution = problem.serving.convolution;
-  const int64_t channels =
-      fused.filters != nullptr ? convolved.channels(problem) : convolution.channels;
-  const Pass pass{.targets = {{after.q, after.k, after.v}, convolved.has_unit_keys},
+  const int32_t channels =
+      fused.filters != nullptr ? 2 * problem.qk_heads * problem.key_dim : convolution.channels;
+  const bool normalises = problem.l2_norm && !after.l2_norm;
+  const Pass pass{.targets = {{after.q, after.k, after.v}, normalises, saves},
                   .starting_histories = problem.serving.resumes_token_state
                                             ? convolution.token_states
                                             : convolution.state,
                   .draft_histories = problem.serving.log.takes_tokens() ? convolution.state
                                                                         : convolution.token_states,
                   .fused = fused,
-                  .channels = static_cast<int32_t>(channels),
+                  .channels = channels,
                   .tile_blocks = 0,
                   .tiles = 0,
                   .value_blocks = 0,
                   .indices = classify_indices(problem),
                   .in_tiles = in_tiles};
-  const auto narrow =
-      problem.q.dtype == DELTARULE_BF16 ? launch_for<DELTARULE_BF16> : launch_for<DELTARULE_F16>;
-  const auto vectorised = problem.q.dtype == DELTARULE_F32 ? launch_for<DELTARULE_F32> : narrow;
-  return (is_vectorised(problem) ? vectorised : launch_for<0>)(problem, pass, queue);
+  if (!is_vectorised(problem) || !is_vectorised(after)) {
+    return (normalises ? launch_for<UnalignedQuad> : launch_for<Channels<0, 1>>)(problem, pass,
+                                                                                 queue);
+  }
+  const auto narrow = problem.q.dtype == DELTARULE_BF16 ? launch_for<Channels<DELTARULE_BF16>>
+                                                        : launch_for<Channels<DELTARULE_F16>>;
+  return (problem.q.dtype == DELTARULE_F32 ? launch_for<Channels<DELTARULE_F32>> : narrow)(
+      problem, pass, queue);
 }
 
 }  // namespace deltarule::detail::gpu

@@ -1,4 +1,4 @@
-// The gated norm, in place. A warp takes a head's row at a time.
+// The gated norm. A warp takes a head's row at a time.
 #include <algorithm>
 #include <cstdint>
 
@@ -16,9 +16,10 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kSpan = 128;  // a warp's channels at a time
 
-template <bool kVectorised>
-__device__ __forceinline__ void normalise_row(const Problem& problem, int64_t batch, int64_t row,
-                                              int head) {
+// With kBf16, the rows and their gates are known to be bf16, which halves the instructions.
+template <bool kVectorised, bool kBf16>
+__device__ __forceinline__ void normalise_row(const Problem& problem, const TokenView& inputs,
+                                              int64_t batch, int64_t row, int head) {
   using Raw = RawFour<kVectorised>;
   const GatedNorm& norm = problem.serving.norm;
   const int first = 4 * lane_index();
@@ -26,9 +27,10 @@ __device__ __forceinline__ void normalise_row(const Problem& problem, int64_t ba
   const auto offset_in = [&](const TokenView& view) {
     return batch * view.batch_stride + row * view.token_stride + head * view.head_stride + first;
   };
+  const auto type_of = [](const TokenView& view) { return kBf16 ? DELTARULE_BF16 : view.dtype; };
   const int64_t output = offset_in(problem.out);
-  const Row source = row_at(problem.out.data, problem.out.dtype, output);
-  const Row gate_row = row_at(norm.gate.data, norm.gate.dtype, offset_in(norm.gate));
+  const Row source = row_at(inputs.data, type_of(inputs), offset_in(inputs));
+  const Row gate_row = row_at(norm.gate.data, type_of(norm.gate), offset_in(norm.gate));
   const Row weight_row = row_at(norm.weight.data, norm.weight.dtype, first);
   // The first span, usually the only one, stays in registers.
   Raw raw_gates(gate_row, count);
@@ -54,15 +56,16 @@ __device__ __forceinline__ void normalise_row(const Problem& problem, int64_t ba
       // The zeros of a skipped row stay zeros, whatever its gates hold.
       return values.at[index] == 0.0F ? 0.0F : values.at[index] * factor * gate;
     });
-    store_elements<kVectorised>(problem.out.data, problem.out.dtype, output + base, results,
+    store_elements<kVectorised>(problem.out.data, type_of(problem.out), output + base, results,
                                 count - base);
   }
 }
 
 // The last rows come first, since they are the likeliest to be in L2.
-template <bool kVectorised>
+template <bool kVectorised, bool kBf16 = false>
 __global__ void __launch_bounds__(32 * kWarps)
-    gated_norm_kernel(const __grid_constant__ Problem problem) {
+    gated_norm_kernel(const __grid_constant__ Problem problem,
+                      const __grid_constant__ TokenView inputs) {
   const auto tokens = static_cast<unsigned>(problem.tokens);
   const unsigned row = gridDim.x - 1 - blockIdx.x;
   const unsigned batch = row / tokens;
@@ -70,13 +73,13 @@ __global__ void __launch_bounds__(32 * kWarps)
   ptx::allow_next_grid();
   for (auto head = static_cast<int>(blockIdx.y * kWarps) + warp_index(); head < problem.value_heads;
        head += static_cast<int>(gridDim.y * kWarps)) {
-    normalise_row<kVectorised>(problem, batch, row - batch * tokens, head);
+    normalise_row<kVectorised, kBf16>(problem, inputs, batch, row - batch * tokens, head);
   }
 }
 
 }  // namespace
 
-Status launch_gated_norm(const Problem& problem, const Queue& queue) {
+Status launch_gated_norm(const Problem& problem, const TokenView& source, const Queue& queue) {
   constexpr int64_t kBlocksToFillAMultiprocessor = 16;
   const int64_t rows = problem.batch * problem.tokens;
   if (rows == 0) {
@@ -85,11 +88,15 @@ Status launch_gated_norm(const Problem& problem, const Queue& queue) {
   const int64_t head_groups =
       std::min(ceil_div(kBlocksToFillAMultiprocessor * queue.chip.multiprocessors, rows),
                ceil_div<int64_t>(problem.value_heads, kWarps));
-  return launch(is_vectorised(problem) ? gated_norm_kernel<true> : gated_norm_kernel<false>,
+  const bool vectorised = is_vectorised(problem) && is_vectorised(source);
+  const bool is_bf16 =
+      source.dtype == DELTARULE_BF16 && problem.serving.norm.gate.dtype == DELTARULE_BF16;
+  const auto aligned = is_bf16 ? gated_norm_kernel<true, true> : gated_norm_kernel<true>;
+  return launch(vectorised ? aligned : gated_norm_kernel<false>,
                 {.blocks = {static_cast<unsigned>(rows), static_cast<unsigned>(head_groups)},
                  .threads = 32 * kWarps,
                  .overlaps_prior = true},
-                queue, problem);
+                queue, problem, source);
 }
 
 }  // namespace deltarule::detail::gpu

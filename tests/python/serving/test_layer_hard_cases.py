@@ -41,11 +41,11 @@ def make_keys_similar(call, noise):
 
 
 @functools.lru_cache(maxsize=2)
-def hard_layer(case, variant, dtype, norm=True, seed=0):
+def hard_layer(case, variant, dtype, norm=True, seed=0, heads=(2, 2)):
     """A call and its reference, shared by the back ends."""
     torch.default_generator.manual_seed(seed)
     noise, beta, tokens = CASES[case]
-    call = make_layer(variant, dtype, tokens=tokens, heads=(2, 2), seed=seed)
+    call = make_layer(variant, dtype, tokens=tokens, heads=heads, seed=seed)
     if noise is not None:
         make_keys_similar(call, noise)
     if beta is not None:

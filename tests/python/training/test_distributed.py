@@ -31,12 +31,7 @@ from harness import (
     relative_error,
     to_device,
 )
-from layer_gradient_harness import (
-    RESULT_GRADIENTS,
-    assert_layer_gradients_close,
-    expected_gradients,
-    with_start,
-)
+from layer_gradient_harness import RESULT_GRADIENTS, expected_gradients, with_start
 from layer_harness import assert_matches, expected_layer, make_layer, without
 
 SHAPE = {"heads": (1, 2), "dims": (24, 16)}
@@ -61,14 +56,16 @@ def cases(device):
         yield widened(make_case("gdn2", lengths=PACKINGS[1], **SHAPE, algorithm="reference"))
 
 
-def layer_cases():
+def layer_cases(device):
     torch.default_generator.manual_seed(0)
+    # A GPU's bf16 needs enough heads that a_log's gradient is not small by chance.
+    heads = {"heads": (16, 32)} if device == "cuda" else {}
     for variant, dtype, shape, absent in [
         ("gdn", F32, {"batch": 2, "tokens": TOKENS}, ()),
         ("kda", F32, {"lengths": PACKINGS[1], "width": 3, "history": 2}, ()),
         ("gdn", F32, {"lengths": [69, 3, 128]}, ("initial_state",)),
-        ("gdn", BF16, {"tokens": TOKENS, "dims": (128, 128)}, ("conv_state",)),
-        ("gdn2", BF16, {"tokens": TOKENS}, ("norm_gate", "norm_weight")),
+        ("gdn", BF16, {"tokens": TOKENS, "dims": (128, 128), **heads}, ("conv_state",)),
+        ("gdn2", BF16, {"tokens": TOKENS, **heads}, ("norm_gate", "norm_weight")),
         ("gdn", F32, {"tokens": TOKENS}, ("conv_weight", "conv_bias", "conv_state")),
     ]:
         case = without(with_result_gradients(make_layer(variant, dtype, **SHAPE | shape)), *absent)
@@ -126,7 +123,7 @@ def check_layer_case(case, cuts, device):
     results = {name: actual.pop(name) for name in ("out", "final_state")}
     results |= {"conv_state": actual.pop("history")} if "history" in actual else {}
     assert_matches(results, expected_layer(with_start(case)), case["q"].dtype)
-    assert_layer_gradients_close(actual, expected_gradients(case), case, device)
+    assert_gradients_close(actual, expected_gradients(case), 2 * BOUND[case["q"].dtype])
 
 
 def check_nan_stays_in_its_sequence(cuts, device):
@@ -162,7 +159,7 @@ def run_rank(rank, ranks, device, transport, meeting_file):
         check_case(case, even, device)
         counts = [end - start for start, end in itertools.pairwise(uneven)]
         check_case(case, uneven, device, rank_tokens=counts)
-    for case, cuts in itertools.product(layer_cases(), (even, uneven, THIN_CUTS[ranks])):
+    for case, cuts in itertools.product(layer_cases(device), (even, uneven, THIN_CUTS[ranks])):
         check_layer_case(case, cuts, device)
     check_nan_stays_in_its_sequence(even, device)
     check_refusals(even, device)

@@ -1,8 +1,10 @@
 """Gradients through the convolution and the gated norm, against PyTorch's in float64."""
 
+import functools
+
 import pytest
 import torch
-from test_layer_hard_cases import CASES, hard_layer
+from test_layer_hard_cases import CASES, assert_within, hard_layer
 from torch.utils.checkpoint import checkpoint
 
 import deltarule
@@ -22,6 +24,7 @@ from harness import (
     CPU,
     CUDA,
     F32,
+    GATED_VARIANTS,
     HARD_BOUNDS,
     Backend,
     on,
@@ -33,7 +36,6 @@ from harness import (
 )
 from layer_gradient_harness import (
     RESULT_GRADIENTS,
-    assert_layer_gradients_close,
     expected_gradients,
     leaves_of,
     with_start,
@@ -53,6 +55,11 @@ each_device = on([CPU, CUDA])
 # Heads of 128 keys are normalised by the GPU's convolution, and reach Hopper's kernels.
 each_shape = pytest.mark.parametrize(
     "shape", [SMALL, {"heads": (2, 2), "dims": (128, 128)}], ids=str
+)
+
+# Hopper's forward saves from three kernels, or from the one for the whole layer.
+each_forward = pytest.mark.parametrize(
+    "layer", [{"dtype": F32}, {"dtype": BF16, "dims": (128, 128)}], ids=["stages", "fused"]
 )
 
 
@@ -88,7 +95,7 @@ def check(backend, case):
     expected = expected_gradients(case)
     for saves in (False, True) if backend.device == "cuda" else (False,):
         actual = run_backward(backend, case | {"saves": saves})
-        assert_layer_gradients_close(actual, expected, case, backend.device)
+        assert_gradients_close(actual, expected, 2 * BOUND[case["q"].dtype])
     if backend in (CPU, *GPU_BACKWARDS):
         right = expected_layer(with_start(case))
         assert_matches(saving_forward(backend, case), right, case["q"].dtype)
@@ -100,13 +107,24 @@ def test_variants_and_types(variant, dtype, backend):
 
 
 @on(GPU_BACKWARDS)
-@pytest.mark.parametrize("heads", [(2, 2), (1, 2)])
+@pytest.mark.parametrize("heads", [(8, 8), (4, 8)])
 def test_tuned_sizes(heads, variant, dtype, backend):
     check(backend, make_case(variant, dtype, lengths=[150, 3, 0, 41], heads=heads, dims=(128, 128)))
 
 
+@on(GPU_BACKWARDS)
+@pytest.mark.parametrize("variant", ["kda", "gdn2"])
+@pytest.mark.parametrize("is_activated", [False, True])
+def test_unit_keys_beside_either_type_of_gate(is_activated, variant, backend):
+    case = make_case(variant, lengths=[70, 41], heads=(12, 12), dims=(128, 128))
+    case = without(case, "beta_activation", *(() if is_activated else ("gate_activation", "a_log")))
+    check(backend, case)
+
+
 @on([CUDA])
-@pytest.mark.parametrize("dims", [(64, 64), (96, 192), (128, 130), (17, 300), (256, 256)])
+@pytest.mark.parametrize(
+    "dims", [(128, 64), (64, 64), (96, 192), (128, 130), (17, 300), (256, 256)]
+)
 def test_sizes(dims, dtype, backend):
     check(backend, make_case(dtype=dtype, lengths=[37, 20], heads=(1, 3), dims=dims))
 
@@ -151,31 +169,23 @@ def test_a_gate_in_fp32(dims, backend):
     check(backend, case | {"norm_gate": case["norm_gate"].float()})
 
 
+@functools.lru_cache(maxsize=1)
+def hard_case(row, variant):
+    """With enough heads that a_log's gradient, one sum for each, is not small by chance."""
+    call, results = hard_layer(row, variant, BF16, heads=(16, 16))
+    case = with_result_gradients(call)
+    return case, results, expected_gradients(case)
+
+
 @on([CPU, *GPU_BACKWARDS])
-@pytest.mark.parametrize("variant", ["gdn", "kda"])
+@pytest.mark.parametrize("variant", GATED_VARIANTS)
 @pytest.mark.parametrize("row", CASES)
 def test_hard_cases(row, variant, backend):
-    call, expected = hard_layer(row, variant, BF16)
-    case = with_result_gradients(call)
-    # A GPU saves its convolved keys in bf16, and so has the bounds of KDA, none below the ordinary.
-    on_gpu = backend.device == "cuda"
-    bounds = [max(x, on_gpu * BOUND[BF16]) for x in HARD_BOUNDS[row][on_gpu or variant != "gdn"]]
-    results = saving_forward(backend, case)
-    for name, bound in zip(("out", "final_state"), bounds, strict=True):
-        assert relative_error(results[name], expected[name]) < bound, name
-    actual, right = run_backward(backend, case | {"saves": True}), expected_gradients(case)
-    # With hardly any decay, the terms of this sum nearly cancel.
-    terms = right["g"].abs().transpose(0, 2).flatten(1).sum(1).norm().item() if on_gpu else 0
-    assert_gradients_close({"a_log": actual.pop("a_log")}, right, 4 * bounds[0], terms)
-    assert_gradients_close(actual, right, 4 * bounds[0])
-
-
-@on(GPU_BACKWARDS)
-@pytest.mark.xfail(reason="a trained layer rounds its convolved keys to bf16", strict=True)
-def test_similar_keys_at_the_bound_of_inference(backend):
-    call, expected = hard_layer("similar_keys", "gdn", BF16)
-    out = saving_forward(backend, with_result_gradients(call))["out"]
-    assert relative_error(out, expected["out"]) < HARD_BOUNDS["similar_keys"][0][0]
+    case, results, gradients = hard_case(row, variant)
+    assert_within(row, variant, saving_forward(backend, case), results)
+    bound = 2 * BOUND[BF16] if row == "ordinary" else 4 * HARD_BOUNDS[row][variant != "gdn"][0]
+    for name, gradient in run_backward(backend, case | {"saves": True}).items():
+        assert relative_error(gradient, gradients[name]) < bound, name
 
 
 @each_isa
@@ -256,20 +266,24 @@ def test_the_same_bits_on_any_number_of_threads_and_for_one_gradient_alone(shape
 
 
 @each_device
+@each_forward
 @pytest.mark.parametrize("saves", [False, True])
-def test_rows_outside_every_sequence_get_zero_and_add_nothing(saves, backend):
-    case = make_case(dtype=F32, lengths=[5, 40], saves=saves)
+def test_rows_outside_every_sequence_get_zero_and_add_nothing(saves, layer, backend):
+    case = make_case(lengths=[5, 40], saves=saves, **layer)
     case["cu_seqlens"] = torch.tensor([2, 5, 20])
     expected = expected_gradients(without(case, "saves"))
     for name in ("q", "k", "v", "norm_gate", "d_out"):
         case[name][:, :2] = case[name][:, 20:] = torch.nan
-    assert_gradients_close(run_backward(backend, case), expected, 2 * BOUND[F32])
+    assert_gradients_close(run_backward(backend, case), expected, 2 * BOUND[layer["dtype"]])
+    out = saving_forward(backend, without(case, "saves"))["out"]
+    assert out[:, 2:20].isfinite().all() and not out[:, :2].any() and not out[:, 20:].any()
 
 
 @each_device
+@each_forward
 @pytest.mark.parametrize("saves", [False, True])
-def test_a_skipped_sequence_gets_zero_and_adds_nothing(saves, backend):
-    case = make_case(dtype=F32, lengths=[5, 20])
+def test_a_skipped_sequence_gets_zero_and_adds_nothing(saves, layer, backend):
+    case = make_case(lengths=[5, 20], **layer)
     faulty = case | {"cu_seqlens": torch.tensor([0, 5, 26]), "faults": torch.zeros(1).int()}
     actual = run_backward(backend, faulty | {"saves": saves})
     assert actual.pop("faults") == deltarule.Fault.CU_SEQLENS

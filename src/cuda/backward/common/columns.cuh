@@ -95,7 +95,7 @@ struct RawColumn {
     }
   }
 
-  // One plane means bf16 inputs, and then no tensor is fp16.
+  // One plane means bf16 inputs, and then no gate is fp16.
   template <int kPlanes>
   [[nodiscard]] __device__ __forceinline__ Column widen(int dtype) const {
     Column column;
@@ -107,6 +107,12 @@ struct RawColumn {
                           : __uint_as_float(bits[token] << shift);
     }
     return column;
+  }
+
+  // But q and k may be, after a layer's convolution.
+  template <int kPlanes>
+  [[nodiscard]] __device__ __forceinline__ Column widen_keys(int dtype) const {
+    return kPlanes == 1 && dtype == DELTARULE_F16 ? widen<2>(DELTARULE_F16) : widen<kPlanes>(dtype);
   }
 };
 

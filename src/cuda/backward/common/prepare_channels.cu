@@ -299,9 +299,9 @@ __global__ void __launch_bounds__(kThreads, 3) prepare_channels(const __grid_con
                              problem.key_dim);
     const RawColumns raw(problem, column);
     Columns columns{
-        .query = raw.query.widen<kPlanes>(problem.q.dtype),
+        .query = raw.query.widen_keys<kPlanes>(problem.q.dtype),
         .erase = raw.betas<kPlanes>(problem, memory.gates.beta + row * kBlock),
-        .key = raw.key.widen<kPlanes>(problem.k.dtype),
+        .key = raw.key.widen_keys<kPlanes>(problem.k.dtype),
         .decay = raw.log_decays<kPlanes>(problem, {problem, place.head, column.channel}, column)};
 #pragma unroll
     for (int token = 0; token < kBlock; ++token) {

@@ -1,5 +1,6 @@
-// A thread's four channels of the convolution: y = silu(z), z = bias + sum of weight * x, and for
-// unit keys y / |y|.
+// What the gradients need of a thread's four channels of the convolution:
+//
+//     y = silu(z), z = bias + sum of weight * x, and for unit keys y / |y|
 #pragma once
 
 #include "cuda/backward/layer/runs.cuh"
@@ -95,21 +96,7 @@ class QuadFilter {
     }
   }
 
-  // With kUnit, these two are by a whole warp, which holds one head.
-  template <bool kUnit>
-  [[nodiscard]] __device__ __forceinline__ Four apply(const Window& inputs) const {
-    Four results = four_of([&](int channel) {
-      const float z = sum(inputs, channel);
-      return z * sigmoid(z);
-    });
-    if constexpr (kUnit) {
-      const float factor = inverse_norm(warp_sum(add_squares(0.0F, results)));
-      for_quad([&](int channel) { results.at[channel] *= factor; });
-    }
-    return results;
-  }
-
-  // z's gradient, from that of apply().
+  // z's gradient, from that of the results. With kUnit it is by a whole warp, which holds one head.
   template <bool kUnit>
   [[nodiscard]] __device__ __forceinline__ Four d_sums(const Window& inputs, Four d_results) const {
     Four y, slopes;

@@ -1,4 +1,4 @@
-// The gated norm of a trained layer, and its gradients. A warp takes one head down a run of rows.
+// The gated norm's gradients. A warp takes one head down a run of rows.
 //
 //     out = n * weight * activation(gate), where n = x / sqrt(mean(x * x) + epsilon)
 #include "cuda/backward/layer/passes.hpp"
@@ -12,8 +12,7 @@ namespace {
 constexpr int kMostSpans = DELTARULE_MAX_HEAD_DIM / kWarpChannels;
 
 struct Pass {
-  TokenView x;
-  TokenView d_out, d_x, d_gate;  // the rest is for the gradients
+  TokenView x, d_out, d_x, d_gate;
   float* weight_parts;
   RowRuns runs;
 };
@@ -68,40 +67,6 @@ struct HeadLane {
     return factor;
   }
 };
-
-template <Access kAccess, int kSpans>
-__global__ void __launch_bounds__(kLayerThreads, kSpans == 1 ? kNormBlocks : 1)
-    normalise_rows(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
-  using Rows = RowStream<kAccess, 2, kSpans>;
-  const GatedNorm& norm = problem.serving.norm;
-  const RunBlock block(pass.runs);
-  const HeadLane<kSpans> own(problem);
-  const Quad quad = own.quad(block.thread);
-  if (quad.head >= problem.value_heads) {
-    return;
-  }
-  for_run(problem, block, [&](const Sequence& sequence, int /*index*/, int begin, int end) {
-    Rows rows({{pass.x, quad, sequence, begin}, {norm.gate, quad, sequence, begin}}, end - begin);
-    QuadCursor<kAccess> out(problem.out, quad, sequence, begin);
-#pragma unroll 1
-    for (int left = end - begin; left > 0; left -= Rows::kRows) {
-      rows.next_batch();
-#pragma unroll
-      for (int row = 0; row < Rows::kRows; ++row, out.advance()) {
-        Four normed[kSpans];
-        own.normalise(rows, row, normed);
-        own.for_spans([&](int span) {
-          const Four gates = rows.values(kGate, row, span);
-          const Four results = four_of([&](int at) {
-            return normed[span].at[at] *
-                   weighted_gate(norm, gates.at[at], own.weights[span].at[at]);
-          });
-          out.store(row < left, results, span * kWarpChannels);
-        });
-      }
-    }
-  });
-}
 
 // One channel: adds to the weight's gradient, and turns d_out into n's and the gate into its own.
 __device__ __forceinline__ void through_gate(bool is_silu, float normed, float weight, float& d_out,
@@ -196,19 +161,6 @@ __global__ void __launch_bounds__(kLayerThreads, kSpans == 1 ? kNormBlocks : 1)
 }
 
 }  // namespace
-
-Status launch_normalise(const Problem& problem, const LayerStages& stages, const Queue& queue) {
-  Pass pass{};
-  pass.x = stages.recurrence.out;
-  pass.runs = stages.norm_runs;
-  const Access access =
-      access_of({pass.x, problem.serving.norm.gate, problem.out}, problem.value_dim);
-  const auto kernel = with_access(access, [&]<Access kAccess>() {
-    return problem.value_dim <= kWarpChannels ? &normalise_rows<kAccess, 1>
-                                              : &normalise_rows<kAccess, kMostSpans>;
-  });
-  return launch_on_runs(kernel, problem, pass, queue);
-}
 
 Status launch_norm_gradients(const Problem& problem, const Gradients& gradients,
                              const LayerGradients& layer, const LayerPlan& plan, bool shares_chip,

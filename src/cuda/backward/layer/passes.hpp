@@ -1,4 +1,4 @@
-// A trained layer's passes around the recurrence. `problem` is screened if it has indices, and they
+// The passes that only a trained layer has. `problem` is screened if it has indices, and they
 // leave alone the rows that no sound sequence takes.
 #pragma once
 
@@ -8,8 +8,6 @@
 
 namespace deltarule::detail::gpu::backward {
 
-// Also stores the histories that go with the final states.
-Status launch_convolve(const Problem& problem, const LayerStages& stages, const Queue& queue);
 Status launch_convolution_gradients(const Problem& problem, const Gradients& gradients,
                                     const LayerGradients& layer, const LayerPlan& plan,
                                     const Queue& queue);
@@ -18,7 +16,6 @@ Status launch_activate_gates(const Problem& problem, const LayerStages& stages, 
 Status launch_gate_gradients(const Problem& problem, const Gradients& gradients,
                              const LayerPlan& plan, const Queue& queue);
 
-Status launch_normalise(const Problem& problem, const LayerStages& stages, const Queue& queue);
 // With `shares_chip`, it leaves room for the next kernel to run beside it.
 Status launch_norm_gradients(const Problem& problem, const Gradients& gradients,
                              const LayerGradients& layer, const LayerPlan& plan, bool shares_chip,

@@ -111,8 +111,8 @@ class ChannelPolicy {
 
   [[nodiscard]] __device__ __forceinline__ Tokens read_tokens(const Column& log_decay) const {
     const Problem& problem = work_.problem;
-    Tokens tokens{.query = raw_.query.template widen<kPlanes>(problem.q.dtype),
-                  .key = raw_.key.template widen<kPlanes>(problem.k.dtype),
+    Tokens tokens{.query = raw_.query.template widen_keys<kPlanes>(problem.q.dtype),
+                  .key = raw_.key.template widen_keys<kPlanes>(problem.k.dtype),
                   .beta = raw_.template betas<kPlanes>(
                       problem, memory_.shared.gates.beta + own_block() * kBlock),
                   .erase = {},

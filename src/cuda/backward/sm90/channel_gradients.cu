@@ -50,9 +50,15 @@ __device__ __forceinline__ float2 sum_channels(const TokenSums& matrix,
   return total;
 }
 
+// What q and k are: bf16, with or without the L2 norm to apply, or a layer's unit vectors in fp16.
+enum class Keys : uint8_t { kPlain, kNormalised, kUnit };
+
 // With kChannelBeta, the rows called dv are dR, and beta goes into the erasing key instead.
-template <bool kChannelBeta, bool kL2Norm>
+template <bool kChannelBeta, Keys kKeys>
 class ChunkGradients {
+  static constexpr bool kL2Norm = kKeys == Keys::kNormalised;
+  using Key = std::conditional_t<kKeys == Keys::kUnit, Half, Bf16>;
+
  public:
   __device__ __forceinline__ ChunkGradients(ChannelMemory& memory, int warp)
       : memory_(memory), warp_(warp) {}
@@ -139,8 +145,17 @@ class ChunkGradients {
   [[nodiscard]] __device__ __forceinline__ float& decay(int token, int element) const {
     return memory_.decays[token][warp_ * kBlock + own_row(element)];
   }
+  template <typename Element = Key>
   [[nodiscard]] __device__ __forceinline__ Block load(TileMemory& tile, int block) const {
-    return widen(left(tile.tile().block(block, warp_).transposed()));
+    const Left<1> bits = tile.tile().block(block, warp_).transposed();
+    Block values;
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const float2 pair = unpack<Element>(bits[quarter]);
+      values[2 * quarter] = pair.x;
+      values[2 * quarter + 1] = pair.y;
+    }
+    return values;
   }
   __device__ __forceinline__ void store(TileMemory& tile, int block, const Block& values) const {
     tile.tile().block(block, warp_).place.store<true>(narrow<1>(values));
@@ -236,7 +251,7 @@ class ChunkGradients {
       Block erase_gate = -decays;
       if constexpr (kChannelBeta) {
         const Block d_beta = erase_gate * as_erase * key;
-        erase_gate = erase_gate * load(memory_.beta, block);
+        erase_gate = erase_gate * load<Bf16>(memory_.beta, block);
         store(memory_.beta, block, d_beta);
       }
       queries_[block] = narrow<1>(query * decays);
@@ -312,7 +327,7 @@ class ChunkGradients {
   Left<1> queries_[kChunkBlocks], erases_[kChunkBlocks];  // decayed
 };
 
-template <bool kChannelBeta, bool kL2Norm, typename Gate>
+template <bool kChannelBeta, Keys kKeys, typename Gate>
 __global__ void __launch_bounds__(kChannelThreads, 1)
     channel_gradients(const __grid_constant__ ChannelMaps maps, const __grid_constant__ Work work) {
   constexpr int kKeyTiles = kChannelBeta ? 3 : 2;
@@ -337,7 +352,7 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
       load_keys(maps, work, unit, kKeyTiles, memory);
     }
     const ChannelUnit next(work, unit.record + gridDim.x);
-    ChunkGradients<kChannelBeta, kL2Norm> sums(memory, warp);
+    ChunkGradients<kChannelBeta, kKeys> sums(memory, warp);
     memory.rows_full.wait(phase);
     sums.share_pairs(work, unit);
     sums.read_states();
@@ -358,16 +373,19 @@ __global__ void __launch_bounds__(kChannelThreads, 1)
   }
 }
 
-template <bool kChannelBeta, bool kL2Norm>
+template <bool kChannelBeta, Keys kKeys>
 auto kernel_for(const TokenView& gate) {
-  return gate.dtype == DELTARULE_F32 ? channel_gradients<kChannelBeta, kL2Norm, float>
-                                     : channel_gradients<kChannelBeta, kL2Norm, Bf16>;
+  return gate.dtype == DELTARULE_F32 ? channel_gradients<kChannelBeta, kKeys, float>
+                                     : channel_gradients<kChannelBeta, kKeys, Bf16>;
 }
 
 template <bool kChannelBeta>
 auto kernel_for(const Problem& problem) {
-  return problem.l2_norm ? kernel_for<kChannelBeta, true>(problem.g)
-                         : kernel_for<kChannelBeta, false>(problem.g);
+  if (problem.q.dtype == DELTARULE_F16) {
+    return kernel_for<kChannelBeta, Keys::kUnit>(problem.g);
+  }
+  return problem.l2_norm ? kernel_for<kChannelBeta, Keys::kNormalised>(problem.g)
+                         : kernel_for<kChannelBeta, Keys::kPlain>(problem.g);
 }
 
 }  // namespace
