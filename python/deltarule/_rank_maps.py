@@ -78,6 +78,17 @@ def _side_stream(device: int) -> Any:
     return torch.cuda.Stream(device)
 
 
+def _with_an_empty_sequence(call: Call, states: States) -> tuple[Call, States]:
+    """A lone sequence is spread over a whole GPU. One of two leaves half for another call."""
+    q = call["q"]
+    offsets = q.new_full((3,), q.shape[1], dtype=torch.int64)
+    offsets[0].zero_()
+    changes = {"cu_seqlens": offsets}
+    if (history := call["conv_state"]) is not None:
+        changes["conv_state"] = history.expand(2, -1, -1)
+    return call | changes, states._replace(shape=(2, *states.shape[1:]))
+
+
 def _side_by_side(first: tuple[Any, Any], second: tuple[Any, Any]) -> None:
     """Each is one chain of chunks. Unsplit, as `invariant` keeps them, two fit a GPU together."""
     device = first[0][0].device.index
@@ -99,7 +110,9 @@ def whole_map(call: Call, settings: dict[str, Any], states: States) -> tuple[Ten
 
     Also, if it is of use, the [B, T, HV, K] by which each token's output reads S.
     """
-    *_, keys, values = states.shape
+    sequences, _, keys, values = states.shape
+    if sequences == 1 and call["q"].is_cuda:
+        call, states = _with_an_empty_sequence(call, states)
     both = states.new(values + keys)
     constant, transition = both.split_with_sizes((values, keys), 3)
     # A history counts only beside an initial state.
@@ -113,7 +126,7 @@ def whole_map(call: Call, settings: dict[str, Any], states: States) -> tuple[Ten
         _native.forward(*writing)
     # A product in any other type would be too coarse, or could overflow.
     is_useful = call["q"].dtype == torch.bfloat16 and call["norm_gate"] is None
-    return both, carrying[1]["out"] if is_useful else None
+    return both[:sequences], carrying[1]["out"] if is_useful else None
 
 
 def own_gradient(
@@ -125,7 +138,7 @@ def own_gradient(
         sequences, heads, keys, values = states.shape
         product = reads.new_empty(sequences * heads, keys, values)  # autocast leaves `out` alone
         factors = reads.permute(0, 2, 3, 1).flatten(0, 1), d_out.transpose(1, 2).flatten(0, 1)
-        return torch.bmm(*factors, out=product).view(states.shape)
+        return torch.bmm(*factors, out=product).view(states.shape).to(states.dtype)
     gradient = states.new()
     only_state = [gradient if name == "initial_state" else None for name in DIFFERENTIABLE]
     d_results = d_out, call["d_final_state"], None

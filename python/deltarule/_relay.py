@@ -1,10 +1,12 @@
 """Passes a state along a chain of ranks, each of which maps S to M S + N, in log2 rounds.
 
-A map is one tensor, [N | M]. That of a chain's first rank is N alone.
+A map is one tensor, [N | M]. That of a chain's first rank is N alone. The state's gradient retraces
+those rounds with the same M, so it travels alone.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,52 +33,83 @@ def relay(
     incoming: range,
     outgoing: range,
     group: dist.ProcessGroup | None,
-) -> Tensor | None:
-    """The states that reach this rank along `incoming`.
+) -> tuple[Tensor | None, list[Tensor]]:
+    """The states that reach this rank along `incoming`, and the M of each round that it took.
 
     Its `own` map acts on the chain `outgoing`. Either chain may be empty. Chains share no
     arithmetic, and so no NaN.
     """
     rank = dist.get_rank(group)
-    send = receive = None
+    transitions: list[Tensor] = []
+    send = None
     if own is not None:
-        place = outgoing.index(rank)
-        send = _compose(own, states, outgoing[:-1], place, group), outgoing[place + 1]
-    if incoming:
-        receive = states.new(), incoming[incoming.index(rank) - 1]
-    return exchange(send, receive, group)
+        own, transitions = _compose(own, states, outgoing[:-1], rank, group)
+        send = own, rank + 1
+    return exchange(send, (states.new(), rank - 1) if incoming else None, group), transitions
+
+
+def relay_gradient(
+    own: Tensor | None,
+    transitions: Sequence[Tensor],
+    states: States,
+    outgoing: range,
+    group: dist.ProcessGroup | None,
+) -> Tensor | None:
+    """The gradient of the states that left along `outgoing`.
+
+    `own` is what this rank's tokens add to that of the states which reached it.
+    """
+    rank = dist.get_rank(group)
+    send = None if own is None else (own, rank - 1)
+    gradient = exchange(send, (states.new(), rank + 1) if outgoing else None, group)
+    if gradient is None:
+        return None
+    ranks, total = outgoing[:-1], gradient.flatten(0, 1)
+    buffer = torch.empty_like(total)
+    for number in reversed(range(_rounds(ranks))):
+        earlier, later = rank - 2**number, rank + 2**number
+        send = None
+        if earlier in ranks:
+            send = _product(transitions[number].mT, total, states.precision), earlier
+        receive = (buffer, later) if later in ranks else None
+        if (addend := exchange(send, receive, group)) is not None:
+            total.add_(addend)
+    return gradient
+
+
+def _rounds(ranks: range) -> int:
+    return (len(ranks) - 1).bit_length()
 
 
 def _compose(
-    own: Tensor, states: States, ranks: range, place: int, group: dist.ProcessGroup | None
-) -> Tensor:
+    own: Tensor, states: States, ranks: range, rank: int, group: dist.ProcessGroup | None
+) -> tuple[Tensor, list[Tensor]]:
     """The state after this rank: a prefix scan whose reach doubles with each round."""
-    sequences, heads, keys, values = states.shape
-    own, reach = own.flatten(0, 1), 1
-    while reach < len(ranks):
-        send = (own, ranks[place + reach]) if place + reach < len(ranks) else None
+    *_, keys, values = states.shape
+    own, transitions = own.flatten(0, 1), []
+    buffer = own.new_empty(own.shape)
+    for number in range(_rounds(ranks)):
+        earlier, later = rank - 2**number, rank + 2**number
         receive = None
-        if place >= reach:  # a map that reaches back to the first rank is a constant
-            width = values if place - reach < reach else values + keys
-            receive = own.new_empty((sequences * heads, keys, width)), ranks[place - reach]
-        if (earlier := exchange(send, receive, group)) is not None:
-            own = _after(own, earlier, values, states.precision)
-        reach *= 2
-    return own.view(states.shape)
+        if earlier in ranks:  # a map that reaches back to the first rank is a constant
+            is_map = earlier - 2**number in ranks
+            receive = buffer if is_map else own.new_empty(len(own), keys, values), earlier
+        before = exchange((own, later) if later in ranks else None, receive, group)
+        if before is not None:
+            constant, transition = own.split_with_sizes((values, keys), 2)
+            transitions.append(transition)
+            own = _product(transition, before, states.precision)
+            own.narrow(2, 0, values).add_(constant)
+    return own.view(states.shape), transitions
 
 
-def _after(later: Tensor, earlier: Tensor, values: int, precision: torch.dtype) -> Tensor:
-    if later.dtype != precision:
-        return _after(later.to(precision), earlier.to(precision), values, precision).to(later.dtype)
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(later.device.type):
-        with torch.autocast(later.device.type, enabled=False):
-            return _after(later, earlier, values, precision)
-    constant, transition = later.split_with_sizes((values, later.shape[1]), 2)
-    if earlier.shape[2] == values:
-        return torch.baddbmm(constant, transition, earlier)
-    product = torch.bmm(transition, earlier)
-    product.narrow(2, 0, values).add_(constant)
-    return product
+def _product(left: Tensor, right: Tensor, precision: torch.dtype) -> Tensor:
+    if left.dtype != precision:
+        return _product(left.to(precision), right.to(precision), precision).to(left.dtype)
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(left.device.type):
+        with torch.autocast(left.device.type, enabled=False):
+            return _product(left, right, precision)
+    return torch.bmm(left, right)
 
 
 def exchange(

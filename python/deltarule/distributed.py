@@ -14,7 +14,7 @@ from torch import Tensor
 
 from deltarule import _autograd, _eager, _gradients, _rank_histories, _rank_maps
 from deltarule._options import DIFFERENTIABLE, INPUTS, TENSORS
-from deltarule._relay import States, relay
+from deltarule._relay import States, relay, relay_gradient
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -275,7 +275,8 @@ class _AcrossRanks(torch.autograd.Function):
             own, reads = _rank_maps.whole_map(share.select(call, share.outgoing), settings, states)
         elif share.sends:
             own = _rank_maps.final_state(share.select(call, share.outgoing), settings, states)
-        incoming = relay(own, states, share.incoming_ranks, share.outgoing_ranks, share.group)
+        chains = share.incoming_ranks, share.outgoing_ranks
+        incoming, transitions = relay(own, states, *chains, share.group)
         if incoming is not None:
             call["initial_state"] = _with_rows(
                 call["initial_state"], share.incoming, incoming, share
@@ -284,9 +285,7 @@ class _AcrossRanks(torch.autograd.Function):
         *results, saved = _gradients.forward(_rank_maps.ordered(call), settings | extras)
         ctx.share, ctx.settings = share, settings
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(
-            own if share.passes_on else None, reads, saved, *_rank_maps.ordered(call)
-        )
+        ctx.save_for_backward(reads, saved, *_rank_maps.ordered(call), *transitions)
         return tuple(results)
 
     @staticmethod
@@ -294,17 +293,16 @@ class _AcrossRanks(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise NotImplementedError("create_graph: deltarule has no second derivatives")
         share, settings = ctx.share, ctx.settings
-        both, reads, saved, *ordered = ctx.saved_tensors
+        reads, saved, *rest = ctx.saved_tensors
+        ordered, transitions = rest[: len(TENSORS)], rest[len(TENSORS) :]
         call = dict(zip(TENSORS, ordered, strict=True))
         states, own = _travelling(call, share), None
         if share.receives:
             first = share.select(call | {"d_out": d_out, "d_final_state": d_states}, share.incoming)
             of_first = saved if first["q"].shape == call["q"].shape else None
             own = _rank_maps.own_gradient(first, settings, reads, of_first, states)
-            if share.passes_on:
-                own = torch.cat([own, both[..., states.shape[3] :].mT], dim=3)
-        chains = share.outgoing_ranks[::-1], share.incoming_ranks[::-1]
-        if (returned := relay(own, states, *chains, share.group)) is not None:
+        returned = relay_gradient(own, transitions, states, share.outgoing_ranks, share.group)
+        if returned is not None:
             d_states = _with_rows(d_states, share.outgoing, returned, share)
 
         needed = dict(zip(DIFFERENTIABLE, ctx.needs_input_grad[2:], strict=False))
