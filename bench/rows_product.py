@@ -94,6 +94,6 @@ ROWS = [
     ProductRow("product", "gdn", _HEADS, (8192,)),
     ProductRow("product", "gdn", _HEADS, (8192,), steps=3, dims=(128, 64)),
     ProductRow("product", "gdn", _HEADS, (1024,) * 8),
-    ProductRow("product", "gdn", _HEADS, (1,) * 64),
+    *(ProductRow("product", "gdn", _HEADS, (1,) * batch) for batch in (1, 8, 64)),
     ProductBackwardRow("product", "gdn", _HEADS, (8192,), timing="eager", note="with backward"),
 ]

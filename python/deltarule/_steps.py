@@ -38,17 +38,32 @@ def as_steps(
     if options.get("cu_seqlens") is not None:
         options["cu_seqlens"] = _step_offsets(options, q, steps)
     if g is not None:
-        g = pad(g[:, :, None], (0, 0, 0, steps - 1), value=_NO_DECAY[activation]).flatten(1, 2)
+        g = _in_first_steps(g, steps, _NO_DECAY[activation])
     # A decode's steps can share its one query, with no copy.
     q = q.expand(-1, steps, -1, -1) if q.shape[1] == 1 else _spread(q, steps)
     return q, k, v, g, beta, None
 
 
+def decode_output(inputs: _eager.Inputs, steps: int, options: dict[str, Any]) -> Tensor | None:
+    """For a decode, an `out` whose last steps are contiguous, and so need no copy."""
+    v: Tensor = inputs[2]
+    if v.shape[1] != steps or _autograd.is_involved(inputs, options):
+        return None
+    return v.new_empty(steps, len(v), *v.shape[2:]).transpose(0, 1)
+
+
 def last_steps(rows: Tensor, steps: int) -> Tensor:
     """[B, T, ...] from [B, T steps, ...]."""
-    if steps > 1 and _is_worth_words(rows):
+    last = rows[:, steps - 1 :: steps]
+    if _is_worth_words(rows) and not last.is_contiguous():
         return _LastSteps.apply(rows, steps)  # type: ignore[no-any-return]
-    return rows[:, steps - 1 :: steps].contiguous()
+    return last.contiguous()
+
+
+def _in_first_steps(g: Tensor, steps: int, others: float) -> Tensor:
+    if g.shape[1] == 1 and others == 0:  # one kernel, where padding takes two
+        return g[..., None].transpose(1, 2).expand(-1, -1, -1, steps).tril()[:, :, 0].mT
+    return pad(g[:, :, None], (0, 0, 0, steps - 1), value=others).flatten(1, 2)
 
 
 def _spread(rows: Tensor, steps: int) -> Tensor:

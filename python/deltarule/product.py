@@ -62,5 +62,7 @@ def gated_delta_product(
         if name in KEYWORDS and name not in _TAKEN and value is not None:
             raise ValueError(f"{name}: expected None, since Gated DeltaProduct does not take it")
     inputs = _steps.as_steps((q, k, v, g, beta), num_householder, keywords)
+    if (out := _steps.decode_output(inputs, num_householder, keywords)) is not None:
+        keywords["out"] = out
     out, state = gated_delta_rule(*inputs, **keywords)
     return _steps.last_steps(out, num_householder), state

@@ -121,6 +121,16 @@ def test_a_nan_stays_in_its_sequence(device, copies):
         assert same_bits(tensor[second], clean[name][second]), name
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_decode_decays_once_and_gives_a_dense_output(batch, device):
+    call = make_product(3, F32, tokens=1, batch=batch, **SMALL)
+    call["g"][0, 0, 0] = -torch.inf
+    out, state = gated_delta_product(**to_device(call, device))
+    right, right_state = expected(**call)
+    assert out.is_contiguous() and relative_error(out, right) <= BOUND[F32]
+    assert relative_error(state, right_state) <= BOUND[F32]
+
+
 def test_decode_continues_a_prefill_in_a_pool(dtype, device):
     call = with_raw_gates(make_product(3, dtype, tokens=12, batch=2, **SMALL))
     right, right_state = expected(**call)
