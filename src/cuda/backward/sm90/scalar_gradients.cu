@@ -82,15 +82,27 @@ class ChunkGradients {
 #pragma unroll 1
       for (int term = role == kErase ? 2 : 0; term < end; term += step) {
         const int other = chunk_ ^ (term & 1);
-        const ChunkTile rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
-        issue_term(role != kKey, term >= 2, other, item, rows, sums);
+        Left<1> pairs[kChunkBlocks], lost[kChunkBlocks];
+        form_pairs(role != kKey, term >= 2, other, pairs, lost);
         if (role == kKey && term + step == end) {
           memory_.update_barriers.empty.arrive();
         }
         if (role == kKey && term + step == 2) {
           memory_.d_out_barriers.empty.arrive();
         }
-        await_products(sums);
+        memory_.key_barriers.full.wait(item);
+        const ChunkTile rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
+        pin(pairs);
+        pin(lost);
+        pin(sums);
+        ptx::wgmma_fence();
+        issue_gemm_nn(sums, pairs, rows);  // += dP K, dA K, dP^T Q or dA^T K
+        finish_products(sums);
+        if (term >= 2 || work_.problem.a_log.present()) {
+          ptx::wgmma_fence();
+          issue_gemm_nn(sums, lost, rows);  // and the same with the second plane
+          finish_products(sums);
+        }
       }
       memory_.query_full.wait(item);
       settle(role, last && role != kErase, sums, d_query, d_key);
@@ -98,11 +110,12 @@ class ChunkGradients {
     share_dots(warp_sum(leaving.at[0] + leaving.at[1]));
   }
 
-  // sums += dP K, dA K, dP^T Q or dA^T K, for this chunk's tokens against those of chunk `other`.
-  // dP and dA have two planes: as far as keys are alike, their entries cancel in the gate's
-  // gradient.
-  __device__ __forceinline__ void issue_term(bool as_later, bool erases, int other, uint32_t item,
-                                             const ChunkTile& keys, ChannelSums& total) {
+  // dP or dA, or its transpose: this chunk's tokens against those of chunk `other`. `lost` is what
+  // rounding took. As far as keys are alike, the entries cancel in the gate's gradient: dA's in
+  // each token's, and dP's in the sum that is a_log's.
+  __device__ __forceinline__ void form_pairs(bool as_later, bool erases, int other,
+                                             Left<1> (&pairs)[kChunkBlocks],
+                                             Left<1> (&lost)[kChunkBlocks]) {
     StretchTiles& later = erases ? memory_.d_value : memory_.d_out;
     const ChunkTile rows = as_later ? later[chunk_] : memory_.update[chunk_];
     const ChunkTile columns = as_later ? memory_.update[other] : later[other];
@@ -144,19 +157,8 @@ class ChunkGradients {
         const float weighed = part[element] * norm.of(element) * decay;
         part[element] = (ordered >> (8 * block + element) & 1U) != 0 ? weighed : 0.0F;
       }
-      Left<2> pairs = narrow<2>(part);
-      if (block == 0) {
-        memory_.key_barriers.full.wait(item);
-        pin(total);
-      }
-      // A block at a time, so that its products run while the next is weighed.
-      ptx::pin(pairs.quarters);
-      ptx::wgmma_fence();
-#pragma unroll
-      for (const auto& plane : pairs.quarters) {
-        ptx::wgmma_64x128<Bf16>(total.entries, plane, keys.rows(block));
-      }
-      ptx::wgmma_commit();
+      pairs[block] = narrow<1>(part);
+      lost[block] = narrow<1>(part + -widen(pairs[block]));
     }
   }
 
@@ -270,7 +272,6 @@ class ChunkGradients {
         current[block] = waiting[block];
         waiting[block] = narrow<1>(sums.block(block));
       }
-      pin(current);  // keeps this a branch, which is cheaper than selecting
     }
   }
 
