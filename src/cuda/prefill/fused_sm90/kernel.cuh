@@ -134,8 +134,8 @@ Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
   static_assert(kSharedBytes <= size_t{227} * 1024);
   const unsigned cluster_blocks = arguments.halves == 2 ? 0 : 2;
   // Blocks that share a sequence measure up to a quarter slower if they start beside the
-  // convolution.
-  const bool overlaps = !(kLayer && arguments.lead_share > 0);
+  // convolution or the copy of the states.
+  const bool overlaps = !arguments.starts_from_copy && !(kLayer && arguments.lead_share > 0);
   return gpu::launch(prefill_kernel<Types, kVariant, kKeyPanels, kLayer>,
                      {.blocks = dim3(blocks),
                       .threads = kBlockThreads,
