@@ -87,14 +87,17 @@ class RemoteBlock {
   }
 
   // By TMA. The address and size are multiples of 16.
-  template <typename Object>
-  __device__ __forceinline__ void copy(const Object& object, const Mbarrier& arrived) const {
-    const uint32_t address = shared_address(&object);
+  __device__ __forceinline__ void copy(uint32_t address, uint32_t bytes,
+                                       const Mbarrier& arrived) const {
     asm volatile(
         "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
         " [%0], [%1], %2, [%3];" ::"r"(map(address)),
-        "r"(address), "r"(static_cast<uint32_t>(sizeof(Object))), "r"(map(arrived.address()))
+        "r"(address), "r"(bytes), "r"(map(arrived.address()))
         : "memory");
+  }
+  template <typename Object>
+  __device__ __forceinline__ void copy(const Object& object, const Mbarrier& arrived) const {
+    copy(shared_address(&object), sizeof(Object), arrived);
   }
 
  private:

@@ -9,14 +9,14 @@
 
 namespace deltarule::detail::gpu::ptx {
 
-// Describes an operand in shared memory: panels of 64 rows of 128 bytes with the 128-byte swizzle.
+// Describes an operand in shared memory: panels of rows of 128 bytes with the 128-byte swizzle.
+// They are `panel_stride` bytes apart, which is 64 rows unless it is given.
 struct Operand {
   uint32_t low;
 
-  __device__ __forceinline__ static Operand at(uint32_t address) {
-    constexpr uint32_t kPanelStride = 8192 / 16;
+  __device__ __forceinline__ static Operand at(uint32_t address, uint32_t panel_stride = 8192) {
     constexpr uint32_t kWithinBlock = 0x3ffff;  // higher bits hold the rank in a cluster
-    return {(address & kWithinBlock) / 16 | kPanelStride << 16U};
+    return {(address & kWithinBlock) / 16 | panel_stride / 16 << 16U};
   }
   [[nodiscard]] __device__ __forceinline__ Operand advanced(uint32_t bytes) const {
     return {low + bytes / 16};
@@ -66,6 +66,22 @@ struct BlockRow {
   } else {                                         \
     DELTARULE_FOR_USE(PRODUCT, "bf16.bf16")        \
   }
+
+// d[64x16] (+)= a b^T, with a in registers.
+template <typename Element>
+__device__ __forceinline__ void wgmma_64x16(float (&d)[8], const uint32_t (&a)[4], Operand b,
+                                            bool accumulate) {
+#define DELTARULE_PRODUCT(TYPES, USE)                     \
+  asm volatile(                                           \
+      "{ .reg .pred p; setp.ne.u32 p, %13, 0;"            \
+      "wgmma.mma_async.sync.aligned.m64n16k16.f32." TYPES \
+      " {%0,%1,%2,%3,%4,%5,%6,%7},"                       \
+      " {%8,%9,%10,%11}, %12, p, 1, 1, 0; }"              \
+      : DELTARULE_D4(USE, 0), DELTARULE_D4(USE, 4)        \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}))
+  DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
+#undef DELTARULE_PRODUCT
+}
 
 // d[64x32] (+)= a b^T, with a in registers.
 template <typename Element>

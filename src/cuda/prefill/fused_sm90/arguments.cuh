@@ -15,6 +15,7 @@ struct TensorMaps {
   CUtensorMap q, k, v;
   CUtensorMap out;           // or the saved values of a layer, whose norm stores the output itself
   CUtensorMap erase, write;  // GDN-2's beta and w
+  CUtensorMap gates;         // per channel, in boxes of 128 bytes
   CUtensorMap norm_gate;
 };
 

@@ -15,6 +15,9 @@ Status describe_tensors(TensorMaps& maps, const Problem& problem, const Saves& s
   DELTARULE_TRY(describe(maps.q, problem.q, problem.key_dim, "q"));
   DELTARULE_TRY(describe(maps.k, problem.k, problem.key_dim, "k"));
   DELTARULE_TRY(describe(maps.v, problem.v, problem.value_dim, "v"));
+  if (problem.variant != Variant::kScalar) {
+    DELTARULE_TRY(describe(maps.gates, problem.g, problem.key_dim, "g"));
+  }
   if (problem.variant == Variant::kChannelGates) {
     DELTARULE_TRY(describe(maps.erase, problem.beta, problem.key_dim, "beta"));
     DELTARULE_TRY(describe(maps.write, problem.w, problem.value_dim, "w"));

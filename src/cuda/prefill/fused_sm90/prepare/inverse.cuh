@@ -95,16 +95,22 @@ __device__ __forceinline__ void invert_corners(DiagonalBlock& block, const Lane&
   __syncwarp();
 }
 
+// The lower corner's inverse times the corner between completes a block of D.
+__device__ __forceinline__ LeftFragment<Half> join_corners(const HalfBlock& inverse,
+                                                           const Lane& lane) {
+  float between[4] = {};
+  LeftFragment<Half> joined = inverse.left(lane);
+  ptx::mma_16x8x16<Half>(between, {joined[3], 0, 0, 0}, inverse.right(lane)[1], 0);
+  joined[1] = pack<Half>(between[0], between[1]);
+  return joined;
+}
+
 // One warp's rows of T. A barrier of the warpgroup must come between `start` and `finish`.
 class InverseRows {
  public:
   __device__ __forceinline__ void start(System& system, const Lane& lane) {
     HalfBlock& inverse = system.diagonal[lane.warp].inverse;
-    // The lower corner's inverse times the corner between completes this warp's block of D.
-    float between[4] = {};
-    diagonal_ = inverse.left(lane);
-    ptx::mma_16x8x16<Half>(between, {diagonal_[3], 0, 0, 0}, inverse.right(lane)[1], 0);
-    diagonal_[1] = pack<Half>(between[0], between[1]);
+    diagonal_ = join_corners(inverse, lane);
     __syncwarp();
     reinterpret_cast<uint32_t*>(inverse.rows + 8)[lane.index] = diagonal_[1];
 
