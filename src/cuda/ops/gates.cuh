@@ -68,8 +68,7 @@ class FoldedGate {
  public:
   __device__ __forceinline__ FoldedGate(const Problem& problem, int gate_head)
       : rate_(gate_rate(problem, gate_head)),
-        is_bounded_(problem.gate_activation == DELTARULE_GATE_BOUNDED),
-        slope_(is_bounded_ ? -rate_ * kLog2E : kLog2E) {}
+        slope_(is_bounded(problem) ? -rate_ * kLog2E : kLog2E) {}
 
   [[nodiscard]] __device__ __forceinline__ float folded_bias(const Problem& problem, int gate_head,
                                                              int channel) const {
@@ -79,7 +78,7 @@ class FoldedGate {
   // Calls body(activation), where activation(raw, folded bias) is the log decay.
   template <typename Body>
   __device__ __forceinline__ void with_activation(const Problem& problem, const Body& body) const {
-    if (is_bounded_) {
+    if (is_bounded(problem)) {
       body([&](float raw, float bias) {
         return problem.gate_lower_bound * ptx::reciprocal(1.0F + ptx::exp2(raw * slope_ + bias));
       });
@@ -91,8 +90,11 @@ class FoldedGate {
   }
 
  private:
+  __device__ __forceinline__ static bool is_bounded(const Problem& problem) {
+    return problem.gate_activation == DELTARULE_GATE_BOUNDED;
+  }
+
   float rate_;
-  bool is_bounded_;
   float slope_;
 };
 
