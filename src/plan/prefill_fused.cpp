@@ -49,7 +49,13 @@ bool accepts_gates(const Problem& problem) {
   const auto bf16_tiles = [](const TokenView& view) {
     return view.dtype == DELTARULE_BF16 && loads_as_tiles(view);
   };
+  const auto has_narrow_rows = [](const TokenView* view) {
+    return std::in_range<int32_t>(view->token_stride * int64_t{sizeof(float)});
+  };
   return problem.v.dtype == DELTARULE_BF16 && loads_as_tiles(problem.g) && problem.gate_cap >= 0 &&
+         std::ranges::all_of(std::array{&problem.q, &problem.k, &problem.g, &problem.beta},
+                             has_narrow_rows) &&
+         has_narrow_strides(problem, {&problem.beta}) &&
          (problem.variant == Variant::kChannelDecay ||
           (bf16_tiles(problem.beta) && bf16_tiles(problem.w)));
 }
@@ -80,9 +86,9 @@ CostModel cost_model(const Problem& problem, const Chip& chip) {
     model.summaries = {heads * 2, 1.25F, 4.0F};
     model.silent_chunk_us = 1.08F;
   } else {
-    model.outputs[0] = outputs(1, 3.8F, 4.0F);
-    model.summaries = {heads * 2, 3.8F, 4.0F};
-    model.silent_chunk_us = 2.7F;
+    model.outputs[0] = outputs(1, 2.9F, 4.0F);
+    model.summaries = {heads * 2, 3.2F, 4.0F};
+    model.silent_chunk_us = 2.4F;
   }
   // Past two waves of segments, more of them cannot fill the chip any better.
   const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);

@@ -14,7 +14,7 @@ __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<S
     Notes<Shape>& notes = pipeline.notes[threadIdx.x];
     notes.loaded.init(32 * Shape::kFillers);
     notes.values_loaded.init(1);
-    notes.exchanged.init(Shape::kChannelDecay ? 1 : kGroupThreads);
+    notes.exchanged.init(Shape::kChannelDecay ? kBlocks : kGroupThreads);
     notes.prepared.init(32 * (Shape::kPreparers + (Shape::kLayerInProducer ? 1 : 0)));
     notes.consumed.init(Shape::kConsumers);
     notes.normalised.init(Shape::kLayerInProducer ? Shape::kPreparers : 1);

@@ -7,6 +7,7 @@
 
 #include <type_traits>
 
+#include "cuda/prefill/fused_sm90/channel_tiles.cuh"
 #include "cuda/prefill/fused_sm90/prepare/inverse.cuh"
 #include "cuda/prefill/fused_sm90/scheduler/tile_scheduler.cuh"
 #include "cuda/prefill/fused_sm90/triangle.cuh"
@@ -40,7 +41,7 @@ struct Registers {
 
 constexpr Registers share_registers(Holds holds, bool channel_decay, bool layer) {
   if (channel_decay) {
-    return holds == Holds::kSummary ? Registers{160, 96} : Registers{200, 104};
+    return holds == Holds::kSummary ? Registers{152, 104} : Registers{176, 112};
   }
   if (holds == Holds::kWholeHead) {
     return {192, 64};
@@ -88,10 +89,9 @@ struct Shape {
   static constexpr int kConsumers = kStateGroups * (kGroupThreads + 4 * (kClusterBlocks - 1));
 
   // The layer goes to whichever warps have time to spare. With scalar gates the producer convolves
-  // v and the preparing warpgroups normalise; with per-channel gates the state warpgroup does both.
+  // v and the preparing warpgroups normalise; with per-channel gates those do both.
   static constexpr bool kLayer = kHasLayer;
   static constexpr bool kLayerInProducer = kLayer && !kChannelDecay;
-  static constexpr bool kLayerInState = kLayer && kChannelDecay;
   static_assert(!kLayer || kHalves == 1);
 
   static constexpr int kLaunchRegisters = 128;
@@ -116,8 +116,7 @@ __device__ __forceinline__ bool is_transition() {
 // The warps that prepare one chunk.
 template <typename Shape>
 __device__ __forceinline__ void sync_preparers() {
-  ptx::sync_threads(Shape::kChannelDecay ? group_barrier() : kPreparersBarrier,
-                    32 * Shape::kPreparers);
+  ptx::sync_threads(kPreparersBarrier, 32 * Shape::kPreparers);
 }
 
 // Every thread of the blocks that share a head.
@@ -153,58 +152,31 @@ struct ScalarDecay {
   EndDecay end;
 };
 
-// Per-channel decay is split into whole powers of two, which rescale bf16 exactly, and a rest.
-struct PanelDecay {
-  Vector<kGroupColumns> whole;
-  Vector<kGroupColumns> rest;
-};
-
-struct ChannelDecay {
-  PanelDecay over_chunk[2];
-  // Of this block's channels.
-  union {
-    float block_sums[kBlocks][kGroupColumns];
-    // -round(G) at the middle (2i) and the end (2i + 1) of block i, in 16 bits a channel.
-    uint32_t depth[2 * kBlocks][kGroupColumns / 2];
-  };
-  float2 other_squares[kChunk];  // of k and q, over the other block's channels
-  Chunk upcoming;                // while the scheduler moves on
-};
-
 template <int kValuePanels>
 struct ScalarTiles {
   ChunkPanel keys[2];
   ChunkPanel queries[2];
   ChunkPanel values[kValuePanels];
-
-  [[nodiscard]] __device__ __forceinline__ ChunkPanel& erasing_keys() { return keys[0]; }
-};
-
-// The keys that read the state carry another decay than those that write it. GDN-2's beta arrives
-// in their place.
-struct ChannelTiles {
-  ChunkPanel keys[2];
-  ChunkPanel queries[2];
-  ChunkPanel erasers[2];
-  ChunkPanel values[1];
-
-  [[nodiscard]] __device__ __forceinline__ ChunkPanel& erasing_keys() { return erasers[0]; }
 };
 
 template <typename Shape>
 using Tiles =
     std::conditional_t<Shape::kChannelDecay, ChannelTiles, ScalarTiles<Shape::kValueGroups>>;
 
-// U = T R and O += P U. With scalar gates the readout holds -P.
+// U = T R and O += P U, with scalar gates. The readout holds -P.
 struct Solution {
   Triangle update;
   Triangle readout;
 };
 
+// Per-channel gates have theirs among the tiles.
+template <typename Shape>
+using SolutionOf = std::conditional_t<Shape::kChannelDecay, uint4, Solution>;
+
 template <typename Shape>
 struct alignas(16) Notes {
   TokenScales scales;
-  std::conditional_t<Shape::kChannelDecay, ChannelDecay, ScalarDecay> decay;
+  std::conditional_t<Shape::kChannelDecay, ChannelNotes, ScalarDecay> decay;
   Chunk chunk;
   TileScheduler<Shape::kHalves> scheduler;
   ptx::Mbarrier loaded;  // all but the values, which must wait for the last output to leave
@@ -221,7 +193,7 @@ struct alignas(16) Notes {
 template <typename Shape>
 struct Stage {
   Tiles<Shape>& tiles;
-  Solution& solution;
+  SolutionOf<Shape>& solution;
   Notes<Shape>& notes;
   uint32_t phase;
   uint32_t number;
@@ -251,19 +223,13 @@ struct Stage {
   }
 };
 
-// The sums of squares of a chunk's rows over one block's columns. In bf16, for want of room.
-using RowSquares = uint16_t[kChunk];
-
 template <typename Shape>
 struct Pipeline {
   Tiles<Shape> tiles[Shape::kStages];
-  Solution solutions[Shape::kSolutions];
+  SolutionOf<Shape> solutions[Shape::kSolutions];
   Notes<Shape> notes[Shape::kStages];
-  // Per-channel stages leave no room, and borrow the solution's.
   std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
   std::conditional_t<Shape::kValueGroups == 2, Chunk, char> upcoming[2];
-  alignas(
-      4) std::conditional_t<Shape::kLayerInState, RowSquares, char> output_squares[Shape::kStages];
 
   __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {
     const uint32_t index = number % Shape::kStages;

@@ -97,7 +97,7 @@ __device__ __forceinline__ void convolve_values(const Arguments& arguments,
   constexpr int kRowsInFlight = 4;
   const Chunk& chunk = stage.notes.chunk;
   const int count = chunk.count;
-  if (count == 0 || (Shape::kLayerInState && is_transition<Shape>())) {
+  if (count == 0) {
     return;
   }
   ValueFilter filter(arguments, chunk, first_row, lane);

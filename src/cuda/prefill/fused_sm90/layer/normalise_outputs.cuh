@@ -143,9 +143,9 @@ class RowShare {
   bool exists_;
   const uint4* raw_gates_;
   uint4* results_;
-  float4 low_, high_;  // the round's weights
-  uint4 gates_[kRounds];
-  uint4 outputs_[kRounds];
+  float4 low_ = {}, high_ = {};  // the round's weights
+  uint4 gates_[kRounds] = {};
+  uint4 outputs_[kRounds] = {};
 };
 
 // By the two warpgroups that prepared the chunk. They read both blocks' halves of every row.
@@ -178,39 +178,71 @@ __device__ __forceinline__ void drain_and_normalise(const Arguments& arguments,
   share.store(squares);
 }
 
-// By the state warpgroup, for a chunk with outputs. It takes its own block's columns, and the
-// blocks exchange a sum of squares for each row. `turn` counts the chunks that it has normalised.
-template <typename Shape>
-__device__ __forceinline__ void release_and_normalise(const Arguments& arguments,
-                                                      Pipeline<Shape>& pipeline,
-                                                      const Stage<Shape>& stage, uint32_t turn,
-                                                      const Lane& lane) {
-  using Share = RowShare<2>;
-  const auto thread = static_cast<unsigned>(lane.thread());
-  const auto row = static_cast<int>(thread / 2);
-  const auto column = static_cast<int>(thread % 2 * kLaneColumns);
-  const OutputPlace place = OutputPlace::of(stage.notes.chunk);
-  Share share(arguments, place, row, ptx::cluster_rank() * kGroupColumns + column);
-  share.load_gates();
-  sync_group();  // every warp's columns are staged
-  share.load_outputs([&](int round) {
-    return stage.tiles.values[0].template at<uint4>(row, round * Share::kRoundColumns + column);
-  });
-  stage.release();
-  const float squares = share.sum_squares();
+// With per-channel gates, the outputs of a stage's consumed chunk, in the warpgroup that owns the
+// stage. It takes its own block's columns, and the blocks exchange a sum of squares for each row.
+template <bool kNormalises>
+class LeavingOutputs {
+ public:
+  // Frees their place in the stage.
+  template <typename Shape>
+  __device__ __forceinline__ LeavingOutputs(const Arguments& arguments, const Stage<Shape>& stage,
+                                            const Lane& lane)
+      : LeavingOutputs(arguments,
+                       stage.phase > 0 ? OutputPlace::of(stage.notes.chunk) : OutputPlace{}, lane) {
+    if (exist_) {
+      share_.load_outputs([&](int round) {
+        return stage.tiles.values[0].template at<uint4>(
+            row(lane), round * Share::kRoundColumns + column(lane));
+      });
+      squares_ = share_.sum_squares();
+      if (column(lane) == 0) {
+        other_block().store(ptx::shared_address(stage.notes.decay.other_outputs + row(lane)),
+                            squares_, stage.notes.normalised);
+      }
+      share_.load_gates();
+    }
+    sync_group(lane);  // every warp has read the chunk and its rows
+  }
 
-  ptx::Mbarrier& arrived = pipeline.notes[turn % Shape::kStages].normalised;
-  const uint16_t& others = pipeline.output_squares[turn % Shape::kStages][row];
-  const uint32_t two_rows = pack<Bf16>(squares, __shfl_xor_sync(kFullWarp, squares, 2));
-  if (thread % 4 == 0) {
-    other_block().store(ptx::shared_address(&others), __uint_as_float(two_rows), arrived);
+  // Before the stage is handed over. `turn` counts the chunks that it has had outputs of.
+  template <typename Shape>
+  __device__ __forceinline__ void store(const Stage<Shape>& stage, uint32_t& turn,
+                                        const Lane& lane) {
+    if (exist_) {
+      ptx::Mbarrier& arrived = stage.notes.normalised;
+      if (lane.thread() == 0) {
+        arrived.expect_bytes(sizeof(stage.notes.decay.other_outputs));
+        arrived.arrive();
+      }
+      arrived.wait(turn++);
+      share_.store(squares_ + stage.notes.decay.other_outputs[row(lane)]);
+    }
   }
-  if (thread == 0) {
-    arrived.expect_bytes(sizeof(RowSquares));
-    arrived.arrive();
+
+ private:
+  using Share = RowShare<2>;
+
+  __device__ __forceinline__ LeavingOutputs(const Arguments& arguments, const OutputPlace& place,
+                                            const Lane& lane)
+      : share_(arguments, place, row(lane), ptx::cluster_rank() * kGroupColumns + column(lane)),
+        exist_(uniform(place.count > 0)) {}
+
+  __device__ __forceinline__ static int row(const Lane& lane) { return lane.thread() >> 1; }
+  __device__ __forceinline__ static int column(const Lane& lane) {
+    return (lane.index & 1) * kLaneColumns;
   }
-  arrived.wait(turn / Shape::kStages);
-  share.store(squares + unpack<Bf16>(others).x);
-}
+
+  Share share_;
+  bool exist_;
+  float squares_ = 0.0F;
+};
+
+// Without the norm, TMA stores them.
+template <>
+class LeavingOutputs<false> {
+ public:
+  __device__ __forceinline__ explicit LeavingOutputs(const auto&... /*unused*/) {}
+  __device__ __forceinline__ void store(const auto&... /*unused*/) {}
+};
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

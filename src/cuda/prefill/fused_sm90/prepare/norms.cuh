@@ -28,14 +28,4 @@ __device__ __forceinline__ float own_square_in_row(const TokenSums& gram, const 
   return own_square(block, lane);
 }
 
-__device__ __forceinline__ float own_square_in_panel(ChunkPanel& panel, const Lane& lane) {
-  Block block;
-#pragma unroll
-  for (int step = 0; step < kPanelSteps; ++step) {
-    const auto rows = load_left<Bf16>(panel.block_address(lane.warp, step, lane));
-    add_product(block, rows, transposed(rows));  // X X^T
-  }
-  return own_square(block, lane);
-}
-
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

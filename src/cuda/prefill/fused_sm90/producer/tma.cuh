@@ -86,10 +86,6 @@ __device__ __forceinline__ void load_keys(const Arguments& arguments, const Stag
   if (!is_silent<Shape>(chunk)) {
     load(stage.tiles.queries, arguments.maps.q);
   }
-  if constexpr (Shape::kChannelGates) {
-    load_panels<kPanels>(stage.tiles.erasers + first, arguments.maps.erase,
-                         chunk.box(chunk.erase_head, at.x), loaded);
-  }
 }
 
 // The stage is busy until its chunk is consumed, so the next one can only come as far as L2.
@@ -214,15 +210,11 @@ __device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& sta
     return;
   }
   const auto zero = [&](ChunkPanel* panels) {
-    zero_rows(panels + (Shape::kChannelDecay ? Shape::own_panel() : 0),
-              Shape::kChannelDecay ? 1 : 2, count, ptx::thread_index() % (32 * Shape::kPreparers),
+    zero_rows(panels, 2, count, ptx::thread_index() % (32 * Shape::kPreparers),
               32 * Shape::kPreparers);
   };
   zero(stage.tiles.keys);
   zero(stage.tiles.queries);
-  if constexpr (Shape::kChannelGates) {
-    zero(stage.tiles.erasers);
-  }
   ptx::fence_async_proxy();
   sync_preparers<Shape>();
 }

@@ -1,4 +1,4 @@
-// The equations of one chunk, each as a step that a state warpgroup can take:
+// The equations of one chunk with scalar gates, each as a step that a state warpgroup can take:
 //
 //     R = beta (V - exp(G) K S)    U = T R
 //     O = exp(G) Q S + P U         S = exp(G_end) S + K^T exp(G_end - G) U
@@ -57,15 +57,10 @@ struct Equations {
       issue_gemm_nt(result, rounded_state, rows.matrix());
       ptx::wgmma_commit();
     };
-    if constexpr (Shape::kChannelDecay) {  // its factors need the registers that the products take
-      decay_state_here();
-    }
     ptx::wgmma_fence();
-    issue(stored, stage.tiles.erasing_keys());
+    issue(stored, stage.tiles.keys[0]);
     (issue(recalled, stage.tiles.queries[0]), ...);
-    if constexpr (!Shape::kChannelDecay) {
-      decay_state_here();
-    }
+    decay_state_here();
   }
 
   // Without values, V is zero.
@@ -82,7 +77,7 @@ struct Equations {
     return targets;
   }
 
-  // R = beta (V - exp(G) K S). GDN-2's gates are in its keys and values already.
+  // R = beta (V - exp(G) K S).
   __device__ __forceinline__ Tf32Tokens residual(const TokenSums& stored, Targets targets) const {
     undo_scaling(targets.key_scale);
     TokenSums error;
@@ -93,8 +88,7 @@ struct Equations {
     }
     TokenFactors beta;
     beta.load(stage.notes.scales.beta, lane);
-    return Tf32Tokens::of(
-        [&](int e) { return error[e] * (Shape::kChannelGates ? kTruncationGain : beta[e]); });
+    return Tf32Tokens::of([&](int e) { return error[e] * beta[e]; });
   }
 
   // U = T R
@@ -117,25 +111,16 @@ struct Equations {
     return output;
   }
 
-  // exp(G_end - G), with the keys' norms. Per-channel decay is in the keys, which leaves the norms.
+  // exp(G_end - G), with the keys' norms.
   __device__ __forceinline__ TokenFactors load_end_weights() const {
     TokenFactors weights;
-    if constexpr (Shape::kChannelDecay) {
-      weights.load(stage.notes.scales.key_scale, lane);
-    } else {
-      weights.load(stage.notes.decay.end.weight, lane);
-    }
+    weights.load(stage.notes.decay.end.weight, lane);
     return weights;
   }
 
-  // U as the readout takes it. With scalar gates that holds -P.
+  // U as the readout takes it. That holds -P.
   __device__ __forceinline__ Tf32Tokens for_readout(const TokenSums& update) const {
     return Tf32Tokens::of([&](int e) { return update[e] * -kTruncationGain; });
-  }
-  // With per-channel gates it holds P without the keys' norms.
-  __device__ __forceinline__ Tf32Tokens for_readout(const TokenSums& update,
-                                                    const TokenFactors& end_weights) const {
-    return Tf32Tokens::of([&](int e) { return update[e] * end_weights[e]; });
   }
 
   // O += P U
@@ -181,9 +166,6 @@ struct Equations {
       rescale(held_keys(), unit);
       unit = 1.0F;
     }
-    if constexpr (Shape::kChannelDecay) {
-      decay_channels(&PanelDecay::rest);
-    }
   }
 
   // For the factors of a product with the rounded state.
@@ -206,28 +188,11 @@ struct Equations {
                                                         kLacksRegisters ? lane.afresh() : lane);
   }
 
-  // S = exp(G_end) S, but for the rest of a per-channel decay, which await_state() applies.
-  __device__ __forceinline__ void decay_state() const {
-    if constexpr (Shape::kChannelDecay) {
-      decay_channels(&PanelDecay::whole);
-    } else {
-      held_keys() *= whole_decay;
-    }
-  }
-
   // The test always passes. Without a branch, ptxas sinks the multiplies to just before the write,
   // where they overlap nothing and cost registers.
   __device__ __forceinline__ void decay_state_here() const {
     if (!chunk.has(Chunk::kNoMore)) {
-      decay_state();
-    }
-  }
-
-  __device__ __forceinline__ void decay_channels(Vector<kGroupColumns> PanelDecay::*factors) const {
-#pragma unroll
-    for (int panel = 0; panel < 2; ++panel) {
-      multiply_columns(state.part<kPanelColumns>(panel),
-                       stage.notes.decay.over_chunk[panel].*factors, lane);
+      held_keys() *= whole_decay;
     }
   }
 };

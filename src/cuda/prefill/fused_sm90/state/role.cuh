@@ -1,7 +1,7 @@
 // The state role: runs the block's chunks in order, and moves states in and out between items.
 #pragma once
 
-#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
+#include "cuda/prefill/fused_sm90/state/channel_step.cuh"
 #include "cuda/prefill/fused_sm90/state/step.cuh"
 #include "cuda/prefill/fused_sm90/state/stream_k.cuh"
 #include "cuda/prefill/fused_sm90/state/token_loop.cuh"
@@ -16,52 +16,22 @@ enum class Stop : uint8_t {
 };
 
 // Real arithmetic frees ptxas to hold the state in other registers on either side. Without it,
-// half of the state moves to and fro in every chunk. Per-channel decay ends a chunk in such a step.
+// half of the state moves to and fro in every chunk.
 template <typename Shape>
 __device__ __forceinline__ void rehouse(State& state) {
-  if constexpr (!Shape::kChannelDecay) {
 #pragma unroll
-    for (float& entry : state.entries) {
-      entry += 0.0F;
-    }
-    pin(state);
+  for (float& entry : state.entries) {
+    entry += 0.0F;
   }
-}
-
-// How far the block has come.
-struct Progress {
-  uint32_t number = 0;      // of the chunk
-  uint32_t normalised = 0;  // chunks, if the state warpgroup does that
-};
-
-template <bool kOutputs, typename Shape>
-__device__ __forceinline__ void finish_chunk(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                             Progress& progress, const Lane& lane) {
-  const Stage<Shape> stage = pipeline.stage(progress.number);
-  if constexpr (kOutputs && Shape::kLayerInState) {
-    if (OutputPlace::of(stage.notes.chunk).count > 0) {
-      release_and_normalise(arguments, pipeline, stage, progress.normalised++, lane.afresh());
-      return;
-    }
-  }
-  stage.release();
+  pin(state);
 }
 
 // The hot loop. It does not release the chunk on which it stops.
 template <bool kOutputs, typename Shape>
-__device__ __forceinline__ Stop run_chunks(State& state, float& unit, const Arguments& arguments,
-                                           Pipeline<Shape>& pipeline, Progress& progress,
-                                           const Lane& lane) {
-  for (;; ++progress.number) {
-    const Stage<Shape> stage = pipeline.stage(progress.number);
-    if constexpr (Shape::kLayerInState) {  // the values come long before the chunk is prepared
-      stage.notes.loaded.wait(stage.phase);
-      if (!kOutputs && !is_silent<Shape>(stage.notes.chunk)) {
-        return Stop::kOtherKind;
-      }
-      convolve_values<kBlock>(arguments, stage, lane.warp * kBlock, lane.afresh());
-      sync_group();  // every warp's rows are convolved
-    }
+__device__ __forceinline__ Stop run_chunks(State& state, float& unit, Pipeline<Shape>& pipeline,
+                                           uint32_t& number, const Lane& lane) {
+  for (;; ++number) {
+    const Stage<Shape> stage = pipeline.stage(number);
     stage.notes.prepared.wait(stage.phase);
     const Chunk chunk = stage.notes.chunk;
     float whole_decay = 0;
@@ -74,11 +44,15 @@ __device__ __forceinline__ Stop run_chunks(State& state, float& unit, const Argu
     if (Shape::kChannelDecay ? chunk.has(Chunk::kTokenLoop) : whole_decay < 0) {
       return Stop::kTokenLoop;
     }
-    run_chunk<kOutputs>(state, unit, chunk, whole_decay, stage, lane);
+    if constexpr (Shape::kChannelDecay) {
+      run_blocks<kOutputs>(state, chunk, stage, lane);
+    } else {
+      run_chunk<kOutputs>(state, unit, chunk, whole_decay, stage, lane);
+    }
     if (chunk.has(Chunk::kSaves)) {
       return Stop::kSaves;
     }
-    finish_chunk<kOutputs>(arguments, pipeline, progress, lane);
+    stage.release();
   }
 }
 
@@ -101,7 +75,7 @@ __device__ __forceinline__ void deliver(State& state, const Arguments& arguments
     save_state(state, arguments.problem, chunk, lane.afresh());
     if (chunk.has(Chunk::kLast) && chunk.has(Chunk::kStoresPartial)) {
       store_partial_state<Shape::kHalves>(state, arguments, pipeline.notes[0].scheduler.ticket,
-                                               lane.afresh());
+                                          lane.afresh());
     }
   }
 }
@@ -111,8 +85,8 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
                                            const Lane& lane) {
   const Problem& problem = arguments.problem;
   State state;
-  for (Progress progress;; ++progress.number) {
-    const Stage<Shape> first = pipeline.stage(progress.number);
+  for (uint32_t number = 0;; ++number) {
+    const Stage<Shape> first = pipeline.stage(number);
     const Chunk& chunk = first.notes.chunk;
     first.notes.loaded.wait(first.phase);
     if (chunk.has(Chunk::kNoMore)) {
@@ -130,23 +104,23 @@ __device__ __forceinline__ void run_states(const Arguments& arguments, Pipeline<
     float unit = 1.0F;
     Stop stop = Stop::kOtherKind;
     if constexpr (Shape::kHalves == 1) {
-      stop = run_chunks<false>(state, unit, arguments, pipeline, progress, lane.afresh());
+      stop = run_chunks<false>(state, unit, pipeline, number, lane.afresh());
     }
     if constexpr (!Shape::kSummarises) {
       if (stop == Stop::kOtherKind) {
-        stop = run_chunks<true>(state, unit, arguments, pipeline, progress, lane.afresh());
+        stop = run_chunks<true>(state, unit, pipeline, number, lane.afresh());
       }
     }
     state.part<Shape::kSteps * kBlock>(0) *= unit;
     rehouse<Shape>(state);
-    const Stage<Shape> last = pipeline.stage(progress.number);
+    const Stage<Shape> last = pipeline.stage(number);
     if (stop == Stop::kTokenLoop) {
       trace_split(arguments, DELTARULE_SPLIT_TOKEN_LOOP,
                   lane.thread() == 0 && last.notes.chunk.count > 0);
       run_token_loop(state, problem, last, lane.afresh());
     }
     const Chunk finished = last.notes.chunk;
-    finish_chunk<!Shape::kSummarises>(arguments, pipeline, progress, lane);
+    last.release();
     deliver(state, arguments, finished, pipeline, lane);
   }
 }

@@ -8,7 +8,6 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 // The threads work while each product runs, which takes up to 32 more registers.
 template <typename Shape>
 __device__ __forceinline__ void run_overlapped(Equations<Shape>& step) {
-  static_assert(!Shape::kChannelDecay);
   TokenSums stored;
   TokenSums recalled;
   step.issue_reads(stored, recalled);  // K S and Q S
@@ -62,19 +61,12 @@ __device__ __forceinline__ void run_in_few_registers(Equations<Shape>& step) {
   await_products();
   TokenSums output = step.decayed_recall(recalled);  // O = exp(G) Q S
 
-  TokenFactors end_weights;
+  pin(update);
   Tf32Tokens readout_update;
-  if constexpr (Shape::kChannelDecay) {
-    end_weights = step.load_end_weights();
-    pin(update);
-    readout_update = step.for_readout(update, end_weights);
-  } else {
-    pin(update);
-    if constexpr (!Equations<Shape>::kLacksRegisters) {
-      readout_update = step.for_readout(update);
-    }
-    end_weights = step.load_end_weights();
+  if constexpr (!Equations<Shape>::kLacksRegisters) {
+    readout_update = step.for_readout(update);
   }
+  const TokenFactors end_weights = step.load_end_weights();
 
   LeftFragment<typename Shape::Element> written[kBlocks];
   step.weigh(written, update, end_weights);           // W = exp(G_end - G) U
