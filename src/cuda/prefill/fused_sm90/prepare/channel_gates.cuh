@@ -117,15 +117,15 @@ class BlockDecay {
   float sums_[2];
 };
 
-// Weights that sum the gates between a point of the block and each token, into base 2.
+// Weights that sum the gates between a point of the block and each token.
 struct Spans {
   LeftFragment<Half> from_start;
   LeftFragment<Half> from_middle;
   LeftFragment<Half> to_end;
 
   __device__ __forceinline__ explicit Spans(const Lane& lane) {
-    const __half2 all = __float2half2_rn(kLog2E);
-    const __half2 first_half = __floats2half2_rn(kLog2E, 0.0F);
+    const __half2 all = __float2half2_rn(1.0F);
+    const __half2 first_half = __floats2half2_rn(1.0F, 0.0F);
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       const bool passed = quarter / 2 * 4 + (lane.index & 3) <= lane.row();
@@ -137,15 +137,15 @@ struct Spans {
   }
 };
 
-// The gates in fp16, which moves a decay within the block by less than 2^-11 of its logarithm. A
-// pair has one token from each half of the block.
+// The gates in base 2 and fp16, which moves a decay within the block by less than 2^-11 of its
+// logarithm. A pair has one token from each half of the block.
 class Gates {
  public:
   __device__ __forceinline__ explicit Gates(const RawGates& raw) {
 #pragma unroll
     for (int e = 0; e < 2 * kQuadChannels; ++e) {
-      pairs_[e / 2][e % 2] =
-          __floats2half2_rn(raw.entries[e % 2][e / 2], raw.entries[e % 2 + 2][e / 2]);
+      pairs_[e / 2][e % 2] = __floats2half2_rn(kLog2E * raw.entries[e % 2][e / 2],
+                                               kLog2E * raw.entries[e % 2 + 2][e / 2]);
     }
   }
 
@@ -156,7 +156,7 @@ class Gates {
     for (const auto& pairs : pairs_) {
       highest = __hmax2_nan(__hmax2_nan(pairs[0], pairs[1]), highest);
     }
-    return uniform(!__hble2(highest, __float2half2_rn(kLargestChunkedGate)));
+    return uniform(!__hble2(highest, __float2half2_rn(kLog2E * kLargestChunkedGate)));
   }
 
   // Floors the gates so that half a block falls by at most 2^-108, which bf16 can span either way.
@@ -164,8 +164,8 @@ class Gates {
   // still fall too far, and so forgets on most tokens, does it keep 2^-13.5.
   __device__ __forceinline__ void limit() {
     constexpr float kDeepest = -108.0F;
-    const __half2 usual = __float2half2_rn(-25.0F / kLog2E);
-    const __half2 raised = __float2half2_rn(kDeepest / 8 / kLog2E);
+    const __half2 usual = __float2half2_rn(-25.0F);
+    const __half2 raised = __float2half2_rn(kDeepest / 8);
     __half2 lowest = raised;
 #pragma unroll
     for (const auto& pairs : pairs_) {
@@ -179,7 +179,7 @@ class Gates {
       __half2 sums = __hadd2(__hmax2(pairs[0], usual), __hmax2(pairs[1], usual));
       sums = __hadd2(sums, __shfl_xor_sync(kFullWarp, sums, 1));
       sums = __hadd2(sums, __shfl_xor_sync(kFullWarp, sums, 2));
-      const uint32_t too_far = __hlt2_mask(sums, __float2half2_rn(kDeepest / kLog2E));
+      const uint32_t too_far = __hlt2_mask(sums, __float2half2_rn(kDeepest));
       const __half2 floors =
           as_pair<Half>((pair_bits(raised) & too_far) | (pair_bits(usual) & ~too_far));
       pairs[0] = __hmax2(pairs[0], floors);
