@@ -11,35 +11,40 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-// GDN-2 writes w * v. The last two warps do it, 32 rows each, and zero those past the end.
-template <typename Shape>
-__device__ __forceinline__ void gate_values(const TokenView& w, const Stage<Shape>& stage,
-                                            const Chunk& chunk, const Lane& lane) {
-  constexpr int kRounds = 8;
-  const int count = chunk.count;
-  if (count == 0) {
-    return;
-  }
-  const int column = lane.index % 8 * 8;
-  const int first_row = (lane.warp - 2) * 4 * kRounds + lane.index / 8;
-  const auto* rows = static_cast<const uint16_t*>(w.data) + chunk.offset(w, chunk.write_head) +
-                     chunk.column + column;
-  uint4 gates[kRounds];
+// GDN-2 writes w * v. Each warp takes its block's rows, and zeroes those past the chunk's end.
+class WriteGates {
+ public:
+  __device__ __forceinline__ void load(const TokenView& w, const Chunk& chunk, const Lane& lane) {
+    const auto* rows = static_cast<const Bf16*>(w.data) + chunk.offset(w, chunk.write_head) +
+                       chunk.column + column(lane);
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    const int row = min(first_row + 4 * round, count - 1);
-    gates[round] = __ldg(reinterpret_cast<const uint4*>(rows + row * w.token_stride));
+    for (int round = 0; round < kRounds; ++round) {
+      const int token = min(row(round, lane), chunk.count - 1);
+      gates_[round] = __ldg(reinterpret_cast<const uint4*>(rows + token * w.token_stride));
+    }
   }
-  stage.notes.values_loaded.wait(stage.phase);
+
+  __device__ __forceinline__ void apply(ChunkPanel& values, int count, const Lane& lane) const {
 #pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    uint4& entry = stage.tiles.values[0].template at<uint4>(first_row + 4 * round, column);
-    const uint4 v = first_row + 4 * round < count ? entry : uint4{};
-    const uint4 gate = gates[round];
-    entry = make_uint4(multiply_bf16(v.x, gate.x), multiply_bf16(v.y, gate.y),
-                       multiply_bf16(v.z, gate.z), multiply_bf16(v.w, gate.w));
+    for (int round = 0; round < kRounds; ++round) {
+      uint4& entry = values.at<uint4>(row(round, lane), column(lane));
+      const uint4 v = row(round, lane) < count ? entry : uint4{};
+      const uint4 gate = gates_[round];
+      entry = make_uint4(multiply_bf16(v.x, gate.x), multiply_bf16(v.y, gate.y),
+                         multiply_bf16(v.z, gate.z), multiply_bf16(v.w, gate.w));
+    }
   }
-}
+
+ private:
+  static constexpr int kRounds = 4;
+
+  __device__ __forceinline__ static int row(int round, const Lane& lane) {
+    return lane.warp * kBlock + 4 * round + (lane.index >> 3);
+  }
+  __device__ __forceinline__ static int column(const Lane& lane) { return (lane.index & 7) * 8; }
+
+  uint4 gates_[kRounds] = {};
+};
 
 __device__ __forceinline__ int first_channel() { return ptx::cluster_rank() * kPanelColumns; }
 
@@ -140,14 +145,16 @@ __device__ __forceinline__ void look_ahead(const Arguments& arguments, Notes<Sha
 // Leaves the values as the state takes them.
 template <typename Shape>
 __device__ __forceinline__ void finish_values(const Arguments& arguments, const Stage<Shape>& stage,
-                                              const Chunk& chunk, const Lane& lane) {
+                                              const Chunk& chunk, const WriteGates& write_gates,
+                                              const Lane& lane) {
   if constexpr (Shape::kLayer) {
     stage.notes.loaded.wait(stage.phase);
     convolve_values<kBlock>(arguments, stage, lane.warp * kBlock, lane);
-  } else if (!Shape::kChannelGates && lane.warp == 0) {
+  } else if constexpr (Shape::kChannelGates) {
+    stage.notes.values_loaded.wait(stage.phase);
+    write_gates.apply(stage.tiles.values[0], chunk.count, lane);
+  } else if (lane.warp == 0) {
     await_values(stage, lane);
-  } else if (Shape::kChannelGates && lane.warp >= 2) {
-    gate_values(arguments.problem.w, stage, chunk, lane);
   }
 }
 
@@ -189,10 +196,14 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
       }
     };
     PanelSums sums;
+    WriteGates write_gates;
     if (has_tokens) {
       fold_block(sums, arrivals, problem, upcoming, {own(), place.last},
                  stage.tiles.slabs[lane.warp][ptx::cluster_rank()], take_stage);
       share_block(sums, stage, own());
+      if constexpr (Shape::kChannelGates && !Shape::kLayer) {  // they come during the solve
+        write_gates.load(problem.w, chunk, own());
+      }
     } else {
       take_stage();
     }
@@ -222,7 +233,7 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
     if (uniform(chunk.has(Chunk::kNoMore))) {
       return;
     }
-    finish_values(arguments, stage, chunk, own());
+    finish_values(arguments, stage, chunk, write_gates, own());
     stage.hand_over();
   }
 }
