@@ -24,10 +24,6 @@ __device__ __forceinline__ void sync_group() { ptx::sync_threads(group_barrier()
 __device__ __forceinline__ void sync_group(const Lane& lane) {
   ptx::sync_threads(1 + lane.group, kGroupThreads);
 }
-// Also returns whether any of the threads voted true.
-__device__ __forceinline__ bool any_in_group(bool vote) {
-  return ptx::sync_threads_any(group_barrier(), kGroupThreads, vote);
-}
 
 // Keeps the compiler from moving work on a tile across a fence or a wait.
 template <int kColumns>

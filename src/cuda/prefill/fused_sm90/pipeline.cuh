@@ -63,7 +63,7 @@ struct Shape {
   static constexpr int kKeyPanels = kPanels;  // that can hold anything but padding
   static constexpr int kSteps = kPanels * kPanelSteps;
 
-  // Four warpgroups. With scalar gates two prepare each chunk, and the last one has a producer warp
+  // Four warpgroups. With scalar gates two prepare each chunk, and any last one has a producer warp
   // for each stage. With per-channel gates each preparing warpgroup owns a stage and fills it.
   static constexpr bool kSummarises = kHolds == Holds::kSummary;
   static constexpr int kValueGroups = kHolds == Holds::kWholeHead ? 2 : 1;
@@ -76,7 +76,7 @@ struct Shape {
   // The two blocks of a head form a cluster, and share the preparing. Each loads one panel of the
   // key channels. With per-channel gates it prepares that panel for both; with scalar gates both
   // get both panels, and they prepare the chunks in turn.
-  static constexpr int kHalves = kHolds == Holds::kHalfHead || kSummarises ? 1 : 2;
+  static constexpr int kHalves = kHolds == Holds::kHalfHead || kSummarises ? 1 : 2;  // in a block
   static constexpr int kClusterBlocks = 2 / kHalves;
   static constexpr bool kTakesTurns = kClusterBlocks > 1 && !kChannelDecay;
   static constexpr int kOwnPanels = kHalves == 2 ? kPanels : 1;

@@ -67,20 +67,6 @@ struct TokenFactors {
   }
 };
 
-// Multiplies each column by its entry in `vector`.
-template <int kColumns>
-__device__ __forceinline__ void multiply_columns(Accumulator<kColumns>& matrix,
-                                                 const Vector<kColumns>& vector, const Lane& lane) {
-#pragma unroll
-  for (int block = 0; block < kColumns / kBlock; ++block) {
-    const float4 factors = vector.of_block(block, lane);
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      matrix[8 * block + e] *= of_element(factors, e);
-    }
-  }
-}
-
 // Watches fp16 pairs for infinities and NaNs, which alone survive a product with zero.
 class FiniteWatch {
  public:

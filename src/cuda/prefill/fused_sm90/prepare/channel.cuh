@@ -103,15 +103,13 @@ __device__ __forceinline__ void prefetch_chunk(const Arguments& arguments, const
 
 // Tokens past the chunk's end get a beta of zero, and so write nothing. GDN-2's is in its erasers.
 template <typename Shape>
-__device__ __forceinline__ void read_betas(Upcoming& upcoming, const Problem& problem,
+__device__ __forceinline__ void note_betas(Upcoming& upcoming, const Problem& problem,
                                            const Lane& lane) {
   const Chunk& chunk = upcoming.chunk;
   reinterpret_cast<float2*>(upcoming.betas)[lane.index] =
-      Shape::kChannelGates
-          ? make_float2(2 * lane.index < chunk.count ? 1.0F : 0.0F,
-                        2 * lane.index + 1 < chunk.count ? 1.0F : 0.0F)
-          : activate_betas(load_gate(problem.beta, chunk.erase_head, 1.0F, chunk, lane), problem,
-                           chunk, lane);
+      Shape::kChannelGates ? make_float2(2 * lane.index < chunk.count ? 1.0F : 0.0F,
+                                         2 * lane.index + 1 < chunk.count ? 1.0F : 0.0F)
+                           : read_betas(problem, chunk, lane);
 }
 
 // While the loads of the stage's turn number `phase` are on their way, each warp does a job for
@@ -133,7 +131,7 @@ __device__ __forceinline__ void look_ahead(const Arguments& arguments, Notes<Sha
     copy_chunk(upcoming.chunk, notes.scheduler.chunk, lane);
   } else if (lane.warp == 0) {
     if (phase >= 0) {
-      read_betas<Shape>(notes.decay.of_turn(phase), problem, lane);
+      note_betas<Shape>(notes.decay.of_turn(phase), problem, lane);
     }
   } else if (phase + 1 >= 0) {
     Upcoming& next = notes.decay.of_turn(phase + 1);

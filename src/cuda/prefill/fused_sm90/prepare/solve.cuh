@@ -1,6 +1,5 @@
 // From a chunk's Gram matrices to T = (I + A)^-1 and P, where A is the strictly lower part of
-// beta K K^T and P the causal Q K^T. `weigh(entry, its row as 0 or 1, its column's term)` applies
-// the norms and any decay that the Gram matrices lack.
+// beta K K^T and P the causal Q K^T.
 //
 // beta scales R, not T. With one key repeated, T's entries cancel in pairs, and they keep doing so
 // only if TF32 holds the ones on the diagonal and the fp16 values beside them exactly.
@@ -16,17 +15,6 @@ __device__ __forceinline__ void issue_gram(TokenSums& gram, ChunkPanel& rows, Ch
   ptx::wgmma_fence();
   issue_gemm_nt<Element, kSteps * kBlock>(gram, rows.matrix(), keys.matrix());
   ptx::wgmma_commit();
-}
-
-// In place. The blocks past the diagonal are weighed too, since that spares the branches.
-template <typename Weigh>
-__device__ __forceinline__ void weigh_all(TokenSums& gram, const TokenVector& column_terms,
-                                          const Lane& lane, const Weigh& weigh) {
-#pragma unroll
-  for (int e = 0; e < TokenSums::kEntries; ++e) {
-    gram[e] = weigh(gram[e], e / 2 % 2, of_element(column_terms.of_block(e / 8, lane), e));
-  }
-  pin(gram);
 }
 
 // Stores the warp's rows, up to the diagonal, into a System or a Triangle.
