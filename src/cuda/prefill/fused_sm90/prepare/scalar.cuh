@@ -67,8 +67,14 @@ __device__ __forceinline__ void weighted_gram(TokenSums& gram, const Arguments& 
   const bool normalises = Shape::kMayNormalise && arguments.problem.l2_norm;
   issue_gram<Element, Shape::kSteps>(gram, rows, normalises ? rows : keys);
   RowPair exponents = row_exponents(arguments.scale, result, stage.notes, lane);
-  TokenFactors columns;
-  columns.load(stage.notes.decay.column_exponent, lane);
+  TokenFactors columns;  // the first half comes during the product; there is no room for more
+  const auto load_columns = [&](int half, const Lane& own) {
+#pragma unroll
+    for (int block = half * kBlocks / 2; block < (half + 1) * kBlocks / 2; ++block) {
+      columns.blocks[block] = stage.notes.decay.column_exponent.of_block(block, own);
+    }
+  };
+  load_columns(0, lane);
   sync_group(lane);  // frees the system from the chunk before
   await_products(gram);
   if (__builtin_expect(normalises, 0)) {
@@ -80,8 +86,9 @@ __device__ __forceinline__ void weighted_gram(TokenSums& gram, const Arguments& 
       stage.notes.exchanged.arrive();
     }
     stage.notes.exchanged.wait(stage.phase);
-    columns.load(stage.notes.decay.column_exponent, lane.afresh());
+    load_columns(0, lane.afresh());
   }
+  load_columns(1, lane);
   // The blocks past the diagonal are weighed too, since that spares the branches. A plain product
   // would leave the sign to an instruction of its own.
 #pragma unroll
