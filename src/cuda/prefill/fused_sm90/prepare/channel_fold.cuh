@@ -185,18 +185,12 @@ __device__ __forceinline__ void fold_block(PanelSums& sums, Arrivals<Shape>& arr
       }
     }
     const Spans spans(lane);
-    // The time for which a stage is held limits the kernel. A summary takes it a step sooner, where
-    // the branch keeps ptxas from mixing the steps, which it lacks the registers for.
-#pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      fold_step(operands, sums, gates, spans, step);
-      if (step == (Shape::kSummarises ? 0 : 1)) {
-        if (half == 0) {
-          await_slab();
-        }
-        slab.decay[half * kHalfColumns + lane.index] = decay.own(lane.index);
-      }
+    fold_step(operands, sums, gates, spans, 0);
+    if (half == 0) {  // here, the branch also keeps ptxas from mixing the steps, and spilling
+      await_slab();
     }
+    slab.decay[half * kHalfColumns + lane.index] = decay.own(lane.index);
+    fold_step(operands, sums, gates, spans, 1);
     operands.store(slab, half, lane);
     if (half == 1) {
       return;
