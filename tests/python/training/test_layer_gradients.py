@@ -142,19 +142,19 @@ def test_enough_work_to_fill_a_gpu(beta_activation, backend):
     "change",
     [
         lambda case: {"g": case["g"].to(BF16), "dt_bias": torch.randn(case["g"].shape[2:])},
-        lambda case: {"dt_bias": torch.randn(2), "gate_cap": -0.04},
+        lambda case: {"dt_bias": torch.randn(32), "gate_cap": -0.04},
         lambda case: {
             "gate_activation": "bounded",
             "gate_lower_bound": -0.5,
-            "a_log": torch.tensor([100.0, 0]),
+            "a_log": torch.tensor([100.0, 0, 0, 0]).repeat(8),
         },
     ],
     ids=["bias", "cap", "bounded"],
 )
 def test_activated_gates_of_each_channel(change, dims, backend):
-    case = make_case("kda", lengths=[70, 0, 21], heads=(2, 4), gate_heads=2, dims=dims)
+    case = make_case("kda", lengths=[70, 0, 21], heads=(32, 64), gate_heads=32, dims=dims)
     case["g"] = torch.randn(case["g"].shape)
-    case["a_log"] = case["a_log"][:2]
+    case["a_log"] = case["a_log"][:32]
     case |= change(case)
     check(backend, case)
     clean = run_backward(backend, case)

@@ -98,7 +98,7 @@ class ChunkGradients {
         ptx::wgmma_fence();
         issue_gemm_nn(sums, pairs, rows);  // += dP K, dA K, dP^T Q or dA^T K
         finish_products(sums);
-        if (term >= 2 || work_.problem.a_log.present()) {
+        if (term >= 2 || work_.rate_cancels) {
           ptx::wgmma_fence();
           issue_gemm_nn(sums, lost, rows);  // and the same with the second plane
           finish_products(sums);

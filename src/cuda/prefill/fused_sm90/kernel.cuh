@@ -113,21 +113,34 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 template <typename Shape>
 __global__ void __launch_bounds__(kBlockThreads, 1)
-    summary_kernel(const __grid_constant__ Arguments arguments) {
+    one_shape_kernel(const __grid_constant__ Arguments arguments) {
   run_block<Shape>(arguments);
+}
+
+template <typename Shape>
+Status launch_one_shape(const Arguments& arguments, int blocks, const Queue& queue) {
+  return gpu::launch(one_shape_kernel<Shape>,
+                     {.blocks = dim3(blocks),
+                      .threads = kBlockThreads,
+                      .shared_bytes = sizeof(Pipeline<Shape>),
+                      .cluster_blocks = Shape::kClusterBlocks > 1 ? Shape::kClusterBlocks : 0,
+                      .overlaps_prior = true},
+                     queue, arguments);
 }
 
 template <typename Types, Variant kVariant, int kKeyPanels, bool kLayer>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
-  using Summary = Shape<Types, kVariant, Holds::kSummary, kKeyPanels, kLayer>;
   if (arguments.pass == Pass::kSummaries) {
-    return gpu::launch(summary_kernel<Summary>,
-                       {.blocks = dim3(blocks),
-                        .threads = kBlockThreads,
-                        .shared_bytes = sizeof(Pipeline<Summary>),
-                        .cluster_blocks = Summary::kClusterBlocks,
-                        .overlaps_prior = true},
-                       queue, arguments);
+    using Summary = Shape<Types, kVariant, Holds::kSummary, kKeyPanels, kLayer>;
+    return launch_one_shape<Summary>(arguments, blocks, queue);
+  }
+  // Whole heads of short sequences measure several percent faster in a kernel of their own.
+  if constexpr (std::is_same_v<Types, Inputs<Bf16>> && kVariant == Variant::kScalar &&
+                kKeyPanels == 2) {
+    if (arguments.halves == 2 && !is_narrow(arguments.problem)) {
+      using Whole = Shape<Types, kVariant, Holds::kWholeHead, kKeyPanels, kLayer>;
+      return launch_one_shape<Whole>(arguments, blocks, queue);
+    }
   }
   constexpr size_t kSharedBytes =
       sizeof(Pipeline<Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>>);
