@@ -139,8 +139,10 @@ TEST(Plan, TheLayerIsFusedWhereTheChipCan) {
   EXPECT_EQ(kernel(qwen(256, 1), kH100), "cuda_layer");
   Args far_apart = qwen(2, 3000);
   EXPECT_EQ(kernel(far_apart, kH100), "sm90_layer");
-  far_apart.g.stride[0] = int64_t{1} << 31;
+  far_apart.out.stride[0] = int64_t{1} << 31;
   EXPECT_EQ(kernel(far_apart, kH100), "sm90_chunked");
+  far_apart.g.stride[0] = int64_t{1} << 31;
+  EXPECT_EQ(kernel(far_apart, kH100), "sm90_scan");
 }
 
 TEST(Plan, ALargeDecodeAvoidsClustersOfSix) {
