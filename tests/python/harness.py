@@ -143,6 +143,16 @@ def poison(*shape, dtype=F32):
     return torch.full(shape, float("nan"), dtype=dtype)
 
 
+def with_checkpoints(call, positions):
+    """Every sequence saves at the same positions."""
+    sequences = len(call["initial_state"])
+    return call | {
+        "checkpoints": poison(sequences * len(positions), *call["initial_state"].shape[1:]),
+        "checkpoint_positions": torch.tensor([positions] * sequences),
+        "checkpoint_slots": torch.arange(sequences * len(positions)).view(sequences, -1),
+    }
+
+
 def with_poisoned_results(call):
     call = dict(call)
     v = call["v"]
@@ -227,6 +237,13 @@ def check(backend, call, bound=None, state_bound=None):
     actual = run(backend, call)
     assert_close(actual, reference(call), bound or BOUND[call["q"].dtype], state_bound)
     return actual
+
+
+def assert_close_beside_an_outlier(actual, expected):
+    assert relative_error(actual["final_state"], expected["final_state"]) < BOUND[BF16]
+    # Each 64 tokens on their own scale. A lone element's roundings add up while it dominates.
+    for pair in zip(actual["out"].split(64, 1), expected["out"].split(64, 1), strict=True):
+        assert relative_error(*pair) < 4 * BOUND[BF16]
 
 
 def same_bits(left, right):

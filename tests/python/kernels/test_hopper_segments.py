@@ -6,18 +6,17 @@ import torch
 from gpu_trace import Split, traced
 from harness import (
     BF16,
-    BOUND,
     F16,
     GATED_VARIANTS,
     Backend,
+    assert_close_beside_an_outlier,
     check,
     make_call,
     on,
-    poison,
     reference,
-    relative_error,
     run,
     same_bits,
+    with_checkpoints,
 )
 from layer_harness import check_layer, make_layer, without
 
@@ -101,11 +100,7 @@ def test_an_outlier_outlives_the_window(name, variant, backend):
     with traced() as trace:
         actual = run(backend, call)
     assert Split.RERUN in trace.splits
-    expected = reference(call)
-    assert relative_error(actual["final_state"], expected["final_state"]) < BOUND[BF16]
-    # Each chunk on its own scale. A lone element's roundings add up while it dominates.
-    for pair in zip(actual["out"].split(64, 1), expected["out"].split(64, 1), strict=True):
-        assert relative_error(*pair) < 4 * BOUND[BF16]
+    assert_close_beside_an_outlier(actual, reference(call))
 
 
 @gated
@@ -130,11 +125,7 @@ def test_a_nan_reaches_its_sequences_end_and_no_other(variant, backend):
 @gated
 def test_checkpoints_fall_before_on_and_inside_windows(variant, backend):
     positions = [*range(64, 640, 64), 1001, 1150, 1160, 2047, 2500, TOKENS]
-    call = forgetful(variant) | {
-        "checkpoints": poison(len(positions), 2, 128, 128),
-        "checkpoint_positions": torch.tensor([positions]),
-        "checkpoint_slots": torch.arange(len(positions))[None],
-    }
+    call = with_checkpoints(forgetful(variant), positions)
     assert splits_of(backend, call) == Split.WINDOWS
 
 

@@ -21,6 +21,7 @@ from harness import (
     same_bits,
     select_tokens,
     to_device,
+    with_checkpoints,
 )
 
 pytestmark = on([Backend("cuda", "sm90")])
@@ -33,16 +34,6 @@ def multiprocessors():
 
 def planned(backend, call):
     return deltarule.plan(**to_device(call, "cuda"), **backend.options)
-
-
-def with_checkpoints(call, positions):
-    """Every sequence saves at the same positions."""
-    sequences = len(call["initial_state"])
-    return call | {
-        "checkpoints": poison(sequences * len(positions), *call["initial_state"].shape[1:]),
-        "checkpoint_positions": torch.tensor([positions] * sequences),
-        "checkpoint_slots": torch.arange(sequences * len(positions)).view(sequences, -1),
-    }
 
 
 def ragged_call(**options):

@@ -12,15 +12,16 @@ from harness import (
     GATED_VARIANTS,
     Backend,
     assert_close,
+    assert_close_beside_an_outlier,
     make_call,
     offsets,
     on,
-    poison,
     reference,
     relative_error,
     run,
     same_bits,
     select_tokens,
+    with_checkpoints,
 )
 from layer_harness import check_layer, make_layer, without
 
@@ -95,11 +96,7 @@ def test_without_decay_a_chain_of_many_pieces_adds_little_error(beta, dtype, bac
 def test_an_outlier_fades_as_it_should(name, variant, backend):
     call = make_call(variant, tokens=TOKENS, heads=(1, 1))
     call[name][(0, 70, 0, 5) if name == "v" else (0, 0, 9, 5)] = 1e30
-    actual, expected = run_cut(backend, call), reference(call)
-    assert relative_error(actual["final_state"], expected["final_state"]) < BOUND[BF16]
-    # Each stretch on its own scale. A lone element's roundings add up while it dominates.
-    for pair in zip(actual["out"].split(64, 1), expected["out"].split(64, 1), strict=True):
-        assert relative_error(*pair) < 4 * BOUND[BF16]
+    assert_close_beside_an_outlier(run_cut(backend, call), reference(call))
 
 
 def test_fp16_with_a_state_past_its_range(backend):
@@ -112,11 +109,7 @@ def test_fp16_with_a_state_past_its_range(backend):
 @gated
 def test_checkpoints_and_the_token_loop(variant, backend):
     positions = [1, *range(64, 640, 64), 1001, 1150, 1160, 2047, TOKENS - 1, TOKENS]
-    call = remembering(variant, heads=(1, 1)) | {
-        "checkpoints": poison(len(positions), 1, 128, 128),
-        "checkpoint_positions": torch.tensor([positions]),
-        "checkpoint_slots": torch.arange(len(positions))[None],
-    }
+    call = with_checkpoints(remembering(variant, heads=(1, 1)), positions)
     call["g"][:, [0, 700, 1155, TOKENS - 1]] = 0.1
     check_cut(backend, call)
 
