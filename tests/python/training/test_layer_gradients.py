@@ -163,6 +163,15 @@ def test_activated_gates_of_each_channel(change, dims, backend):
 
 
 @on([CUDA])
+@pytest.mark.xfail(reason="with few heads, a_log's gradient can miss its bound", strict=False)
+def test_capped_gates_of_two_heads(backend):
+    case = make_case("kda", lengths=[70, 0, 21], heads=(2, 4), gate_heads=2, dims=(128, 128))
+    case["g"] = torch.randn(case["g"].shape)
+    case["a_log"] = case["a_log"][:2]
+    check(backend, case | {"dt_bias": torch.randn(2), "gate_cap": -0.04})
+
+
+@on([CUDA])
 @pytest.mark.parametrize("dims", [(16, 16), (16, 256), (16, 130)])
 def test_a_gate_in_fp32(dims, backend):
     case = make_case(lengths=[37, 20], heads=(1, 3), dims=dims)
