@@ -30,11 +30,10 @@ Status launch_gradients(const Work& work, const Queue& queue) {
 // for memory, and preparing does not, so the two share the chip well.
 using FinishDOut = std::function<Status(bool)>;
 
-Status launch_passes(const Round& round, const Rounds& rounds, bool follows_norm,
-                     const FinishDOut& finish_d_out, const Queue& queue) {
+Status launch_passes(const Round& round, const Rounds& rounds, const FinishDOut& finish_d_out,
+                     const Queue& queue) {
   const auto& [problem, gradients] = round;
   Work work{problem, gradients, {}};
-  work.rate_cancels = follows_norm && problem.a_log.present();
   work.plan.borrows_gradients = rounds.count == 1;
   DELTARULE_TRY(make_plan(problem, gradients, queue.chip, rounds.passes, work.plan));
   const bool per_channel = work.plan.per_channel;
@@ -83,9 +82,8 @@ PartSum parameter_sum(const Problem& problem, const ParameterView& gradient, con
 
 Status launch_rounds(const Problem& problem, const Gradients& gradients, const Rounds& rounds,
                      FinishDOut finish_d_out, const Queue& queue) {
-  const auto follows_norm = static_cast<bool>(finish_d_out);
   for (int64_t number = 0; number < rounds.count; ++number) {
-    DELTARULE_TRY(launch_passes(round_of(problem, gradients, rounds, number), rounds, follows_norm,
+    DELTARULE_TRY(launch_passes(round_of(problem, gradients, rounds, number), rounds,
                                 std::exchange(finish_d_out, {}), queue));
   }
   if (rounds.count == 1) {

@@ -13,8 +13,6 @@ struct Work {
   Plan plan;
   // The kernel that prepares needs nothing of the one before it, and runs beside that.
   bool prepares_early = false;
-  // A layer's norm hides the state's size from the loss, so the terms of a_log's gradient cancel.
-  bool rate_cancels = false;
 };
 
 // Ends a block that prepares. The scan needs both kernels, but waits only for this one.

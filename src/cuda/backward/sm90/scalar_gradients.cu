@@ -67,61 +67,89 @@ class ChunkGradients {
 
   __device__ __forceinline__ void take_unit(uint32_t item, bool has_two_chunks, bool last,
                                             Total& d_query, Total& d_key) {
-    running_ = {};
-    PerRow leaving;
 #pragma unroll 1
     for (int role = kQuery; role <= kKey; ++role) {
       ChannelSums sums;
-      read_state(role, sums);
+      TokenSums products;
+      issue_state(role, sums);
+      memory_.update_barriers.full.wait(phase_);
+      issue_term(role, first_term(role), products);
+      decay_state(role, sums);
       if (role == kKey) {
-        leaving = dot(sums, memory_.key[chunk_]);
+        const PerRow parts = dot(sums, memory_.key[chunk_]);
+        memory_.leaving[chunk_ * kChunkBlocks + row_] = warp_sum(parts.at[0] + parts.at[1]);
       }
-      // Bit 0 of a term picks the other chunk, and bit 1 picks dA.
-      const int step = has_two_chunks && chunk_ == (role == kKey ? 0 : 1) ? 1 : 2;
-      const int end = role == kQuery ? 2 : 4;
-#pragma unroll 1
-      for (int term = role == kErase ? 2 : 0; term < end; term += step) {
-        const int other = chunk_ ^ (term & 1);
-        Left<1> pairs[kChunkBlocks], lost[kChunkBlocks];
-        form_pairs(role != kKey, term >= 2, other, pairs, lost);
-        if (role == kKey && term + step == end) {
-          memory_.update_barriers.empty.arrive();
-        }
-        if (role == kKey && term + step == 2) {
-          memory_.d_out_barriers.empty.arrive();
-        }
-        memory_.key_barriers.full.wait(item);
-        const ChunkTile rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
-        pin(pairs);
-        pin(lost);
-        pin(sums);
-        ptx::wgmma_fence();
-        issue_gemm_nn(sums, pairs, rows);  // += dP K, dA K, dP^T Q or dA^T K
-        finish_products(sums);
-        if (term >= 2 || work_.rate_cancels) {
-          ptx::wgmma_fence();
-          issue_gemm_nn(sums, lost, rows);  // and the same with the second plane
-          finish_products(sums);
-        }
-      }
+      add_terms(role, item, has_two_chunks, products, sums);
       memory_.query_full.wait(item);
+      memory_.dots_barriers.wait_empty(phase_);
       settle(role, last && role != kErase, sums, d_query, d_key);
     }
-    share_dots(warp_sum(leaving.at[0] + leaving.at[1]));
+    memory_.dots_barriers.full.arrive();
   }
 
-  // dP or dA, or its transpose: this chunk's tokens against those of chunk `other`. `lost` is what
-  // rounding took. As far as keys are alike, the entries cancel in the gate's gradient: dA's in
-  // each token's, and dP's in the sum that is a_log's.
-  __device__ __forceinline__ void form_pairs(bool as_later, bool erases, int other,
-                                             Left<1> (&pairs)[kChunkBlocks],
-                                             Left<1> (&lost)[kChunkBlocks]) {
-    StretchTiles& later = erases ? memory_.d_value : memory_.d_out;
-    const ChunkTile rows = as_later ? later[chunk_] : memory_.update[chunk_];
-    const ChunkTile columns = as_later ? memory_.update[other] : later[other];
-    TokenSums sums;
-    issue_pairs(sums, rows, columns);  // dO U^T or dv U^T, or its transpose
+  // Bit 0 of a term picks the other chunk, and bit 1 picks dA.
+  static __device__ __forceinline__ int first_term(int role) { return role == kErase ? 2 : 0; }
 
+  // dO U^T or dv U^T, or its transpose: this chunk's tokens against those of the term's.
+  __device__ __forceinline__ void issue_term(int role, int term, TokenSums& products) const {
+    const int other = chunk_ ^ (term & 1);
+    StretchTiles& later = term >= 2 ? memory_.d_value : memory_.d_out;
+    issue_pairs(products, role != kKey ? later[chunk_] : memory_.update[chunk_],
+                role != kKey ? memory_.update[other] : later[other]);
+    ptx::wgmma_commit();
+  }
+
+  // The first term's `products` are on their way. Each is weighed while the one before is added.
+  __device__ __forceinline__ void add_terms(int role, uint32_t item, bool has_two_chunks,
+                                            TokenSums& products, ChannelSums& sums) {
+    const int step = has_two_chunks && chunk_ == (role == kKey ? 0 : 1) ? 1 : 2;
+    const int end = role == kQuery ? 2 : 4;
+    // The second plane is what rounding took. As far as keys are alike, the entries cancel in the
+    // gate's gradient: dA's in each token's, and dP's in the sum that is a_log's.
+    Left<1> planes[2][kChunkBlocks];
+    const auto add = [&](int term) {  // += dP K, dA K, dP^T Q or dA^T K
+      const int other = chunk_ ^ (term & 1);
+      const ChunkTile rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
+      ptx::wgmma_fence();
+      issue_gemm_nn(sums, planes[0], rows);
+      issue_gemm_nn(sums, planes[1], rows);
+      ptx::wgmma_commit();
+    };
+    int term = first_term(role);
+    await_products(products);
+#pragma unroll 1
+    for (;; term += step) {
+      if (role == kKey && term + step == 2) {
+        memory_.d_out_barriers.empty.arrive();
+      }
+      TokenSums pairs = weigh(role != kKey, term >= 2, chunk_ ^ (term & 1), products);
+      pin(pairs);
+      if (role == kKey && term + step == end) {
+        memory_.update_barriers.empty.arrive();
+      }
+      await_products(sums);
+#pragma unroll
+      for (int block = 0; block < kChunkBlocks; ++block) {
+        planes[0][block] = narrow<1>(pairs.block(block));
+        planes[1][block] = narrow<1>(pairs.block(block) + -widen(planes[0][block]));
+      }
+      memory_.key_barriers.full.wait(item);
+      pin(planes[0]);
+      pin(planes[1]);
+      if (term + step == end) {
+        break;
+      }
+      issue_term(role, term + step, products);
+      add(term);
+      await_products<1>(products);
+    }
+    add(term);
+    await_products(sums);
+  }
+
+  // Makes dP or dA of the products, or its transpose.
+  __device__ __forceinline__ TokenSums weigh(bool as_later, bool erases, int other,
+                                             TokenSums& products) {
     const bool own = other == chunk_;
     const float sign = as_later ? 1.0F : -1.0F;
     const uint32_t ordered = !own ? ~0U : as_later ? later_pairs(row_, 0) : ~later_pairs(row_, 1);
@@ -136,40 +164,46 @@ class ChunkGradients {
           sign * scales().log2_decay[token] + (own ? 0.0F : chunk_log2_decay(0));
       norm.of(element) = erases ? -row_norms[token] : row_norms[token];
     }
-    finish_products(sums);
     if (as_later && own) {
-      const PerRow diagonal = diagonal_of(sums, row_);
-      written_ = diagonal;  // dA comes second
+      PerRow diagonal = diagonal_of(products, row_);
 #pragma unroll
-      for (int element = 0; element < 4 && !erases; element += 2) {
-        own_attention_.of(element) +=
-            diagonal.at[element / 2] * norm.of(element) * column_norms[token_of(element)];
+      for (const int element : {0, 2}) {
+        const int token = token_of(element);
+        if (!erases) {
+          own_attention_.of(element) +=
+              diagonal.of(element) * norm.of(element) * column_norms[token];
+        } else if (quad_lane() == quad_index() / 2) {
+          memory_.written[chunk_ * kChunk + token] = diagonal.of(element);
+        }
       }
     }
 
+    TokenSums pairs = scale_columns(products, column_norms);
 #pragma unroll
     for (int block = 0; block < kChunkBlocks; ++block) {
       const Block their_decay = by_columns(theirs.log2_decay + block * kBlock);
-      Block part = scale_columns(sums.block(block), column_norms + block * kBlock);
+      Block& part = pairs.block(block);
 #pragma unroll
       for (int element = 0; element < 8; ++element) {
         const float decay = ptx::exp2(log2_decay.of(element) - sign * their_decay[element]);
         const float weighed = part[element] * norm.of(element) * decay;
         part[element] = (ordered >> (8 * block + element) & 1U) != 0 ? weighed : 0.0F;
       }
-      pairs[block] = narrow<1>(part);
-      lost[block] = narrow<1>(part + -widen(pairs[block]));
     }
+    return pairs;
   }
 
-  // The first term of a role's sum: dO S^T, dv S^T or U dS^T, with its decay.
-  __device__ __forceinline__ void read_state(int role, ChannelSums& sums) const {
+  [[nodiscard]] __device__ __forceinline__ FullEmpty& state_barriers(int role) const {
+    return role == kKey ? memory_.adjoint_barriers : memory_.state_barriers;
+  }
+
+  // The first part of a role's sum: dO S^T, dv S^T or U dS^T.
+  __device__ __forceinline__ void issue_state(int role, ChannelSums& sums) const {
     const ChunkTile rows = role == kQuery   ? memory_.d_out[chunk_]
                            : role == kErase ? memory_.d_value[chunk_]
                                             : memory_.update[chunk_];
     const uint32_t state = ptx::shared_address(role == kKey ? memory_.adjoint : memory_.state);
-    FullEmpty& barriers = role == kKey ? memory_.adjoint_barriers : memory_.state_barriers;
-    barriers.full.wait(phase_);
+    state_barriers(role).full.wait(phase_);
     (role == kQuery ? memory_.d_out_barriers.full : memory_.d_value_full).wait(phase_);
     pin(sums);
     ptx::wgmma_fence();
@@ -179,7 +213,10 @@ class ChunkGradients {
                               ptx::BlockRow{state + block * kTileBlocks * kBlockBytes}, block > 0);
     }
     ptx::wgmma_commit();
-    memory_.update_barriers.full.wait(phase_);
+  }
+
+  // Waits for that part, but not for the products after it.
+  __device__ __forceinline__ void decay_state(int role, ChannelSums& sums) const {
     const float other = chunk_ == (role == kKey ? 0 : 1) ? chunk_log2_decay(chunk_ ^ 1) : 0.0F;
     const float* norms = role == kQuery ? scales().query_norm : scales().key_norm;
     PerRow factors;
@@ -190,9 +227,9 @@ class ChunkGradients {
       const float factor = norms[token_of(element)] * ptx::exp2(within + other);
       factors.of(element) = role == kErase ? -factor : factor;
     }
-    await_products(sums);
+    await_products<1>(sums);
     if (role != kQuery) {
-      barriers.empty.arrive();
+      state_barriers(role).empty.arrive();
     }
     for_elements(
         [&](int block, int element) { sums.block(block)[element] *= factors.of(element); });
@@ -233,13 +270,15 @@ class ChunkGradients {
   // Adds `sums` to its gradient. The last time, it adds each token's pair with itself, on which no
   // gate depends. What lies along the row, which the norm hides from the loss, goes before any
   // rounding.
-  // The two totals change places whenever the next role has the other one.
-  __device__ __forceinline__ void settle(int role, bool last, ChannelSums& sums, Total& current,
-                                         Total& waiting) {
+  __device__ __forceinline__ void settle(int role, bool last, ChannelSums& sums, Total& d_query,
+                                         Total& d_key) {
     const ChunkTile own = role == kQuery ? memory_.query[chunk_] : memory_.key[chunk_];
-    const PerRow along_row = dot(sums, own);
-    running_.at[0] += role == kKey ? -along_row.at[0] : along_row.at[0];
-    running_.at[1] += role == kKey ? -along_row.at[1] : along_row.at[1];
+    const PerRow along_row = dot(sums, own).summed();
+    if (quad_lane() < 2) {
+      float& running = memory_.running[chunk_ * kChunk + token_of(2 * quad_lane())];
+      const float part = quad_lane() == 0 ? along_row.at[0] : along_row.at[1];
+      running = role == kQuery ? part : running + (role == kKey ? -part : part);
+    }
 
     if (last) {
       PerRow factors = own_attention_.summed();
@@ -258,43 +297,21 @@ class ChunkGradients {
       along.at[1] *= ptx::reciprocal(squared_norm(squares.at[1]));
       beside(sums, own, [&](int element, float& sum, float x) { sum -= along.of(element) * x; });
     }
-    for_elements([&](int block, int element) {
-      sums.block(block)[element] += widen(current[block])[element];
-    });
-    if (role == kErase) {
+    const auto add_to = [&](Total& total) {
 #pragma unroll
       for (int block = 0; block < kTileBlocks; ++block) {
-        current[block] = narrow<1>(sums.block(block));
+        total[block] = narrow<1>(sums.block(block) + widen(total[block]));
       }
-    } else {
-#pragma unroll
-      for (int block = 0; block < kTileBlocks; ++block) {
-        current[block] = waiting[block];
-        waiting[block] = narrow<1>(sums.block(block));
-      }
-    }
-  }
-
-  __device__ __forceinline__ void share_dots(float leaving) {
-    PerRow running = running_.summed();
-    PerRow written = written_.summed();
-    memory_.dots_barriers.wait_empty(phase_);
-    if (own_column(0) == 0) {
-#pragma unroll
-      for (const int element : {0, 2}) {
-        memory_.running[chunk_ * kChunk + token_of(element)] = running.of(element);
-        memory_.written[chunk_ * kChunk + token_of(element)] = written.of(element);
-      }
-      memory_.leaving[chunk_ * kChunkBlocks + row_] = leaving;
-    }
-    memory_.dots_barriers.full.arrive();
+      pin(total);  // or the two calls become one, between 64 selections
+    };
+    role == kQuery ? add_to(d_query) : add_to(d_key);
   }
 
   const Work& work_;
   StretchMemory& memory_;
   int chunk_, row_;
   uint32_t phase_ = 0;
-  PerRow running_, written_, own_attention_;  // this lane's parts
+  PerRow own_attention_;  // this lane's part
 };
 
 __global__ void __launch_bounds__(kBlockThreads, 1)
