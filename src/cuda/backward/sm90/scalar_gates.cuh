@@ -3,6 +3,7 @@
 
 #include "cuda/backward/sm90/scalar_stretch.cuh"
 #include "cuda/ops/gate_gradients.cuh"
+#include "cuda/tile/row.cuh"
 
 namespace deltarule::detail::gpu::backward::sm90 {
 
@@ -41,7 +42,8 @@ __device__ __forceinline__ void share_state_dots(const Work& work, StretchMemory
   });
 }
 
-// By one warp, 32 tokens at a time from the stretch's end.
+// By one warp, four tokens to a lane. The next unit soon needs the dots' room, so nothing waits for
+// global memory while this holds it.
 __device__ __forceinline__ void write_unit_gates(const Work& work, const Item& item, int head,
                                                  int span, uint32_t phase, StretchMemory& memory) {
   const Plan& plan = work.plan;
@@ -50,37 +52,50 @@ __device__ __forceinline__ void write_unit_gates(const Work& work, const Item& i
   };
   const float log2_decay =
       sum_lanes<1, 1>(plan.gates[record(lane_index() % 2)].log2_decay[kChunk - 1]);
+  const int first = 4 * lane_index();
+  const TokenGates& gates = plan.gates[record(first / kChunk)];
+  const Four beta = load_four(gates.beta + first % kChunk);
+  const Four gate_slope = load_four(gates.gate_slope + first % kChunk);
+  const Four rate_slope = load_four(gates.rate_slope + first % kChunk);
+
   memory.dots_barriers.full.wait(phase);
-  const float carried =
-      lane_index() < kDotWarps ? memory.carried[lane_index()] * ptx::exp2(log2_decay) : 0.0F;
-  // From the pairs that reach past the stretch's end, and then from the tokens already passed.
-  float passed =
-      warp_sum(carried + (lane_index() < kProductWarps ? memory.leaving[lane_index()] : 0.0F));
+  const float carried = lane_index() < kDotWarps ? memory.carried[lane_index()] : 0.0F;
+  const float leaving = lane_index() < kProductWarps ? memory.leaving[lane_index()] : 0.0F;
+  const Four running = load_four(memory.running + first);
+  const Four written = load_four(memory.written + first);
+  memory.dots_barriers.empty.arrive();
+
+  // From the pairs that reach past the stretch's end, and then from the later tokens.
+  const float later = __shfl_down_sync(
+      kFullWarp, suffix_sum(running.at[3] + running.at[2] + running.at[1] + running.at[0]), 1);
+  float d_log_decay =
+      warp_sum(fmaf(carried, ptx::exp2(log2_decay), leaving)) + (lane_index() < 31 ? later : 0.0F);
   float d_bias = 0;
   float d_rate = 0;
-#pragma unroll 1
-  for (int token = kStretch - 1 - lane_index(); token >= 0; token -= 32) {
-    const TokenGates& gates = plan.gates[record(token / kChunk)];
-    const float beta = gates.beta[token % kChunk];
-    const float gate_slope = gates.gate_slope[token % kChunk];
-    const float rate_slope = gates.rate_slope[token % kChunk];
-    const float d_log_decay = prefix_sum(memory.running[token]) + passed;
-    passed = __shfl_sync(kFullWarp, d_log_decay, 31);
-    d_bias += d_log_decay * gate_slope;
-    d_rate += d_log_decay * rate_slope;
-
-    // The parts have every value head, so no head is shared.
-    const auto store = [&](const TokenView& view, float value) {
-      const int64_t offset = item.first.batch * view.batch_stride + head * view.head_stride +
-                             (item.first.first_row + token) * view.token_stride + span;
-      if (view.present() && token < item.first.rows + item.second_rows) {
-        store_gate_gradient(view, offset, value);
-      }
-    };
-    store(plan.d_g.view, d_log_decay * gate_slope);
-    store(plan.d_beta.view, beta_gradient(work.problem, memory.written[token], beta));
+  Four d_gate;
+#pragma unroll
+  for (int token = 3; token >= 0; --token) {
+    d_log_decay += running.at[token];
+    d_bias += d_gate.at[token] = d_log_decay * gate_slope.at[token];
+    d_rate += d_log_decay * rate_slope.at[token];
   }
-  memory.dots_barriers.empty.arrive();
+
+  // The parts have every value head, so no head is shared.
+  const auto store = [&](const TokenView& view, const Four& values) {
+    const int rows = view.present() ? item.first.rows + item.second_rows - first : 0;
+    int64_t offset = item.first.batch * view.batch_stride + head * view.head_stride +
+                     (item.first.first_row + first) * view.token_stride + span;
+#pragma unroll
+    for (int token = 0; token < 4; ++token, offset += view.token_stride) {
+      if (token < rows) {
+        store_gate_gradient(view, offset, values.at[token]);
+      }
+    }
+  };
+  store(plan.d_g.view, d_gate);
+  store(plan.d_beta.view, four_of([&](int token) {
+          return beta_gradient(work.problem, written.at[token], beta.at[token]);
+        }));
   if (plan.parameter_parts != 0) {
     d_bias = warp_sum(d_bias);
     d_rate = warp_sum(d_rate);

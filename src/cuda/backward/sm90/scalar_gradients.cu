@@ -107,13 +107,11 @@ class ChunkGradients {
     // The second plane is what rounding took. As far as keys are alike, the entries cancel in the
     // gate's gradient: dA's in each token's, and dP's in the sum that is a_log's.
     Left<1> planes[2][kChunkBlocks];
-    const auto add = [&](int term) {  // += dP K, dA K, dP^T Q or dA^T K
+    const auto add = [&](int term, int plane) {  // += dP K, dA K, dP^T Q or dA^T K
       const int other = chunk_ ^ (term & 1);
       const ChunkTile rows = role == kKey && term < 2 ? memory_.query[other] : memory_.key[other];
       ptx::wgmma_fence();
-      issue_gemm_nn(sums, planes[0], rows);
-      issue_gemm_nn(sums, planes[1], rows);
-      ptx::wgmma_commit();
+      issue_gemm_nn(sums, planes[plane], rows);
     };
     int term = first_term(role);
     await_products(products);
@@ -139,12 +137,15 @@ class ChunkGradients {
       if (term + step == end) {
         break;
       }
+      add(term, 0);
       issue_term(role, term + step, products);
-      add(term);
+      add(term, 1);  // no more, or the weighing would lack registers
+      ptx::wgmma_commit();
       await_products<1>(products);
     }
-    add(term);
-    await_products(sums);
+    add(term, 0);
+    add(term, 1);
+    finish_products(sums);
   }
 
   // Makes dP or dA of the products, or its transpose.

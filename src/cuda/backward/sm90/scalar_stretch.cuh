@@ -50,8 +50,8 @@ struct StretchMemory {
   std::byte adjoint[kTileStateBytes];
   TokenScales scales[kStretchChunks];
 
-  float running[kStretch];       // the gradient of the running log decay
-  float written[kStretch];       // dv . U
+  alignas(16) float running[kStretch];  // the gradient of the running log decay
+  float written[kStretch];              // dv . U
   float leaving[kProductWarps];  // for each warp, k . what its gradient owes to later stretches
   float carried[kDotWarps];      // the parts of S . dS
 
