@@ -162,13 +162,30 @@ def test_activated_gates_of_each_channel(change, dims, backend):
         assert same_bits(run_backward(backend, case, [name])[name], clean[name]), name
 
 
-@on([CUDA])
-@pytest.mark.xfail(reason="with few heads, a_log's gradient can miss its bound", strict=False)
-def test_capped_gates_of_two_heads(backend):
-    case = make_case("kda", lengths=[70, 0, 21], heads=(2, 4), gate_heads=2, dims=(128, 128))
-    case["g"] = torch.randn(case["g"].shape)
-    case["a_log"] = case["a_log"][:2]
-    check(backend, case | {"dt_bias": torch.randn(2), "gate_cap": -0.04})
+@functools.lru_cache(maxsize=1)
+def draws_of_two_heads(variant, is_capped):
+    cases = []
+    for seed in range(32):
+        shape = {"lengths": [70, 0, 21], "heads": (2, 2), "dims": (128, 128)}
+        case = make_case(variant, **shape, seed=seed)
+        if is_capped:
+            case |= {
+                "g": torch.randn(case["g"].shape),
+                "dt_bias": torch.randn(2),
+                "gate_cap": -0.04,
+            }
+        cases.append(case)
+    return cases, torch.stack([expected_gradients(case)["a_log"] for case in cases])
+
+
+@on(GPU_BACKWARDS)
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+@pytest.mark.parametrize("is_capped", [False, True])
+def test_a_logs_gradient_with_two_heads(is_capped, variant, backend):
+    """Two sums may both be nearly zero, so the bound is on many draws together, with no floor."""
+    cases, expected = draws_of_two_heads(variant, is_capped)
+    actual = [run_backward(backend, case | {"saves": True}, ["a_log"])["a_log"] for case in cases]
+    assert relative_error(torch.stack(actual), expected) < 2 * BOUND[BF16]
 
 
 @on([CUDA])
