@@ -86,17 +86,31 @@ def _host_time(run: Run) -> float:
 
 def _wall_times(runs: Sequence[Run], device: str) -> list[float]:
     budget = _CPU_BUDGET_US if device == "cpu" else 4 * _GPU_BUDGET_US
-    # A GPU gets several calls at a time, as in a model, so that launches overlap kernels.
     calls = list(runs) * (1 if device == "cpu" else 12)
     times: list[float] = []
     while len(times) < 3 or sum(times) < budget:
-        start = time.perf_counter()
-        for run in calls:
-            run()
-        if device != "cpu":
-            torch.cuda.synchronize()
-        times.append(1e6 * (time.perf_counter() - start))
+        times.append(_cpu_burst(calls) if device == "cpu" else _gpu_burst(calls))
     return [total / len(calls) for total in times]
+
+
+def _cpu_burst(calls: Sequence[Run]) -> float:
+    start = time.perf_counter()
+    for run in calls:
+        run()
+    return 1e6 * (time.perf_counter() - start)
+
+
+def _gpu_burst(calls: Sequence[Run]) -> float:
+    """As in a model, the GPU is already busy, and launches overlap kernels."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    calls[-1]()
+    start.record()
+    for run in calls:
+        run()
+    end.record()
+    torch.cuda.synchronize()
+    milliseconds: float = start.elapsed_time(end)
+    return 1e3 * milliseconds
 
 
 @functools.cache
