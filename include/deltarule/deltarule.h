@@ -108,7 +108,8 @@ typedef enum deltarule_flag {
   DELTARULE_HAS_GATE_CAP = 8,     /* the log decay becomes min(g, gate_cap) */
   DELTARULE_HAS_STATE_LIMIT = 16, /* S is clamped to +-state_limit after each token's output */
   DELTARULE_INVARIANT = 32,       /* a sequence's bits do not depend on the rest of its batch */
-  DELTARULE_KNOWN_POINTERS = 64   /* CUDA: do not ask the driver where each tensor lies */
+  DELTARULE_KNOWN_POINTERS = 64,  /* CUDA: do not ask the driver where each tensor lies */
+  DELTARULE_SINGLE_DECAY = 128 /* only each sequence's first token decays: DeltaProduct's decode */
 } deltarule_flag;
 
 struct deltarule_drafts; /* serving.h */

@@ -127,6 +127,7 @@ constexpr Keyword kKeywords[] = {
     {"dt_bias", tensor<&Args::dt_bias, Use::kRead>},
     {"gate_lower_bound", number<&Args::gate_lower_bound>},
     {"gate_cap", number<&Args::gate_cap, DELTARULE_HAS_GATE_CAP>},
+    {"single_decay", flag<DELTARULE_SINGLE_DECAY>},
     {"beta_activation", choice<&Args::beta_activation, kBetaActivations>},
     {"state_limit", number<&Args::state_limit, DELTARULE_HAS_STATE_LIMIT>},
     {"read_slots", tensor<&Args::read_slots, Use::kIndices>},

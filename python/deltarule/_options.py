@@ -57,6 +57,7 @@ class Options(TypedDict, total=False):
     dt_bias: Annotated[Array | None, Keyword("read", "gradient", bound=True)]
     gate_lower_bound: Annotated[float | None, Keyword("float", "both", bound=True)]
     gate_cap: Annotated[float | None, Keyword("float", "both", bound=True)]
+    single_decay: Annotated[bool, Keyword("bool", bound=True)]
     beta_activation: Annotated[
         Literal["identity", "sigmoid", "double_sigmoid"], Keyword("str", "both", bound=True)
     ]

@@ -37,8 +37,10 @@ def as_steps(
         return q, k, v, g, beta, None
     if options.get("cu_seqlens") is not None:
         options["cu_seqlens"] = _step_offsets(options, q, steps)
-    if g is not None:
-        g = _in_first_steps(g, steps, _NO_DECAY[activation])
+    if g is not None and _takes_single_decay(inputs, options):
+        g, options["single_decay"] = g.expand(-1, steps, -1), True
+    elif g is not None:
+        g = pad(g[:, :, None], (0, 0, 0, steps - 1), value=_NO_DECAY[activation]).flatten(1, 2)
     # A decode's steps can share its one query, with no copy.
     q = q.expand(-1, steps, -1, -1) if q.shape[1] == 1 else _spread(q, steps)
     return q, k, v, g, beta, None
@@ -60,10 +62,15 @@ def last_steps(rows: Tensor, steps: int) -> Tensor:
     return last.contiguous()
 
 
-def _in_first_steps(g: Tensor, steps: int, others: float) -> Tensor:
-    if g.shape[1] == 1 and others == 0:  # one kernel, where padding takes two
-        return g[..., None].transpose(1, 2).expand(-1, -1, -1, steps).tril()[:, :, 0].mT
-    return pad(g[:, :, None], (0, 0, 0, steps - 1), value=others).flatten(1, 2)
+def _takes_single_decay(inputs: tuple[Any, ...], options: dict[str, Any]) -> bool:
+    """In a small decode, a copy of g would take as long as the recurrence."""
+    return (
+        inputs[0].shape[1] == 1
+        and options.get("cu_seqlens") is None
+        and options.get("algorithm") != "chunked"
+        and not options.get("invariant")
+        and not _autograd.is_involved((*inputs, None), options)
+    )
 
 
 def _spread(rows: Tensor, steps: int) -> Tensor:

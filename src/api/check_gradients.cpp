@@ -173,6 +173,7 @@ Status refuse_serving_features(const deltarule_args& args) {
       {"token_states", present(args.token_states)},
       {"checkpoints", present(args.checkpoints)},
       {"state_limit", (args.flags & DELTARULE_HAS_STATE_LIMIT) != 0},
+      {"single_decay", (args.flags & DELTARULE_SINGLE_DECAY) != 0},
       {"drafts", args.drafts != nullptr}};
   for (const auto& [name, used] : features) {
     if (used) {

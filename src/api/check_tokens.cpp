@@ -1,6 +1,7 @@
 // Checks of the options and of the tensors that have a row for each token.
 #include <cmath>
 #include <sstream>
+#include <utility>
 
 #include "api/checks.hpp"
 
@@ -10,7 +11,7 @@ namespace {
 constexpr uint32_t kKnownFlags = DELTARULE_L2_NORM_QK | DELTARULE_HAS_SCALE |
                                  DELTARULE_HAS_PADDING_SLOT | DELTARULE_HAS_GATE_CAP |
                                  DELTARULE_HAS_STATE_LIMIT | DELTARULE_INVARIANT |
-                                 DELTARULE_KNOWN_POINTERS;
+                                 DELTARULE_KNOWN_POINTERS | DELTARULE_SINGLE_DECAY;
 
 bool has(const deltarule_args& args, deltarule_flag flag) { return (args.flags & flag) != 0; }
 
@@ -206,6 +207,23 @@ Status check_packing(const deltarule_args& args, Problem& problem) {
   return check_count("cu_seqlens", "N x HV", problem.sequences, problem.value_heads);
 }
 
+Status check_single_decay(const deltarule_args& args, Problem& problem) {
+  const bool single = problem.single_decay = has(args, DELTARULE_SINGLE_DECAY);
+  DELTARULE_TRY(check_needs("single_decay", single, "a scalar g",
+                            problem.g.present() && !problem.g.per_channel));
+  const std::pair<const char*, bool> clashes[] = {
+      {"cu_seqlens", present(args.cu_seqlens)},
+      {"drafts", args.drafts != nullptr},
+      {"a layer", args.layer != nullptr},
+      {"the chunked algorithm", args.algorithm == DELTARULE_ALGORITHM_CHUNKED}};
+  for (const auto& [name, used] : clashes) {
+    if (single && used) {
+      return invalid("single_decay", std::string("it only without ") + name, "both");
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 Status check_tokens(const deltarule_args& args, Problem& problem, Regions& regions) {
@@ -215,6 +233,7 @@ Status check_tokens(const deltarule_args& args, Problem& problem, Regions& regio
   DELTARULE_TRY(check_gate_parameters(args, problem));
   DELTARULE_TRY(check_numbers(args, problem));
   DELTARULE_TRY(check_packing(args, problem));
+  DELTARULE_TRY(check_single_decay(args, problem));
   regions.known_places = has(args, DELTARULE_KNOWN_POINTERS);
   regions.add("q", args.q, Access::kRead);
   regions.add("k", args.k, Access::kRead);

@@ -21,7 +21,11 @@ Status ForwardCall::prepare(const deltarule_args* given_args,
                             const deltarule_context* given_context) {
   DELTARULE_TRY(check(given_args));
   DELTARULE_TRY(read_context(given_context, context));
-  return choose_route(problem, static_cast<deltarule_algorithm>(args.algorithm), context, route);
+  auto algorithm = static_cast<deltarule_algorithm>(args.algorithm);
+  if (problem.single_decay && algorithm == DELTARULE_ALGORITHM_AUTO) {
+    algorithm = DELTARULE_ALGORITHM_RECURRENT;
+  }
+  return choose_route(problem, algorithm, context, route);
 }
 
 Status ForwardCall::run() const { return run_route(problem, route, context, regions); }

@@ -65,6 +65,7 @@ struct Problem {
   double scale = 1;
   bool l2_norm = false;
   bool invariant = false;
+  bool single_decay = false;       // only a first token decays; the batch is dense, and g scalar
   bool overwrites_values = false;  // v is out, so only the block that writes a row may read it
 
   int32_t* faults = nullptr;

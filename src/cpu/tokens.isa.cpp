@@ -195,7 +195,8 @@ void TokenStream::read_key_side(int64_t first, int count, const TokenScalars& be
     if (channel_decay) {
       read_channel_decay(first + index, token);
     } else {
-      fill(token.decay, k_.count, decays.at[index]);
+      const bool is_spared = problem_.single_decay && first + index > 0;
+      fill(token.decay, k_.count, is_spared ? 1.0F : decays.at[index]);
     }
   }
 }

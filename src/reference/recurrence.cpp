@@ -92,6 +92,9 @@ Token read_token(const Problem& problem, Place place) {
     token.erase[i] = i == 0 || problem.beta.per_channel ? activate_beta(problem, token.erase[i])
                                                         : token.erase[0];
   }
+  if (problem.single_decay && place.row > 0) {
+    std::fill_n(token.log_decay.begin(), keys, 0.0);
+  }
   read_row(problem.w, place, problem.value_dim, token.erase[0], token.write);
   return token;
 }

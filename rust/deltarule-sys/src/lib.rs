@@ -70,6 +70,7 @@ pub const DELTARULE_HAS_GATE_CAP: deltarule_flag = 8;
 pub const DELTARULE_HAS_STATE_LIMIT: deltarule_flag = 16;
 pub const DELTARULE_INVARIANT: deltarule_flag = 32;
 pub const DELTARULE_KNOWN_POINTERS: deltarule_flag = 64;
+pub const DELTARULE_SINGLE_DECAY: deltarule_flag = 128;
 
 pub type deltarule_device = i32;
 pub const DELTARULE_CPU: deltarule_device = 0;

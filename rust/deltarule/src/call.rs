@@ -140,6 +140,11 @@ impl<'a> Call<'a> {
         self.flag(sys::DELTARULE_INVARIANT)
     }
 
+    /// Only each sequence's first token decays, as in a decode of Gated DeltaProduct.
+    pub fn single_decay(self) -> Self {
+        self.flag(sys::DELTARULE_SINGLE_DECAY)
+    }
+
     /// The output's factor, in place of `1 / sqrt(K)`.
     pub fn scale(mut self, scale: f64) -> Self {
         self.args.scale = scale;

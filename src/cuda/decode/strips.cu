@@ -24,6 +24,13 @@ struct Strip {
   int columns;
 };
 
+// Follows the staging of a warp's token.
+__device__ __forceinline__ void spare_decay(const Problem& problem, float* record, uint32_t row) {
+  if (problem.single_decay && row > 0 && lane_index() == 0) {
+    reinterpret_cast<RecordScales*>(record)->decay = 1.0F;
+  }
+}
+
 // Out of line, or the compiler hoists half of it into the path of a one-token call.
 template <int kKeys, bool kVectorised>
 __device__ __noinline__ void stage_later_token(const Problem& problem, const RecordLayout& layout,
@@ -32,6 +39,7 @@ __device__ __noinline__ void stage_later_token(const Problem& problem, const Rec
   TokenStager<kKeys, kVectorised, true>(problem, rows_of_lane(problem, place, first_column),
                                         columns, layout, record)
       .stage([] {});
+  spare_decay(problem, record, place.row);
 }
 
 // Each warp stages one token, and then all of them run those tokens in order.
@@ -57,6 +65,7 @@ __device__ __forceinline__ void run_strip(const Problem& problem, const StripPla
   if (warp < length) {
     stage_token<Tile::kKeys, Tile::kVectorised>(problem, first_rows, strip.columns, plan.record,
                                                 records + warp * plan.record.size, [] {});
+    spare_decay(problem, records + warp * plan.record.size, warp);
   }
   prefetch_ahead(problem, plan.prefetch, sequence_of_block(), strip.head.value, strip.index);
   __syncthreads();

@@ -178,6 +178,7 @@ def test_peak_memory_is_within_budget_and_linear(variant, heads, budget, backend
         ("has_initial_state", [1]),
         ("token_states", torch.empty(1, 70, 2, 24, 16)),
         ("state_limit", 1.0),
+        ("single_decay", True),
     ],
 )
 def test_an_option_without_a_gradient_is_refused(name, value):

@@ -131,6 +131,25 @@ def test_a_decode_decays_once_and_gives_a_dense_output(batch, device):
     assert relative_error(state, right_state) <= BOUND[F32]
 
 
+@pytest.mark.parametrize("dims", [(128, 128), (7, 5)])
+@pytest.mark.parametrize("steps", [2, 11, 70])
+@pytest.mark.parametrize("way", [{}, {"algorithm": "chunked"}, {"invariant": True}], ids=str)
+def test_a_decode_of_any_number_of_steps(way, steps, dims, dtype, device):
+    call = with_raw_gates(make_product(steps, dtype, tokens=1, batch=2, heads=(1, 2), dims=dims))
+    actual = gated_delta_product(**to_device(call, device), **way)
+    for result, right in zip(actual, expected(**call), strict=True):
+        assert relative_error(result, right) <= BOUND[dtype]
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "reference"])
+def test_a_single_decay_ignores_the_later_gates(algorithm):
+    call = make_call(dtype=F32, batch=2, tokens=3, algorithm=algorithm, **SMALL)
+    call["g"][:, 1:] = 0
+    right = deltarule.gated_delta_rule(**call)
+    call["g"][:, 1:] = torch.nan
+    assert all(map(same_bits, deltarule.gated_delta_rule(**call, single_decay=True), right))
+
+
 def test_decode_continues_a_prefill_in_a_pool(dtype, device):
     call = with_raw_gates(make_product(3, dtype, tokens=12, batch=2, **SMALL))
     right, right_state = expected(**call)
