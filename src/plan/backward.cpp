@@ -168,6 +168,12 @@ void use_wgmma(const Problem& problem, const Chip& chip, Plan& plan) {
   // Two warpgroups share the keys, but one to a block may be needed to fill the chip.
   const int64_t halves = 2 * problem.sequences * problem.value_heads * 2 * value_spans;
   plan.scan = {.keys = kTileChannels, .warps = halves > chip.multiprocessors ? 8 : 4};
+  const int64_t wide_blocks = int64_t{2} * problem.value_heads * value_spans;  // of a sequence
+  if (plan.scan.warps == 8 && problem.cu_seqlens.present() &&
+      2 * wide_blocks <= chip.multiprocessors) {
+    plan.scan.halving_share =
+        static_cast<float>(wide_blocks) / static_cast<float>(chip.multiprocessors);
+  }
   if (!plan.per_channel) {
     plan.stretch_chunks = 2;
     plan.item_units = problem.value_heads / std::max(problem.qk_heads, 1) * value_spans;
@@ -222,6 +228,7 @@ void place_scan_inputs(const Problem& problem, const Gradients& gradients, Plan&
   const int64_t records = plan.chunk_slots * problem.value_heads;
   if (problem.cu_seqlens.present()) {
     plan.chunks = arena.take<Chunk>(plan.chunk_slots + plan.chunk_slots / 2);  // with their order
+    plan.sequence_order = arena.take<int32_t>(problem.sequences + 1);
   }
   if (plan.per_channel) {
     for (Rows* rows : {&plan.query, &plan.key, &plan.erase}) {

@@ -33,6 +33,9 @@ struct ScanPlan {
   int32_t keys = 0;  // the key channels in a stage, or 0 if they stay in global memory
   int32_t warps = 0;
   int32_t stages = 0;
+  // A packed batch has spare blocks, so that its longest sequence can take twice as many, each half
+  // as wide. It does if it has more than this share of the tokens; 0 is never.
+  float halving_share = 0;
 };
 
 // Arrays of records are [chunk slot, value head].
@@ -51,7 +54,9 @@ struct Plan {
   ScanPlan scan;
   size_t workspace_bytes = 0;
 
-  Chunk* chunks = nullptr;  // packed batches only
+  // Packed batches only. The scans start the longest sequences first, since those set their time.
+  Chunk* chunks = nullptr;
+  int32_t* sequence_order = nullptr;  // and after them, whether the first is halved
   // With per-channel gates the first three are decayed, and have a row for each value head.
   Rows query, key, erase, value, d_out;
   Rows update, d_residual;  // U and dR; if `wgmma`, dR is times a scalar beta

@@ -226,6 +226,17 @@ def test_enough_work_to_fill_a_gpu(rows, variant, backend):
     check_backward(backend, fuse(make_case(variant, **rows, heads=(1, 6))))
 
 
+@on(GPU_BACKWARDS)
+@pytest.mark.parametrize("variant, values", [("gdn", 128), ("gdn", 160), ("kda", 128)])
+@pytest.mark.parametrize("lengths", [[40, 0, 330, 9, 70], [70, 200, 0, 130, 190]], ids=str)
+def test_the_longest_sequence_goes_first(lengths, variant, values, backend):
+    """On Hopper, one that is far longer than the rest also gets twice the blocks."""
+    case = make_case(variant, lengths=lengths, heads=(12, 12), dims=(128, values))
+    clean = check_backward(backend, case)
+    alone = run_backward(backend, case, ["initial_state"])
+    assert same_bits(alone["initial_state"], clean["initial_state"])
+
+
 @on([CUDA])
 @gated
 @pytest.mark.parametrize("name", ["q", "k", "v", "d_out"])

@@ -53,39 +53,58 @@ struct StateStrip {
   }
 };
 
-// A block's sequence, head, direction and value channels.
-struct ScanPlace {
-  const Work& work;
-  Sequence sequence;
-  int64_t slot_zero;
-  int index, head, key_head, first_value, chunks;
+// What a block takes of the batch. With `warps` 0 it is a spare one that has nothing to do.
+struct ScanShare {
+  int place;  // in the order of the sequences
+  int head, first_value, warps;
   bool adjoint;
 
-  __device__ __forceinline__ explicit ScanPlace(const Work& given) : work(given) {
+  __device__ __forceinline__ explicit ScanShare(const Work& work) {
     const Plan& plan = work.plan;
-    const unsigned slices = ceil_div(plan.value_blocks, plan.scan.warps);
-    const unsigned passes = plan.states != nullptr ? 2 : 1;
-    const unsigned sequence_head = blockIdx.x / slices / passes;
-    first_value = static_cast<int>(blockIdx.x % slices) * plan.scan.warps * kBlock;
-    adjoint = is_adjoint(plan);
+    const unsigned own = blocks_of_sequence(work);
+    const bool halves =
+        plan.scan.halving_share > 0 && plan.sequence_order[work.problem.sequences] != 0;
+    const bool is_half = halves && blockIdx.x < 2 * own;
+    const unsigned block = halves && !is_half ? blockIdx.x - own : blockIdx.x;
+    const unsigned slices = ceil_div(plan.value_blocks, plan.scan.warps) * (is_half ? 2 : 1);
+    const unsigned sequence_head = block / slices / passes(plan);
+    place = static_cast<int>(sequence_head / work.problem.value_heads);
     head = static_cast<int>(sequence_head % work.problem.value_heads);
-    key_head = plan.per_channel ? head : work.problem.k.head_of(head);
-    index = static_cast<int>(sequence_head / work.problem.value_heads);
-    sequence = resolve_sequence(work.problem, index);
-    chunks = static_cast<int>(ceil_div<int64_t>(sequence.length, kChunk));
-    slot_zero = first_slot(work, sequence, index);
-  }
-
-  static __device__ __forceinline__ bool is_adjoint(const Plan& plan) {
-    return plan.states == nullptr ||
-           blockIdx.x / ceil_div(plan.value_blocks, plan.scan.warps) % 2 == 0;
+    warps = place < work.problem.sequences ? plan.scan.warps / (is_half ? 2 : 1) : 0;
+    first_value = static_cast<int>(block % slices) * warps * kBlock;
+    adjoint = block / slices % passes(plan) == 0;
   }
 
   static unsigned block_count(const Work& work) {
+    const int64_t spare = work.plan.scan.halving_share > 0 ? 1 : 0;
+    return static_cast<unsigned>((work.problem.sequences + spare) * blocks_of_sequence(work));
+  }
+
+ private:
+  static __host__ __device__ __forceinline__ unsigned passes(const Plan& plan) {
+    return plan.states != nullptr ? 2 : 1;
+  }
+  static __host__ __device__ __forceinline__ unsigned blocks_of_sequence(const Work& work) {
     const Plan& plan = work.plan;
-    return static_cast<unsigned>(work.problem.sequences * work.problem.value_heads *
-                                 ceil_div(plan.value_blocks, plan.scan.warps) *
-                                 (plan.states != nullptr ? 2 : 1));
+    return work.problem.value_heads * ceil_div(plan.value_blocks, plan.scan.warps) * passes(plan);
+  }
+};
+
+// That share, with its sequence.
+struct ScanPlace : ScanShare {
+  const Work& work;
+  Sequence sequence;
+  int64_t slot_zero;
+  int index, key_head, chunks;
+
+  __device__ __forceinline__ ScanPlace(const Work& given, const ScanShare& share)
+      : ScanShare(share), work(given) {
+    const Plan& plan = work.plan;
+    key_head = plan.per_channel ? head : work.problem.k.head_of(head);
+    index = plan.sequence_order != nullptr ? plan.sequence_order[place] : place;
+    sequence = resolve_sequence(work.problem, index);
+    chunks = static_cast<int>(ceil_div<int64_t>(sequence.length, kChunk));
+    slot_zero = first_slot(work, sequence, index);
   }
 
   [[nodiscard]] __device__ __forceinline__ int position_of(int step) const {

@@ -22,7 +22,7 @@ class Scan {
 
  public:
   __device__ __forceinline__ explicit Scan(const Work& work)
-      : at_(work),
+      : at_(work, ScanShare(work)),
         plan_(work.plan),
         values_(plan_.scan.warps * kBlock),
         layout_(kPlanes, Shape::kKeys, values_, plan_.per_channel) {}
@@ -207,7 +207,7 @@ template <int kPlanes, int kKeys>
 Status launch(const Work& work, const Queue& queue) {
   const Plan& plan = work.plan;
   const ScanStage layout(kPlanes, kKeys, plan.scan.warps * kBlock, plan.per_channel);
-  const Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
+  const Grid grid{.blocks = dim3(ScanShare::block_count(work)),
                   .threads = static_cast<unsigned>(plan.scan.warps * 32 + kProducerThreads),
                   .shared_bytes = static_cast<size_t>(plan.scan.stages * layout.bytes)};
   return gpu::launch(scan_chunks<ScanShape<kPlanes, kKeys>>, grid, queue, work);

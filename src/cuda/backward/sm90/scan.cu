@@ -30,8 +30,8 @@ constexpr int kNotesBytes = sizeof(Notes);
 // A stage is its notes, the values, and then up to three tiles of keys.
 class Ring {
  public:
-  __device__ __forceinline__ Ring(const Plan& plan, bool adjoint)
-      : groups_(plan.scan.warps / kChunkBlocks),
+  __device__ __forceinline__ Ring(const Plan& plan, int warps, bool adjoint)
+      : groups_(warps / kChunkBlocks),
         erase_(plan.per_channel ? kTileBytes : 0),
         bytes_(kNotesBytes + groups_ * kPanelBytes + erase_ + (adjoint ? 2 : 1) * kTileBytes),
         stages_(min(kHopperSharedBytes / bytes_, kMostStages)) {}
@@ -101,7 +101,7 @@ __device__ __forceinline__ void fill_stage(const ScanMaps& maps, const ScanPlace
 
 // By one thread. A stage's results lie where its values were, and leave before it is filled again.
 __device__ __forceinline__ void produce(const ScanMaps& maps, const ScanPlace& at) {
-  Ring ring(at.work.plan, at.adjoint);
+  Ring ring(at.work.plan, at.warps, at.adjoint);
   for (int step = 0; step < at.chunks + ring.stages(); ++step, ring.advance()) {
     if (const int done = step - ring.stages(); done >= 0) {
       ring.notes().barriers.wait_empty(ring.phase());
@@ -198,7 +198,7 @@ __device__ __forceinline__ void compute(const ScanPlace& at, int warp) {
     }
   };
   carry_state(at, warp, for_blocks, [&] {
-    Ring ring(at.work.plan, kAdjoint);
+    Ring ring(at.work.plan, at.warps, kAdjoint);
     for (int step = 0; step < at.chunks; ++step, ring.advance()) {
       advance<kAdjoint>(at, ring, step, warp, state);
     }
@@ -207,24 +207,30 @@ __device__ __forceinline__ void compute(const ScanPlace& at, int warp) {
 
 __global__ void __launch_bounds__(kBlockThreads, 1)
     scan_with_wgmma(const __grid_constant__ ScanMaps maps, const __grid_constant__ Work work) {
+  // No kernel lets this or the next start early: their blocks are then slower throughout.
+  ptx::wait_for_prior_grid();
+  ScanShare share(work);
+  share.warps = uniform(share.warps);
+  if (share.warps == 0) {
+    return;
+  }
   if (thread_index() == 0) {
-    for (Ring ring(work.plan, ScanPlace::is_adjoint(work.plan)); ring.phase() == 0;
-         ring.advance()) {
+    for (Ring ring(work.plan, share.warps, share.adjoint); ring.phase() == 0; ring.advance()) {
       ring.notes().barriers.init(ring.groups() * kGroupThreads);
     }
     ptx::fence_async_proxy();
   }
   __syncthreads();  // the stages' barriers are ready
-  // No kernel lets this or the next start early: their blocks are then slower throughout.
-  ptx::wait_for_prior_grid();
   if (const int warp = uniform(warp_index()); warp < work.plan.scan.warps) {
     ptx::set_register_limit<kLaunchRegisters, kComputeRegisters>();
-    const ScanPlace at(work);
-    at.adjoint ? compute<true>(at, warp) : compute<false>(at, warp);
+    if (warp < share.warps) {
+      const ScanPlace at(work, share);
+      uniform(at.adjoint) ? compute<true>(at, warp) : compute<false>(at, warp);
+    }
   } else {
     ptx::set_register_limit<kLaunchRegisters, kProducerRegisters>();
     if (warp == work.plan.scan.warps && ptx::elect_one()) {
-      produce(maps, ScanPlace(work));
+      produce(maps, ScanPlace(work, share));
     }
   }
 }
@@ -246,7 +252,7 @@ Status launch_scan(const Work& work, const Queue& queue) {
   DELTARULE_TRY(maps.key.describe(problem, plan.key, key_heads));
   DELTARULE_TRY(maps.erase.describe(problem, plan.erase, key_heads));
   DELTARULE_TRY(maps.query.describe(problem, plan.query, key_heads));
-  const Grid grid{.blocks = dim3(ScanPlace::block_count(work)),
+  const Grid grid{.blocks = dim3(ScanShare::block_count(work)),
                   .threads = static_cast<unsigned>(plan.scan.warps * 32 + kGroupThreads),
                   .shared_bytes = kHopperSharedBytes,
                   .overlaps_prior = true};
