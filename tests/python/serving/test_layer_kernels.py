@@ -51,6 +51,15 @@ def test_a_decode_is_one_kernel(heads, dims, layout, mapping, variant, backend):
     assert len(check_traced(backend, call).kernels) == 1
 
 
+@each_variant
+@pytest.mark.parametrize(
+    "rows", [{"batch": 30, "tokens": 1}, {"lengths": [1] * 28 + [0, 0]}], ids=str
+)
+def test_a_batch_large_enough_to_fetch_ahead(rows, variant, backend):
+    call = make_layer(variant, **rows, history=3, heads=(16, 32), state_layout="vk")
+    assert check_traced(backend, call).launched("layer_kernel") == 1
+
+
 @pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("lengths", [[1] * 70, [0, 3, 0, 1, 0, 2, 1, 0]])
 def test_packed_decodes(lengths, dtype, backend):
