@@ -9,22 +9,24 @@
 
 namespace deltarule::detail::gpu::ptx {
 
-// Describes an operand in shared memory: panels of rows of 128 bytes with the 128-byte swizzle.
-// They are `panel_stride` bytes apart, which is 64 rows unless it is given.
+// Describes an operand in shared memory: panels of rows of 128 or 64 bytes, with the swizzle of
+// that size. They are `panel_stride` bytes apart, which is 64 rows of 128 bytes unless it is given.
 struct Operand {
   uint32_t low;
+  uint32_t row_bytes = 128;
 
-  __device__ __forceinline__ static Operand at(uint32_t address, uint32_t panel_stride = 8192) {
+  __device__ __forceinline__ static Operand at(uint32_t address, uint32_t panel_stride = 8192,
+                                               uint32_t row_bytes = 128) {
     constexpr uint32_t kWithinBlock = 0x3ffff;  // higher bits hold the rank in a cluster
-    return {(address & kWithinBlock) / 16 | panel_stride / 16 << 16U};
+    return {(address & kWithinBlock) / 16 | panel_stride / 16 << 16U, row_bytes};
   }
   [[nodiscard]] __device__ __forceinline__ Operand advanced(uint32_t bytes) const {
-    return {low + bytes / 16};
+    return {low + bytes / 16, row_bytes};
   }
   [[nodiscard]] __device__ __forceinline__ uint64_t bits() const {
-    constexpr uint64_t kEightRowStride = 1024 / 16;
-    constexpr uint64_t kSwizzle128 = 1;
-    return low | kEightRowStride << 32U | kSwizzle128 << 62U;
+    const uint64_t eight_row_stride = 8 * row_bytes / 16;
+    const uint64_t swizzle = row_bytes == 128 ? 1 : 2;
+    return low | eight_row_stride << 32U | swizzle << 62U;
   }
 };
 
