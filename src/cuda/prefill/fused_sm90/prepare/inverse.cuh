@@ -58,7 +58,8 @@ struct System {
 
 // Substitution in fp32, a row for each lane. The quarters of the warp give the upper corner's
 // inverse, the corner between times that inverse, zeros, and the lower corner's inverse.
-__device__ __forceinline__ void invert_corners(DiagonalBlock& block, const Lane& lane) {
+__device__ __forceinline__ void substitute(float (&solved)[8], const DiagonalBlock& block,
+                                           const Lane& lane) {
   const int quarter = lane.index >> 3;
   const int row = lane.index & 7;
   const auto load_row = [](float(&entries)[8], const float* source) {
@@ -66,7 +67,6 @@ __device__ __forceinline__ void invert_corners(DiagonalBlock& block, const Lane&
     reinterpret_cast<float4*>(entries)[1] = reinterpret_cast<const float4*>(source)[1];
   };
   const int one = quarter == 2 ? -1 : row;
-  alignas(16) float solved[8];
 #pragma unroll
   for (int column = 0; column < 8; ++column) {
     solved[column] = column == one ? 1.0F : 0.0F;
@@ -85,6 +85,12 @@ __device__ __forceinline__ void invert_corners(DiagonalBlock& block, const Lane&
       solved[column] += solved[pivot] * entries[column];
     }
   }
+}
+
+// Leaves those rows in the block, in fp16.
+__device__ __forceinline__ void invert_corners(DiagonalBlock& block, const Lane& lane) {
+  alignas(16) float solved[8];
+  substitute(solved, block, lane);
   uint32_t pairs[4];
 #pragma unroll
   for (int pair = 0; pair < 4; ++pair) {
