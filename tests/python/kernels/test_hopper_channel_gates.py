@@ -42,6 +42,22 @@ def test_constant_gates_around_the_floors(gate, variant, backend):
     assert Split.TOKEN_LOOP not in splits_of(backend, call)
 
 
+@pytest.mark.parametrize("first", [0, 1, 7, 8, 9])
+def test_half_a_block_forgets_and_the_rest_remembers(first, variant, backend):
+    call = make_call(variant, tokens=100)
+    call["q"] = call["k"] = unit(torch.randn(128) + torch.randn(call["k"].shape)).to(BF16)
+    call["g"][:, (torch.arange(100) - first) % 16 < 8] = -9.3
+    assert Split.TOKEN_LOOP not in splits_of(backend, call)
+
+
+def test_the_norm_takes_neighbouring_keys_of_any_length(variant, backend):
+    call = make_call(variant, tokens=200, l2_norm=True)
+    for name in "qk":
+        lengths = 10 ** (4 * torch.rand(call[name].shape[:-1]) - 2)
+        call[name] = (unit(call[name].float()) * lengths[..., None]).to(BF16)
+    assert Split.TOKEN_LOOP not in splits_of(backend, call)
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("activation", ["softplus", "bounded"])
 def test_a_block_takes_each_heads_own_activation(activation, dtype, variant, backend):
@@ -57,6 +73,12 @@ def test_a_block_takes_each_heads_own_activation(activation, dtype, variant, bac
 def test_one_growing_gate_sends_both_halves_to_the_token_loop(token, channel, variant, backend):
     call = make_call(variant)
     call["g"][0, token, 0, channel] = 1.5
+    assert Split.TOKEN_LOOP in splits_of(backend, call)
+
+
+def test_long_keys_that_make_the_system_grow_go_to_the_token_loop(variant, backend):
+    call = make_call(variant, tokens=12)
+    call["k"] = (6 * unit(torch.randn(128) + 0.3 * torch.randn(call["k"].shape))).to(BF16)
     assert Split.TOKEN_LOOP in splits_of(backend, call)
 
 

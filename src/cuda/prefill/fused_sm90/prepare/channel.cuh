@@ -5,7 +5,6 @@
 
 #include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
 #include "cuda/prefill/fused_sm90/prepare/channel_solve.cuh"
-#include "cuda/prefill/fused_sm90/producer/gates.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
 #include "cuda/ptx/opaque.cuh"
 
@@ -50,8 +49,9 @@ __device__ __forceinline__ int first_channel() { return ptx::cluster_rank() * kP
 
 // As ChunkRows has it.
 __device__ __forceinline__ const std::byte* first_row(const TokenView& view, int head,
-                                                      const Chunk& chunk) {
-  const int64_t offset = chunk.offset(view, head) + first_channel();
+                                                      const Chunk& chunk,
+                                                      int channel = first_channel()) {
+  const int64_t offset = chunk.offset(view, head) + channel;
   return static_cast<const std::byte*>(view.data) +
          (offset << (view.dtype == DELTARULE_F32 ? 2 : 1));
 }
@@ -65,7 +65,7 @@ __device__ __forceinline__ void describe(Upcoming& upcoming, const Problem& prob
   const ChunkRows rows{
       first_row(problem.g, head, chunk), first_row(problem.k, chunk.key_head, chunk),
       first_row(problem.q, chunk.key_head, chunk),
-      Shape::kChannelGates ? first_row(problem.beta, chunk.erase_head, chunk) : nullptr};
+      first_row(problem.beta, chunk.erase_head, chunk, Shape::kChannelGates ? first_channel() : 0)};
   if (lane.index == 0) {
     upcoming.rows = rows;
   }
@@ -83,37 +83,38 @@ __device__ __forceinline__ void describe(Upcoming& upcoming, const Problem& prob
   }
 }
 
+// Each part of a chunk starts for L2 only about a chunk's time before it is read. A whole turn's
+// worth from every block would push each other out.
 template <typename Shape>
-__device__ __forceinline__ void prefetch_chunk(const Arguments& arguments, const Chunk& chunk,
-                                               const Lane& lane) {
-  const Problem& problem = arguments.problem;
+__device__ __forceinline__ void prefetch_rows(const Arguments& arguments, const Chunk& chunk) {
+  const TensorMaps& maps = arguments.maps;
   if (chunk.count > 0 && ptx::elect_one()) {
-    ptx::prefetch_box(arguments.maps.gates, chunk.box(chunk.decay_head, first_channel()));
-    if (problem.g.dtype == DELTARULE_F32) {
-      ptx::prefetch_box(arguments.maps.gates,
-                        chunk.box(chunk.decay_head, first_channel() + kHalfColumns));
+    ptx::prefetch_box(maps.gates, chunk.box(chunk.decay_head, first_channel()));
+    if (arguments.problem.g.dtype == DELTARULE_F32) {
+      ptx::prefetch_box(maps.gates, chunk.box(chunk.decay_head, first_channel() + kSlabColumns));
     }
-    prefetch_tiles<Shape>(arguments.maps, chunk);
+    ptx::prefetch_box(maps.k, chunk.box(chunk.key_head, first_channel()));
+    if (!is_silent<Shape>(chunk)) {
+      ptx::prefetch_box(maps.q, chunk.box(chunk.key_head, first_channel()));
+    }
+    if constexpr (Shape::kChannelGates) {
+      ptx::prefetch_box(maps.erase, chunk.box(chunk.erase_head, first_channel()));
+    }
   }
-  if constexpr (!Shape::kChannelGates) {
-    prefetch_gate(problem.beta, chunk.erase_head, chunk, lane);
-  }
-  prefetch_state<Shape>(problem, chunk, lane);
 }
 
-// Tokens past the chunk's end get a beta of zero, and so write nothing. GDN-2's is in its erasers.
 template <typename Shape>
-__device__ __forceinline__ void note_betas(Upcoming& upcoming, const Problem& problem,
-                                           const Lane& lane) {
-  const Chunk& chunk = upcoming.chunk;
-  reinterpret_cast<float2*>(upcoming.betas)[lane.index] =
-      Shape::kChannelGates ? make_float2(2 * lane.index < chunk.count ? 1.0F : 0.0F,
-                                         2 * lane.index + 1 < chunk.count ? 1.0F : 0.0F)
-                           : read_betas(problem, chunk, lane);
+__device__ __forceinline__ void prefetch_values(const Arguments& arguments, const Chunk& chunk) {
+  if (chunk.count > 0 && ptx::elect_one()) {
+    ptx::prefetch_box(arguments.maps.v, chunk.box(chunk.head, chunk.column));
+    if constexpr (Shape::kChannelGates) {
+      ptx::prefetch_box(arguments.maps.write, chunk.box(chunk.write_head, chunk.column));
+    }
+  }
 }
 
-// While the loads of the stage's turn number `phase` are on their way, each warp does a job for
-// this turn or a later one.
+// While the loads of the stage's turn number `phase` are on their way, three warps each do a job
+// for this turn or a later one. The first has the values to move.
 template <typename Shape>
 __device__ __forceinline__ void look_ahead(const Arguments& arguments, Notes<Shape>& notes,
                                            int owned, int phase, const Lane& lane) {
@@ -123,20 +124,32 @@ __device__ __forceinline__ void look_ahead(const Arguments& arguments, Notes<Sha
     Upcoming& upcoming = notes.decay.of_turn(turn);
     if (ptx::elect_one()) {
       notes.scheduler.advance(arguments, turn == 0 ? owned + 1 : Shape::kStages);
-      if (turn <= ChannelNotes::kAhead) {
+      if (turn < ChannelNotes::kKept) {
         upcoming.gate_head = -1;
       }
     }
     __syncwarp();
     copy_chunk(upcoming.chunk, notes.scheduler.chunk, lane);
-  } else if (lane.warp == 0) {
-    if (phase >= 0) {
-      note_betas<Shape>(notes.decay.of_turn(phase), problem, lane);
-    }
-  } else if (phase + 1 >= 0) {
-    Upcoming& next = notes.decay.of_turn(phase + 1);
-    lane.warp == 2 ? prefetch_chunk<Shape>(arguments, next.chunk, lane)
-                   : describe<Shape>(next, problem, lane);
+  } else if (lane.warp == 2 && phase >= 0) {
+    prefetch_values<Shape>(arguments, notes.decay.of_turn(phase).chunk);
+    prefetch_state<Shape>(problem, notes.decay.of_turn(phase).chunk, lane);
+  } else if (lane.warp == 3 && phase + 1 >= 0) {
+    describe<Shape>(notes.decay.of_turn(phase + 1), problem, lane);
+  }
+}
+
+// Once the state is done with it. This also shows every warp what the others have looked ahead to.
+template <typename Shape>
+__device__ __forceinline__ void take_stage(const Arguments& arguments, const Stage<Shape>& stage,
+                                           const Lane& lane) {
+  stage.notes.consumed.wait(stage.phase - 1);  // which a new barrier has passed
+  sync_group(lane);
+  if (lane.warp == 2) {
+    prefetch_rows<Shape>(arguments, stage.notes.decay.of_turn(stage.phase + 1).chunk);
+  }
+  if (!Shape::kLayer && !Shape::kSummarises && lane.warp == 0) {
+    ptx::fence_async_proxy();  // for the state warpgroup's output
+    store_output(arguments, stage, lane);
   }
 }
 
@@ -163,20 +176,40 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
   const Problem& problem = arguments.problem;
   const int owned = lane.group - Shape::kStateGroups;
   Notes<Shape>& notes = pipeline.notes[owned];
-  // A special register would be read anew each time, behind the queue for shared memory.
-  const Lane held{lane.group, lane.warp, __shfl_sync(kFullWarp, lane.index, lane.index)};
-  const auto own = [&] { return Lane{held.group, held.warp, ptx::opaque(held.index)}; };
+  // A special register would be read anew each time, behind the queue for shared memory. GDN-2's
+  // layer has no registers for what the compiler keeps of a held lane.
+  const int held = __shfl_sync(kFullWarp, lane.index, lane.index);
+  const auto own = [&] {
+    return kNormalises && Shape::kChannelGates ? lane.afresh()
+                                               : Lane{lane.group, lane.warp, ptx::opaque(held)};
+  };
   uint32_t normalised = 0;  // of this stage's chunks
+  const auto place_in = [&](const Chunk& chunk) {
+    return BlockPlace{own(), uniform(chunk.count) - 1};
+  };
+  RawGates gates = {};
+  const auto load_gates = [&](int turn) {
+    const Upcoming& upcoming = notes.decay.of_turn(turn);
+    gates = {};  // or the last turn's would hold their registers
+    if (const BlockPlace place = place_in(upcoming.chunk); place.has_tokens()) {
+      gates.load(problem.g, upcoming.rows, place);
+    }
+  };
   for (int phase = -ChannelNotes::kAhead;; ++phase) {
-    sync_group(lane);  // the last turn's jobs are done
+    if (phase <= 0) {
+      sync_group(lane);  // later, taking the stage does this
+    }
+    if (phase == 0) {
+      load_gates(phase);
+    }
     const Upcoming& upcoming = notes.decay.of_turn(max(phase, 0));
     const Chunk& chunk = upcoming.chunk;
-    const BlockPlace place{own(), phase < 0 ? -1 : uniform(chunk.count) - 1};
-    const bool has_tokens = lane.warp * kBlock <= place.last;
-    Arrivals<Shape> arrivals;
-    if (has_tokens) {
-      arrivals.gates.load(problem.g, upcoming.rows, 0, place);
-      arrivals.operands.load(problem, upcoming.rows, 0, place);
+    const BlockPlace place = phase < 0 ? BlockPlace{own(), -1} : place_in(chunk);
+    const bool silent =
+        Shape::kSummarises || (place.has_tokens() && uniform(is_silent<Shape>(chunk)));
+    RawOperands<Shape> operands;
+    if (place.has_tokens()) {
+      operands.load(problem, upcoming.rows, silent, place);
     }
     look_ahead(arguments, notes, owned, phase, own());
     if (phase < 0) {
@@ -186,24 +219,22 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
     const auto turn = static_cast<uint32_t>(phase);
     const Stage<Shape> stage{pipeline.tiles[owned], pipeline.solutions[0], notes, turn,
                              turn * Shape::kStages + owned};
-    const auto take_stage = [&] {
-      notes.consumed.wait(phase - 1);  // which a new barrier has passed
-      if (!Shape::kLayer && !Shape::kSummarises && lane.warp == 0) {
-        ptx::fence_async_proxy();  // for the state warpgroup's output
-        store_output(arguments, stage, own());
-      }
-    };
+    const auto take = [&] { take_stage(arguments, stage, own()); };
     PanelSums sums;
     WriteGates write_gates;
-    if (has_tokens) {
-      fold_block(sums, arrivals, problem, upcoming, {own(), place.last},
-                 stage.tiles.slabs[lane.warp][ptx::cluster_rank()], take_stage);
-      share_block(sums, stage, own());
+    if (place.has_tokens()) {
+      const BlockPlace here{own(), place.last};
+      Slab* slabs = own_slabs(stage, lane);
+      silent ? fold_block<Shape, false>(sums, gates, operands.slabs, problem, upcoming, here, slabs,
+                                        take)
+             : fold_block<Shape, true>(sums, gates, operands.slabs, problem, upcoming, here, slabs,
+                                       take);
+      share_block(sums, silent, stage, own());
       if constexpr (Shape::kChannelGates && !Shape::kLayer) {  // they come during the solve
         write_gates.load(problem.w, chunk, own());
       }
     } else {
-      take_stage();
+      take();
     }
     __syncwarp();
     if (ptx::elect_one()) {
@@ -219,10 +250,11 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
       notes.loaded.arrive();
       load_values(arguments, stage, chunk);
     }
-    if (lane.warp * kBlock < uniform(chunk.count)) {  // anew, to spare a register
+    if (const BlockPlace again = place_in(chunk); again.has_tokens()) {  // to spare a register
+      const float beta = operands.own_beta(problem, again);
       notes.exchanged.wait(phase);
-      publish_scales(sums.squares, upcoming, problem, stage, own());
-      if (uniform(!solve_block(sums.grams, stage, own()))) {
+      const float erasure = publish_scales(sums.squares, beta, arguments, stage, own());
+      if (uniform(!solve_block(sums.grams, erasure, stage, own()))) {
         notes.loaded.wait(phase);
         stage.request_token_loop();
       }
@@ -231,8 +263,9 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
     if (uniform(chunk.has(Chunk::kNoMore))) {
       return;
     }
+    load_gates(phase + 1);
     finish_values(arguments, stage, chunk, write_gates, own());
-    stage.hand_over();
+    notes.prepared.arrive();  // wgmma reads only the slabs, and those are fenced
   }
 }
 

@@ -1,92 +1,110 @@
 // Folds per-channel decay into a block's q and k, over one panel, in one warp's registers. The
-// state's operands measure it from the block's start or end, and so only shrink. The Gram matrices
-// need a factor and its reciprocal, and measure from the middle, where both fit bf16's range.
+// state's operands measure it from the block's start or to its end, and so only shrink. Each is
+// also one side of a Gram matrix's corner. The other side then grows, over at most half of the
+// block, which bf16 can span.
 #pragma once
 
 #include "cuda/prefill/fused_sm90/prepare/channel_gates.cuh"
 #include "cuda/prefill/fused_sm90/prepare/norms.cuh"
-#include "cuda/ptx/opaque.cuh"
+#include "cuda/tile/row.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-// Half a panel of a block. A lane has eight neighbouring channels of its quad's two rows.
-struct HalfRows {
-  alignas(16) uint32_t pairs[2][4];
+// Eight neighbouring channels of a token.
+struct alignas(16) Octet {
+  uint32_t pairs[4];
 
-  __device__ __forceinline__ void load(const std::byte* first, const TokenView& view, int half,
+  __device__ __forceinline__ void store(uint4& unit) const {
+    unit = reinterpret_cast<const uint4&>(pairs);
+  }
+};
+
+// A slab of one of the caller's tensors. A lane has an octet of its quad's token in each half of
+// the block.
+struct RawRows {
+  Octet halves[2];
+
+  __device__ __forceinline__ void load(const std::byte* first, const TokenView& view, int slab,
                                        const BlockPlace& place) {
+    const unsigned column = 4 * place.lane.column();
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      reinterpret_cast<uint4&>(pairs[row]) =
-          place.load(first + unsigned{2} * column(half, place.lane),
-                     static_cast<int32_t>(view.token_stride) * 2, 8 * row + place.lane.row());
+    for (int half = 0; half < 2; ++half) {
+      reinterpret_cast<uint4&>(halves[half]) =
+          __ldg(place.row<uint4>(first + 2 * column, static_cast<int32_t>(view.token_stride) * 2,
+                                 8 * half + place.lane.row()) +
+                slab * kSlabColumns / 8);
     }
   }
 
-  __device__ __forceinline__ void store(Panel<kBlock>& panel, int half, const Lane& lane) const {
-    uint4* first = &panel.at<uint4>(lane.row(), column(half, lane));
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      first[row * 8 * kPanelRowBytes / 16] = reinterpret_cast<const uint4&>(pairs[row]);
-    }
-  }
-
-  // Of this thread's own token.
-  [[nodiscard]] __device__ __forceinline__ float square(const Lane& lane) const {
-    Block block;
+  // squares += X X^T
+  __device__ __forceinline__ void add_squares(Block& squares) const {
+    const auto& [upper, lower] = halves;
 #pragma unroll
     for (int pair = 0; pair < 4; pair += 2) {
       const LeftFragment<Bf16> rows{
-          {{pairs[0][pair], pairs[1][pair], pairs[0][pair + 1], pairs[1][pair + 1]}}};
-      add_product(block, rows, transposed(rows));  // X X^T
+          {{upper.pairs[pair], lower.pairs[pair], upper.pairs[pair + 1], lower.pairs[pair + 1]}}};
+      add_product(squares, rows, transposed(rows));
     }
-    return own_square(block, lane);
   }
 
   // Of GDN-2's erase gates.
   __device__ __forceinline__ void activate(const Problem& problem) {
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      const float2 raw = unpack<Bf16>(pairs[e / 4][e % 4]);
-      pairs[e / 4][e % 4] = pack<Bf16>(erase_gate(problem, raw.x), erase_gate(problem, raw.y));
+      uint32_t& pair = halves[e / 4].pairs[e % 4];
+      const float2 raw = unpack<Bf16>(pair);
+      pair = pack<Bf16>(erase_gate(problem, raw.x), erase_gate(problem, raw.y));
     }
-  }
-
-  __device__ __forceinline__ static int column(int half, const Lane& lane) {
-    return half * kHalfColumns + 4 * lane.column();
   }
 };
 
-// They come as the caller's q, GDN-2's erase gates and k, and leave as a Slab holds them.
-template <typename Shape>
-struct Operands {
-  HalfRows queries;
-  HalfRows erasers;
-  HalfRows keys;
+struct RawSlab {
+  RawRows queries;
+  RawRows keys;
+  RawRows erase_gates;
+};
 
-  __device__ __forceinline__ void load(const Problem& problem, const ChunkRows& rows, int half,
+// What is on its way from the caller's tensors, beside the gates.
+template <typename Shape>
+struct RawOperands {
+  RawSlab slabs[kOwnSlabs] = {};
+  RawScalar beta;  // of this thread's own token
+
+  __device__ __forceinline__ void load(const Problem& problem, const ChunkRows& rows, bool silent,
                                        const BlockPlace& place) {
-    keys.load(rows.keys, problem.k, half, place);
-    if constexpr (!Shape::kSummarises) {
-      queries.load(rows.queries, problem.q, half, place);
+    const auto load_rows = [&](RawRows RawSlab::*tensor, const std::byte* first,
+                               const TokenView& view) {
+#pragma unroll
+      for (int slab = 0; slab < kOwnSlabs; ++slab) {
+        (slabs[slab].*tensor).load(first, view, slab, place);
+      }
+    };
+    load_rows(&RawSlab::keys, rows.keys, problem.k);
+    if (!silent) {
+      load_rows(&RawSlab::queries, rows.queries, problem.q);
     }
     if constexpr (Shape::kChannelGates) {
-      erasers.load(rows.erase_gates, problem.beta, half, place);
+      load_rows(&RawSlab::erase_gates, rows.betas, problem.beta);
+    } else {
+      const TokenView& view = problem.beta;
+      const int32_t stride = static_cast<int32_t>(view.token_stride) * element_bytes(view.dtype);
+      const int token = own_token(place.lane) - place.lane.warp * kBlock;
+      beta = RawScalar({place.row<char>(rows.betas, stride, token), view.dtype});
     }
   }
 
-  __device__ __forceinline__ void store(Slab& slab, int half, const Lane& lane) const {
-    if constexpr (!Shape::kSummarises) {
-      queries.store(slab.queries, half, lane);
-    }
-    erasers.store(slab.erasers, half, lane);
-    keys.store(slab.keys, half, lane);
+  // Tokens past the chunk's end get zero, and so write nothing. GDN-2's is in its erasers.
+  [[nodiscard]] __device__ __forceinline__ float own_beta(const Problem& problem,
+                                                          const BlockPlace& place) const {
+    const bool given = !Shape::kChannelGates && problem.beta.present();
+    const float value = given ? erase_gate(problem, beta.value()) : 1.0F;
+    return own_token(place.lane) <= place.last ? value : 0.0F;
   }
 };
 
 // Over one panel's channels.
 struct PanelSums {
-  float grams[kCorners][4] = {};  // as CornerEntries
+  float grams[kCorners][4] = {};  // two entries of K K^T, and then two of Q K^T
   float2 squares = {};            // of this thread's own k and q
 };
 
@@ -98,105 +116,113 @@ __device__ __forceinline__ uint32_t rounded_product(float2 left, float2 right) {
   return pack<Bf16>(left.x * right.x, left.y * right.y);
 }
 
-// Sixteen channels: each lane's pairs number `pair` and `pair` + 2.
-template <typename Shape>
-__device__ __forceinline__ void fold_step(Operands<Shape>& folded, PanelSums& sums,
-                                          const Gates& gates, const Spans& spans, int pair) {
-  float2 from_start[2][2];
-  float2 from_middle[2][2];
-  float2 to_end[2][2];
-  gates.sum(from_start, spans.from_start, 2 * pair);
-  gates.sum(from_middle, spans.from_middle, 2 * pair);
-  gates.sum(to_end, spans.to_end, 2 * pair);
+// Eight tokens' rows of a slab, as the state takes them.
+struct Folded {
+  Octet queries = {};
+  Octet erasers;
+  Octet keys;
 
-  uint32_t rows[2][4] = {};  // eight erasers above their queries
-  uint32_t columns[2][2];
-#pragma unroll
-  for (int e = 0; e < 4; ++e) {
-    const int row = e / 2;
-    const int quad = e % 2;
-    const auto entry = [&](HalfRows& tensor) -> uint32_t& {
-      return tensor.pairs[row][2 * quad + pair];
-    };
-    const float2 for_state = exp2_of(from_start[row][quad]);
-    const float2 for_gram = exp2_of(from_middle[row][quad]);
-    const float2 key = unpack<typename Shape::Key>(entry(folded.keys));
-    float2 eraser = key;
-    if constexpr (Shape::kChannelGates) {
-      const float2 erase = unpack<Bf16>(entry(folded.erasers));
-      eraser = {key.x * erase.x, key.y * erase.y};
+  template <bool kOutputs>
+  __device__ __forceinline__ void store(Slab& slab, int half, const Lane& lane) const {
+    if constexpr (kOutputs) {
+      queries.store(slab.queries.own(half, lane));
     }
-    entry(folded.erasers) = rounded_product(eraser, for_state);
-    entry(folded.keys) = rounded_product(key, exp2_of(to_end[row][quad]));
-    rows[row][2 * quad] = rounded_product(eraser, for_gram);
-    columns[row][quad] = rounded_product(key, exp2_of(from_middle[row][quad], -1.0F));
-    if constexpr (!Shape::kSummarises) {
-      const float2 query = unpack<typename Shape::Key>(entry(folded.queries));
-      entry(folded.queries) = rounded_product(query, for_state);
-      rows[row][2 * quad + 1] = rounded_product(query, for_gram);
+    erasers.store(slab.erasers.own(half, lane));
+    keys.store(slab.keys.own(half, lane));
+  }
+
+  // corner += (b K) columns^T and Q columns^T
+  __device__ __forceinline__ void add_grams(float (&corner)[4], const Octet& columns) const {
+#pragma unroll
+    for (int pair = 0; pair < 4; pair += 2) {
+      ptx::mma_16x8x16<Bf16>(corner,
+                             {erasers.pairs[pair], queries.pairs[pair], erasers.pairs[pair + 1],
+                              queries.pairs[pair + 1]},
+                             columns.pairs[pair], columns.pairs[pair + 1]);
     }
   }
-#pragma unroll
-  for (int corner = 0; corner < kCorners; ++corner) {  // (b K) K^T and Q K^T
-    const auto& keys = columns[corner == kLower ? 1 : 0];
-    ptx::mma_16x8x16<Bf16>(sums.grams[corner], rows[corner == kUpper ? 0 : 1], keys[0], keys[1]);
-  }
-  ptx::pin(folded.keys.pairs);
-  ptx::pin(folded.erasers.pairs);
-  if constexpr (!Shape::kSummarises) {
-    ptx::pin(folded.queries.pairs);
-  }
-}
-
-// What is on its way from the caller's tensors: half a panel at a time.
-template <typename Shape>
-struct Arrivals {
-  RawGates gates = {};
-  Operands<Shape> operands = {};
 };
 
-// Into `slab`, once await_slab() has returned. The first half's loads have been issued.
-template <typename Shape, typename Await>
-__device__ __forceinline__ void fold_block(PanelSums& sums, Arrivals<Shape>& arrivals,
-                                           const Problem& problem, const Upcoming& upcoming,
-                                           const BlockPlace& place, Slab& slab,
-                                           const Await& await_slab) {
+// Gives the state's operands, and in `grown` their opposites: the queries and erasers over
+// exp(G_end - G), and the keys over exp(G). The compiler drops those that are not used.
+template <typename Shape, bool kOutputs>
+__device__ __forceinline__ Folded fold_half(Folded& grown, const RawSlab& raw, const Gates& gates,
+                                            int half, const Lane& lane) {
+  GateSums sums[4];
+  gates.sum(sums, spans_of(half, lane));
+  Folded folded;
+#pragma unroll
+  for (int pair = 0; pair < 4; ++pair) {
+    const auto fold = [&](Octet Folded::*member, float2 entries, float2 shrink, float2 grow) {
+      (folded.*member).pairs[pair] = rounded_product(entries, exp2_of(shrink));
+      (grown.*member).pairs[pair] = rounded_product(entries, exp2_of(grow, -1.0F));
+    };
+    const auto& [from_start, to_end] = sums[pair];
+    const float2 key = unpack<typename Shape::Key>(raw.keys.halves[half].pairs[pair]);
+    float2 eraser = key;
+    if constexpr (Shape::kChannelGates) {
+      const float2 erase = unpack<Bf16>(raw.erase_gates.halves[half].pairs[pair]);
+      eraser = {key.x * erase.x, key.y * erase.y};
+    }
+    fold(&Folded::erasers, eraser, from_start, to_end);
+    fold(&Folded::keys, key, to_end, from_start);
+    if constexpr (kOutputs) {
+      const float2 query = unpack<typename Shape::Key>(raw.queries.halves[half].pairs[pair]);
+      fold(&Folded::queries, query, from_start, to_end);
+    }
+  }
+  return folded;
+}
+
+// Into `slabs`, once await_slabs() has returned.
+template <typename Shape, bool kOutputs, typename Await>
+__device__ __forceinline__ void fold_block(PanelSums& sums, RawGates& raw_gates,
+                                           RawSlab (&operands)[kOwnSlabs], const Problem& problem,
+                                           const Upcoming& upcoming, const BlockPlace& place,
+                                           Slab* slabs, const Await& await_slabs) {
   const Lane& lane = place.lane;
-  Operands<Shape>& operands = arrivals.operands;
-  // Otherwise the second half's addresses are found before the loop, and held throughout.
-  const auto again = [&] {
-    return BlockPlace{{lane.group, lane.warp, ptx::opaque(lane.index)}, upcoming.chunk.count - 1};
-  };
-#pragma unroll 1
-  for (int half = 0;; ++half) {
-    arrivals.gates.activate(problem, upcoming, half, place);
-    const BlockDecay decay(arrivals.gates, lane.index);
-    Gates gates(arrivals.gates);
-    // A NaN spoils the system in both halves of the head, and so sends both to the token loop.
-    sums.squares.x = gates.any_grows() ? __builtin_nanf("") : sums.squares.x;
-    gates.limit();
-    if (Shape::kChannelGates && problem.beta_activation != DELTARULE_BETA_IDENTITY) {
-      operands.erasers.activate(problem);
-    }
-    if (Shape::kMayNormalise && problem.l2_norm) {
-      sums.squares.x += operands.keys.square(lane);
-      if constexpr (!Shape::kSummarises) {
-        sums.squares.y += operands.queries.square(lane);
+  raw_gates.activate(problem, upcoming, place);
+  float decays[kOwnSlabs] = {raw_gates.block_decay(0, lane.index),
+                             raw_gates.block_decay(1, lane.index)};
+  Gates gates(raw_gates, lane);
+  // A NaN spoils the system in both halves of the head, and so sends both to the token loop.
+  sums.grams[kUpper][0] = gates.any_grows() ? __builtin_nanf("") : 0.0F;
+  gates.limit();
+  if (Shape::kMayNormalise && problem.l2_norm) {
+    const auto square = [&](RawRows RawSlab::*tensor) {
+      Block products;
+#pragma unroll
+      for (int slab = 0; slab < kOwnSlabs; ++slab) {
+        (operands[slab].*tensor).add_squares(products);
       }
+      return own_square(products, lane);
+    };
+    sums.squares = {square(&RawSlab::keys), kOutputs ? square(&RawSlab::queries) : 0.0F};
+  }
+
+#pragma unroll 1
+  for (int slab = 0;; ++slab) {
+    if (Shape::kChannelGates && problem.beta_activation != DELTARULE_BETA_IDENTITY) {
+      operands[0].erase_gates.activate(problem);
     }
-    const Spans spans(lane);
-    fold_step(operands, sums, gates, spans, 0);
-    if (half == 0) {  // here, the branch also keeps ptxas from mixing the steps, and spilling
-      await_slab();
+    Folded grown[2];
+    const Folded upper = fold_half<Shape, kOutputs>(grown[0], operands[0], gates, 0, lane);
+    upper.add_grams(sums.grams[kUpper], grown[0].keys);
+    if (slab == 0) {  // here, the branch also keeps ptxas from mixing the halves, and spilling
+      await_slabs();
     }
-    slab.decay[half * kHalfColumns + lane.index] = decay.own(lane.index);
-    fold_step(operands, sums, gates, spans, 1);
-    operands.store(slab, half, lane);
-    if (half == 1) {
+    slabs[slab].decay.put(RawGates::own_channel(lane.index), decays[0]);
+    upper.store<kOutputs>(slabs[slab], 0, lane);
+    const Folded lower = fold_half<Shape, kOutputs>(grown[1], operands[0], gates, 1, lane);
+    lower.store<kOutputs>(slabs[slab], 1, lane);
+    lower.add_grams(sums.grams[kBetween], grown[0].keys);
+    grown[1].add_grams(sums.grams[kLower], lower.keys);
+    if (slab == 1) {
       return;
     }
-    arrivals.gates.load(problem.g, upcoming.rows, 1, again());
-    operands.load(problem, upcoming.rows, 1, again());
+    operands[0] = operands[1];
+    decays[0] = decays[1];
+    gates.advance();
   }
 }
 

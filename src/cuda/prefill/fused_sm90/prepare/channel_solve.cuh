@@ -10,106 +10,112 @@
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // The first two threads of a quad have a token of their own.
-__device__ __forceinline__ bool owns_token(const Lane& lane) { return lane.index % 4 < 2; }
+__device__ __forceinline__ bool owns_token(const Lane& lane) { return (lane.index & 2) == 0; }
 
 template <typename Shape>
-__device__ __forceinline__ void share_block(const PanelSums& sums, const Stage<Shape>& stage,
-                                            const Lane& lane) {
+__device__ __forceinline__ Slab* own_slabs(const Stage<Shape>& stage, const Lane& lane) {
+  return stage.tiles.blocks[lane.warp].slabs + kOwnSlabs * ptx::cluster_rank();
+}
+
+template <typename Shape>
+__device__ __forceinline__ void share_block(const PanelSums& sums, bool silent,
+                                            const Stage<Shape>& stage, const Lane& lane) {
   Notes<Shape>& notes = stage.notes;
-  BlockSolution& parts = stage.tiles.solutions[lane.warp];
+  BlockSolution& parts = stage.tiles.blocks[lane.warp].solution;
 #pragma unroll
   for (int corner = 0; corner < kCorners; ++corner) {
     const auto& part = sums.grams[corner];
-    other_block().store(ptx::shared_address(&parts.corners[corner][lane.index]),
+    other_block().store(ptx::shared_address(&parts.grams[corner][lane.index]),
                         make_float4(part[0], part[1], part[2], part[3]), notes.exchanged);
   }
-  if (owns_token(lane)) {
+  if (Shape::kMayNormalise && owns_token(lane)) {
     other_block().store(ptx::shared_address(notes.decay.other_squares + own_token(lane)),
                         sums.squares, notes.exchanged);
   }
 
-  Slab& slab = stage.tiles.slabs[lane.warp][ptx::cluster_rank()];
   ptx::fence_async_proxy();
   __syncwarp();
   if (ptx::elect_one()) {
-    constexpr uint32_t kFirst = Shape::kSummarises ? offsetof(Slab, erasers) : 0;
-    constexpr uint32_t kBytes = offsetof(Slab, decay) + sizeof(Slab::decay) - kFirst;
-    other_block().copy(ptx::shared_address(&slab) + kFirst, kBytes, notes.prepared);
-    notes.prepared.expect_bytes(kBytes);
-    notes.exchanged.expect_bytes(sizeof(parts) + kBlock * sizeof(sums.squares));
+    const uint32_t first = silent ? offsetof(Slab, erasers) : 0;
+    const uint32_t bytes = offsetof(Slab, decay) + sizeof(Slab::decay) - first;
+#pragma unroll
+    for (int slab = 0; slab < kOwnSlabs; ++slab) {
+      other_block().copy(ptx::shared_address(own_slabs(stage, lane) + slab) + first, bytes,
+                         notes.prepared);
+    }
+    notes.prepared.expect_bytes(kOwnSlabs * bytes);
+    notes.exchanged.expect_bytes(sizeof(parts) +
+                                 (Shape::kMayNormalise ? kBlock * sizeof(sums.squares) : 0));
   }
 }
 
+// With r the reciprocal of a key's norm, the state finds r U, which suits the keys as they came.
+// V's factor is then beta r, and that of K S and of A's rows beta r^2. Returns the latter, for this
+// thread's own token.
 template <typename Shape>
-__device__ __forceinline__ void publish_scales(float2 squares, const Upcoming& upcoming,
-                                               const Problem& problem, const Stage<Shape>& stage,
-                                               const Lane& lane) {
+__device__ __forceinline__ float publish_scales(float2 squares, float beta,
+                                                const Arguments& arguments,
+                                                const Stage<Shape>& stage, const Lane& lane) {
+  const bool normalises = Shape::kMayNormalise && arguments.problem.l2_norm;
   const int token = own_token(lane);
   const float2 other = stage.notes.decay.other_squares[token];
-  const float key = squares.x + other.x;
-  const float key_scale = problem.l2_norm ? inverse_norm(key) : 1.0F + key;
-  const float query_scale =
-      static_cast<float>(problem.scale) * l2_factor(problem, squares.y + other.y);
+  const float key_scale = normalises ? inverse_norm(squares.x + other.x) : 1.0F;
+  const float query_scale = normalises ? inverse_norm(squares.y + other.y) : 1.0F;
+  const float written = beta * key_scale;
+  // Only the upper half of R goes straight into a TF32 product.
+  const float gain = (lane.index & 1) == 0 ? kTruncationGain : 1.0F;
   TokenScales& scales = stage.notes.scales;
-  if (owns_token(lane)) {
-    scales.beta[token] = upcoming.betas[token] * kTruncationGain;
-  }
   (owns_token(lane) ? scales.key_scale : scales.query_scale)[token] =
-      owns_token(lane) ? key_scale : query_scale;
-  __syncwarp();
+      owns_token(lane) ? written * key_scale * gain : query_scale * arguments.scale;
+  if (owns_token(lane)) {
+    scales.beta[token] = written * gain;
+  }
+  return written * key_scale;
 }
 
-// P is without the keys' norms, which the state puts into U. Returns false if T grows past fp16, as
-// it can when keys are far from unit length.
+// Returns false if T is NaN or very large, as it can be when keys are far from unit length.
 template <typename Shape>
-__device__ __forceinline__ bool solve_block(const float (&grams)[kCorners][4],
+__device__ __forceinline__ bool solve_block(const float (&grams)[kCorners][4], float erasure,
                                             const Stage<Shape>& stage, const Lane& lane) {
-  constexpr float kGains = kTruncationGain * kTruncationGain;  // for P, and for U
-  TokenScales& scales = stage.notes.scales;
-  BlockSolution& solution = stage.tiles.solutions[lane.warp];
-  const RowPair beta(scales.beta, lane);
-  const RowPair key_scale(scales.key_scale, lane);
-  const RowPair query_scale(scales.query_scale, lane);
-  const float4 column_scales = scales.key_scale.of_block(lane.warp, lane);
-
-  CornerEntries entries[kCorners];
+  constexpr float kLargestSum = 0x1p16F;
+  BlockSolution& solution = stage.tiles.blocks[lane.warp].solution;
+  const RowPair erasures(-erasure);
+  float4 others[kCorners];
 #pragma unroll
   for (int corner = 0; corner < kCorners; ++corner) {
-    const CornerEntries other = solution.corners[corner][lane.index];
+    others[corner] = solution.grams[corner][lane.index];
+  }
+  __syncwarp();  // -A and P take their place
+#pragma unroll
+  for (int corner = 0; corner < kCorners; ++corner) {
     const auto& own = grams[corner];
-    const int row = corner == kUpper ? 0 : 1;
-    const int column = corner == kLower ? 4 : 0;
-    const float erased = beta.rows[row] * key_scale.rows[row] * (-1.0F / kTruncationGain);
-    entries[corner].update = {
-        (own[0] + other.update.x) * erased * of_element(column_scales, column),
-        (own[1] + other.update.y) * erased * of_element(column_scales, column + 1)};
+    const float4& other = others[corner];
+    const float factor = erasures.rows[corner == kUpper ? 0 : 1];
+    solution.solved.update[corner][lane.index] = {(own[0] + other.x) * factor,
+                                                  (own[1] + other.y) * factor};
     const auto causal = [&](float entry, int next) {
-      return corner == kBetween || lane.column() + next <= lane.row()
-                 ? entry * (query_scale.rows[row] * kGains)
-                 : 0.0F;
+      return corner == kBetween || lane.column() + next <= lane.row() ? entry : 0.0F;
     };
-    entries[corner].readout = {causal(own[2] + other.readout.x, 0),
-                               causal(own[3] + other.readout.y, 1)};
+    solution.solved.readout[corner][lane.index] = {causal(own[2] + other.z, 0),
+                                                   causal(own[3] + other.w, 1)};
   }
 
-  static_assert(sizeof(DiagonalBlock) <= sizeof(solution));
-  auto& system = reinterpret_cast<DiagonalBlock&>(solution);
-  __syncwarp();  // the system takes the parts' place, and then gives it up to the solution
+  auto& system = reinterpret_cast<DiagonalBlock&>(solution.solved.update);
+  alignas(16) float row[8];
+  substitute(row, system, lane);
+  float sum = 0.0F;
 #pragma unroll
-  for (int corner = 0; corner < kCorners; ++corner) {
-    reinterpret_cast<float2*>(system.corners[corner])[lane.index] = entries[corner].update;  // -A
+  for (float& entry : row) {
+    sum += fabsf(entry);
+    entry = rounding_to_tf32(entry);
   }
-  invert_corners(system, lane);
-  const LeftFragment<Half> inverse = join_corners(system.inverse, lane);
   __syncwarp();
-#pragma unroll
-  for (int corner = 0; corner < kCorners; ++corner) {
-    entries[corner].update = unpack<Half>(inverse[corner == kLower ? 3 : corner]);
-    solution.corners[corner][lane.index] = entries[corner];
+  if (const int quarter = lane.index >> 3; quarter != 2) {
+    auto* place = reinterpret_cast<float4*>(system.corners[min(quarter, kLower)][lane.index & 7]);
+    place[0] = reinterpret_cast<const float4*>(row)[0];
+    place[1] = reinterpret_cast<const float4*>(row)[1];
   }
-  FiniteWatch watch;
-  watch.see(inverse);
-  return !watch.tripped();
+  return sum < kLargestSum;
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -3,7 +3,7 @@
 //     R = beta (V - (K exp(G)) S)    U = T R
 //     O = (Q exp(G)) S + P U         S = exp(G_end) S + (K exp(G_end - G))^T U
 //
-// The registers hold the transposes of S, R, U and O. The keys' norms scale R and U.
+// The registers hold the transposes of S, R, U and O. The keys' norms are in the scales.
 #pragma once
 
 #include "cuda/prefill/fused_sm90/state/io.cuh"
@@ -18,13 +18,14 @@ using Reads = Accumulator<(kOutputs ? 2 : 1) * kBlock>;
 template <bool kOutputs>
 __device__ __forceinline__ void issue_reads(Reads<kOutputs>& reads, State& state,
                                             ptx::Operand slabs) {
+  constexpr int kSlabSteps = kSlabColumns / kBlock;
   LeftFragment<Bf16> rounded[kKeySteps];
   round_into(rounded, state);
   pin(rounded);
   ptx::wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kKeySteps; ++step) {
-    const uint32_t columns = step / kPanelSteps * sizeof(Slab) + step % kPanelSteps * 2 * kBlock;
+    const uint32_t columns = step / kSlabSteps * sizeof(Slab) + step % kSlabSteps * 2 * kBlock;
     const auto& left = rounded[step].quarters[0];
     if constexpr (kOutputs) {
       ptx::wgmma_64x32<Bf16>(reads.entries, left, slabs.advanced(columns), step > 0);
@@ -36,17 +37,33 @@ __device__ __forceinline__ void issue_reads(Reads<kOutputs>& reads, State& state
   ptx::wgmma_commit();
 }
 
-// sum += left times the transpose of T or P, in TF32.
-__device__ __forceinline__ void add_triangle(Block& sum, const Block& left,
-                                             const CornerEntries (&corners)[kCorners],
-                                             float2 CornerEntries::*matrix) {
+// This lane's entries of T's or P's corners.
+struct CornerOperands {
+  float2 entries[kCorners];
+
+  __device__ __forceinline__ CornerOperands(const Corners& corners, const Lane& lane) {
 #pragma unroll
-  for (const int corner : {kBetween, kUpper, kLower}) {
-    const float2 entries = corners[corner].*matrix;
-    multiply_add(sum.half_block(corner == kUpper ? 0 : 1),
-                 LeftOperand<false>(left.half_block(corner == kLower ? 1 : 0)),
-                 RightOperand<false>(entries.x, entries.y));
+    for (int corner = 0; corner < kCorners; ++corner) {
+      entries[corner] = corners[corner][lane.index];
+    }
   }
+
+  // sum += gain left corner^T, in TF32
+  __device__ __forceinline__ void add(float (&sum)[4], const float (&left)[4], int corner,
+                                      float gain = 1.0F) const {
+    multiply_add(
+        sum, LeftOperand<false>({gain * left[0], gain * left[1], gain * left[2], gain * left[3]}),
+        RightOperand<false>(entries[corner].x, entries[corner].y));
+  }
+};
+
+// U = T R, by substitution: the upper tokens are taken out of the lower ones' residual first.
+__device__ __forceinline__ Block solve(Block residual, const CornerOperands& inverse) {
+  Block update;
+  inverse.add(residual.half_block(1), residual.half_block(0), kBetween);
+  inverse.add(update.half_block(0), residual.half_block(0), kUpper);
+  inverse.add(update.half_block(1), residual.half_block(1), kLower, kTruncationGain);
+  return update;
 }
 
 __device__ __forceinline__ Block in_every_row(const TokenVector& vector, int block,
@@ -61,20 +78,35 @@ __device__ __forceinline__ Block in_every_row(const TokenVector& vector, int blo
 }
 
 // exp(G_end) for this thread's keys.
-struct KeyDecays {
-  TokenFactors panels[2];
-
-  __device__ __forceinline__ void load(const Slab (&slabs)[2], const Lane& lane) {
-    panels[0].load(slabs[0].decay, lane);
-    panels[1].load(slabs[1].decay, lane);
-  }
-  __device__ __forceinline__ void apply(State& state) const {
+class KeyDecays {
+ public:
+  __device__ __forceinline__ KeyDecays(const BlockTiles& tiles, const Lane& lane) {
 #pragma unroll
-    for (int e = 0; e < State::kEntries; ++e) {
-      state[e] *= panels[e / TokenSums::kEntries][e % TokenSums::kEntries];
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      parts_[slab] = tiles.slabs[slab].decay.parts[lane.index];
+    }
+  }
+
+  // Spreads SlabFactors over the quads. The products start only once `zero` is known.
+  __device__ __forceinline__ void apply(State& state, uint32_t zero, const Lane& lane) const {
+    const uint32_t one = __float_as_uint(1.0F);
+    const uint32_t odd = zero | ((lane.index & 1) != 0 ? one : 0);
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step) {
+      const float2& parts = parts_[step / 2];
+      float factors[4] = {};
+      ptx::mma_16x8x4_tf32(factors, {odd ^ one, odd},
+                           __float_as_uint(step % 2 == 0 ? parts.x : parts.y));
+#pragma unroll
+      for (int e = 0; e < 8; ++e) {
+        state[8 * step + e] *= factors[e / 4 * 2 + e % 2];
+      }
     }
     pin(state);
   }
+
+ private:
+  float2 parts_[kSlabs];
 };
 
 // Shared memory is busy and slow to answer, so everything is loaded a product before it is needed.
@@ -83,30 +115,31 @@ __device__ __forceinline__ void run_blocks(State& state, const Chunk& chunk,
                                            const Stage<Shape>& stage, const Lane& lane) {
   const TokenScales& scales = stage.notes.scales;
   const int count = uniform(chunk.count);
-  KeyDecays decays;
-  decays.load(stage.tiles.slabs[0], lane);
+  // An mma.sync that ptxas moves among the wgmmas waits for them, and holds up the chain. Only a
+  // dependence keeps them apart, so this makes one that ptxas cannot see through.
+  const auto zero_after = [&](float result) {
+    return __float_as_uint(result) & (static_cast<uint32_t>(count) / (2 * kChunk));
+  };
   await_products(state);  // none runs, but ptxas must see that
+  int block = 0;
 #pragma unroll 1
-  for (int block = 0;; ++block) {
+  do {
+    const BlockTiles& tiles = stage.tiles.blocks[block];
     const auto operands =
-        ptx::Operand::at(ptx::shared_address(stage.tiles.slabs[block]), sizeof(Slab));
-    Reads<kOutputs> reads;
-    issue_reads<kOutputs>(reads, state, operands);
-
+        ptx::Operand::at(ptx::shared_address(tiles.slabs), sizeof(Slab), SlabRows::kRowBytes);
     const uint32_t place = stage.tiles.values[0].block_address(block, lane.warp, lane);
     LeftFragment<Bf16> values = {};
     if (!is_transition<Shape>()) {
       values = transposed(load_right<Bf16>(place));
     }
-    const Block key_scale = in_every_row(scales.key_scale, block, lane);
     const Block beta = in_every_row(scales.beta, block, lane);
-    CornerEntries solution[kCorners];
-#pragma unroll
-    for (int corner = 0; corner < kCorners; ++corner) {
-      solution[corner] = stage.tiles.solutions[block].corners[corner][lane.index];
-    }
+    const Block key_scale = in_every_row(scales.key_scale, block, lane);
+    const KeyDecays decays(tiles, lane);
+    const CornerOperands inverse(tiles.solution.solved.update, lane);
+    Reads<kOutputs> reads;
+    issue_reads<kOutputs>(reads, state, operands);
+    const CornerOperands readout(tiles.solution.solved.readout, lane);
     const Block query_scale = in_every_row(scales.query_scale, block, lane);
-    decays.apply(state);
     await_products(reads);
 
     const Block& stored = reads.block(kOutputs ? 1 : 0);
@@ -114,33 +147,30 @@ __device__ __forceinline__ void run_blocks(State& state, const Chunk& chunk,
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       const float2 pair = unpack<Bf16>(values[e / 2]);
-      residual[e] = beta[e] * ((e % 2 == 0 ? pair.x : pair.y) - key_scale[e] * stored[e]);
+      residual[e] = fmaf(-key_scale[e], stored[e], beta[e] * (e % 2 == 0 ? pair.x : pair.y));
     }
-    Block update;
-    add_triangle(update, residual, solution, &CornerEntries::update);  // U = T R
-    update = update * key_scale;
+    const Block update = solve(residual, inverse);
     LeftFragment<Bf16> written[] = {round_to<Bf16>(update)};
-    Block output = reads.block(0) * query_scale;
-    if constexpr (kOutputs) {  // first, or it would wait behind the write
-      add_triangle(output, update, solution, &CornerEntries::readout);  // O += P U
-      pin(output);
+    decays.apply(state, zero_after(reads[0]), lane);
+    Block output = reads.block(0);
+    if constexpr (kOutputs) {  // O += P U
+      constexpr float kGains = kTruncationGain * kTruncationGain;
+      readout.add(output.half_block(1), update.half_block(0), kBetween, kGains);
+      readout.add(output.half_block(0), update.half_block(0), kUpper, kGains);
+      readout.add(output.half_block(1), update.half_block(1), kLower, kGains);
+      written[0][0] |= zero_after(output[0]);
+      written[0][1] |= zero_after(output[4]);
     }
     pin(written);
     ptx::wgmma_fence();
     ptx::wgmma_64x128<Bf16>(state.entries, written[0].quarters[0],
                             operands.advanced(offsetof(Slab, keys)));  // S += K^T U
     ptx::wgmma_commit();
-
-    const bool goes_on = (block + 1) * kBlock < count;
-    decays.load(stage.tiles.slabs[goes_on ? block + 1 : block], lane);
     if constexpr (kOutputs) {  // O takes V's place
-      store_fragment(place, transposed(round_to<Bf16>(output)));
+      store_fragment(place, transposed(round_to<Bf16>(output * query_scale)));
     }
     await_products(state);
-    if (!goes_on) {
-      return;
-    }
-  }
+  } while (++block * kBlock < count);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90
