@@ -40,7 +40,9 @@ __device__ __forceinline__ void store_values(const Arguments& arguments, const T
     int4 at = chunk.box(chunk.head, chunk.column);
 #pragma unroll
     for (int group = 0; group < Shape::kValueGroups; ++group, at.x += kGroupColumns) {
-      ptx::store_box(arguments.maps.out, at, stage.tiles.values[group].address());
+      const uint32_t source = stage.tiles.values[group].address();
+      Shape::kChannelDecay ? ptx::stream_box_out(arguments.maps.out, at, source)
+                           : ptx::store_box(arguments.maps.out, at, source);
     }
   }
 }
@@ -101,16 +103,10 @@ __device__ __forceinline__ void prefetch_tiles(const TensorMaps& maps, const Chu
     if (!is_silent<Shape>(chunk)) {
       ptx::prefetch_box(maps.q, at);
     }
-    if constexpr (Shape::kChannelGates) {
-      ptx::prefetch_box(maps.erase, chunk.box(chunk.erase_head, at.x));
-    }
   }
 #pragma unroll
   for (int group = 0; group < Shape::kValueGroups; ++group) {
     ptx::prefetch_box(maps.v, chunk.box(chunk.head, chunk.column + group * kGroupColumns));
-  }
-  if constexpr (Shape::kChannelGates) {
-    ptx::prefetch_box(maps.write, chunk.box(chunk.write_head, chunk.column));
   }
 }
 
