@@ -86,9 +86,9 @@ CostModel cost_model(const Problem& problem, const Chip& chip) {
     model.summaries = {heads * 2, 1.25F, 4.0F};
     model.silent_chunk_us = 1.08F;
   } else {
-    model.outputs[0] = outputs(1, 2.9F, 4.0F);
-    model.summaries = {heads * 2, 3.2F, 4.0F};
-    model.silent_chunk_us = 2.4F;
+    model.outputs[0] = outputs(1, 2.3F, 4.0F);
+    model.summaries = {heads * 2, 2.55F, 4.0F};
+    model.silent_chunk_us = 1.67F;
   }
   // Past two waves of segments, more of them cannot fill the chip any better.
   const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);
