@@ -6,6 +6,8 @@
 #include "core/stages.hpp"
 #include "cuda/layer/taps.cuh"
 #include "cuda/ops/l2_norm.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/opaque.cuh"
 #include "cuda/tile/reduce.cuh"
 
 namespace deltarule::detail::gpu {
@@ -18,6 +20,25 @@ struct ConvolvedViews {
   bool normalises;     // each warp's 128 channels of q and k, which are then fp16
   Saves saves;         // of those normalised q and k
 };
+
+// The sum over the warp of the value whose number is the lane's, modulo kCount. It has the bits of
+// warp_sum.
+template <int kCount, int kBit = 1>
+__device__ __forceinline__ float scattered_sum(const float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    return sum_lanes<kBit, 16>(values[0]);
+  } else {
+    const bool odd = (lane_index() & kBit) != 0;
+    float halved[kCount / 2];
+#pragma unroll
+    for (int pair = 0; pair < kCount / 2; ++pair) {
+      const float kept = odd ? values[2 * pair + 1] : values[2 * pair];
+      const float given = odd ? values[2 * pair] : values[2 * pair + 1];
+      halved[pair] = kept + __shfl_xor_sync(kFullWarp, given, kBit);
+    }
+    return scattered_sum<kCount / 2, 2 * kBit>(halved);
+  }
+}
 
 // Four aligned channels of type kDtype, or, if that is 0, one or four of any type and alignment.
 template <int kDtype, int kChannels = 4>
@@ -101,6 +122,18 @@ class Channels {
     }
   }
 
+  // Starts the tokens [begin, end) of a tile on their way. The lanes that share a line take a row
+  // each.
+  __device__ __forceinline__ void prefetch(int64_t begin, int64_t end) const {
+    constexpr int kLineLanes = kDtype == DELTARULE_F32 ? 8 : 16;
+#pragma unroll
+    for (int row = 0; row < kTileRows; row += kLineLanes) {
+      if (const int64_t token = begin + row + lane_index() % kLineLanes; token < end) {
+        ptx::prefetch_l2(inputs_.from(token * token_stride_).data);
+      }
+    }
+  }
+
   // The same for a whole tile of full-width filters. The next rows are always on their way.
   template <bool kNormalises>
   __device__ __forceinline__ void convolve_tile(const ConvolvedViews& targets,
@@ -108,14 +141,14 @@ class Channels {
                                                 int64_t begin) const {
     RawFour<kVectorised> raw[kRowsInFlight];
     Row next = inputs_.from(begin * token_stride_);
-    const auto load_next = [&](bool exists) {
-      const RawFour<kVectorised> row(next, exists ? kWidth : 0);
-      next = next.from(token_stride_);
+    const auto load_next = [&] {
+      const RawFour<kVectorised> row(next, kWidth);
+      next.data = ptx::opaque(next.from(token_stride_).data);
       return row;
     };
 #pragma unroll
     for (auto& row : raw) {
-      row = load_next(true);
+      row = load_next();
     }
     Output output(*this, targets, begin);
     output.dtype = kNormalises ? DELTARULE_F16 : kDtype;
@@ -127,7 +160,9 @@ class Channels {
 #pragma unroll
       for (int row = 0; row < kRowsInFlight; ++row) {
         push(window, raw[row].values());
-        raw[row] = load_next(done < kTileRows);
+        if (done < kTileRows) {
+          raw[row] = load_next();
+        }
         results[row] = output.convolve(filters, window);
       }
       output.write_rows(results);
@@ -159,21 +194,22 @@ class Channels {
 
   // These channels of one tensor, token after token.
   struct Cursor {
-    void* data;
-    int64_t offset;
-    int64_t token_stride;
+    char* data;
+    int64_t token_bytes;
 
-    __device__ __forceinline__ Cursor(const Channels& owner, const TokenView& view, int64_t token)
-        : data(view.data),
-          offset(
-              owner.place_.offset(view, owner.sequence_.batch, owner.sequence_.first_row + token)),
-          token_stride(view.token_stride) {}
+    __device__ __forceinline__ Cursor(const Channels& owner, const TokenView& view, int64_t token) {
+      const int64_t bytes = view.dtype == DELTARULE_F32 ? 4 : 2;
+      const Sequence& sequence = owner.sequence_;
+      data = static_cast<char*>(view.data) +
+             owner.place_.offset(view, sequence.batch, sequence.first_row + token) * bytes;
+      token_bytes = view.token_stride * bytes;
+    }
 
     __device__ __forceinline__ void store(int dtype, const Four& values, float factor) {
-      store_elements<kVectorised>(data, dtype, offset,
+      store_elements<kVectorised>(data, dtype, 0,
                                   four_of([&](int channel) { return values.at[channel] * factor; }),
                                   kWidth);
-      offset += token_stride;
+      data = ptx::opaque(data + token_bytes);
     }
   };
 
@@ -183,6 +219,7 @@ class Channels {
     int dtype;
     int width;
     bool normalises;
+    bool saves;
     bool saves_unit;
 
     __device__ __forceinline__ Output(const Channels& owner, const ConvolvedViews& targets,
@@ -194,6 +231,7 @@ class Channels {
           dtype(targets.parts[owner.place_.part].dtype),
           width(owner.convolution().weight.columns),
           normalises(owner.normalises(targets)),
+          saves(targets.saves.q.present()),
           saves_unit(targets.saves.has_unit_keys) {}
 
     [[nodiscard]] __device__ __forceinline__ Four convolve(const Filter (&filters)[kWidth],
@@ -206,19 +244,26 @@ class Channels {
       write_rows({convolve(filters, window)});
     }
 
-    // Several at once, so that their sums over the warp overlap.
+    // Several at once, so that they share the shuffles of their sums.
     template <int kRows>
     __device__ __forceinline__ void write_rows(const Four (&rows)[kRows]) {
       float factors[kRows];
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        factors[row] = normalises ? inverse_norm(warp_sum(add_squares(0.0F, rows[row]))) : 1.0F;
+        factors[row] = normalises ? add_squares(0.0F, rows[row]) : 1.0F;
+      }
+      if (normalises) {
+        const float own = inverse_norm(scattered_sum(factors));
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          factors[row] = kRows > 1 ? __shfl_sync(kFullWarp, own, row) : own;
+        }
       }
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
         results.store(dtype, rows[row], factors[row]);
       }
-      if (normalises && saved.data != nullptr) {
+      if (normalises && saves) {
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           saved.store(DELTARULE_BF16, rows[row], saves_unit ? factors[row] : 1.0F);

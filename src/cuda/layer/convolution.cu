@@ -133,6 +133,10 @@ __global__ void __launch_bounds__(kThreads, 4)
     return;
   }
   const Own channels(problem, sequence, tile.sequence, first);
+  const int64_t end = pass.in_tiles ? min(begin + kTileRows, sequence.length) : sequence.length;
+  if constexpr (Own::kVectorised) {
+    channels.prefetch(begin, end);
+  }
   typename Own::Window window;
   if (begin > 0) {
     channels.load_halo(window, begin);
@@ -143,7 +147,6 @@ __global__ void __launch_bounds__(kThreads, 4)
     channels.load_history(window);
     channels.store_histories(window);
   }
-  const int64_t end = pass.in_tiles ? min(begin + kTileRows, sequence.length) : sequence.length;
   if (problem.serving.parents.present()) {
     channels.convolve_tree(pass.targets, filters, window);
   } else if (Own::kVectorised && pass.in_tiles && end - begin == kTileRows &&

@@ -10,4 +10,13 @@ __device__ __forceinline__ int opaque(int value) {
   return value;
 }
 
+// The same for an address in global memory. One that steps through a loop is otherwise multiplied
+// out anew at each use.
+template <typename Element>
+__device__ __forceinline__ Element* opaque(Element* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 }  // namespace deltarule::detail::gpu::ptx
