@@ -144,17 +144,19 @@ __device__ __forceinline__ void wgmma_64x64(float (&d)[32], Operand a, Operand b
 #undef DELTARULE_PRODUCT
 }
 
-// d[64x128] (+)= a b, with a in registers and b's 16 rows running across two panels.
-template <typename Element>
+// d[64x128] (+)= a b, with a in registers and b's 16 rows running across two panels. Without
+// kByRows it is a b^T.
+template <typename Element, bool kByRows = true>
 __device__ __forceinline__ void wgmma_64x128(float (&d)[64], const uint32_t (&a)[4], Operand b,
                                              bool accumulate = true) {
-#define DELTARULE_PRODUCT(TYPES, USE)                                              \
-  asm volatile(                                                                    \
-      "{ .reg .pred p; setp.ne.u32 p, %69, 0;"                                     \
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPES " {" DELTARULE_FIRST_32 \
-      "," DELTARULE_SECOND_32 "}, {%64,%65,%66,%67}, %68, p, 1, 1, 1; }"           \
-      : DELTARULE_D32(USE, 0), DELTARULE_D32(USE, 32)                              \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}))
+#define DELTARULE_PRODUCT(TYPES, USE)                                                    \
+  asm volatile(                                                                          \
+      "{ .reg .pred p; setp.ne.u32 p, %69, 0;"                                           \
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPES " {" DELTARULE_FIRST_32       \
+      "," DELTARULE_SECOND_32 "}, {%64,%65,%66,%67}, %68, p, 1, 1, %70; }"               \
+      : DELTARULE_D32(USE, 0), DELTARULE_D32(USE, 32)                                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(int{accumulate}), \
+        "n"(int{kByRows}))
   DELTARULE_FOR_ELEMENT(DELTARULE_PRODUCT);
 #undef DELTARULE_PRODUCT
 }

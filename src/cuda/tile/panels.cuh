@@ -70,6 +70,10 @@ struct Panels {
   [[nodiscard]] __device__ __forceinline__ ptx::Operand rows(int step, int panel = 0) const {
     return ptx::Operand::at(address()).advanced(row_offset(step, panel));
   }
+  // Sixteen rows across the first two panels.
+  [[nodiscard]] __device__ __forceinline__ ptx::Operand wide_rows(int step) const {
+    return ptx::Operand::at(address(), kPanelBytes).advanced(row_offset(step, 0));
+  }
 };
 
 // The memory of one panel of 16-bit elements.

@@ -47,16 +47,20 @@ __device__ __forceinline__ void await_products(Results&... results) {
   (pin(results), ...);
 }
 
-// result = left right^T
-template <int kColumns, typename Element, int kSteps>
+// result = left right^T, for the first kColumns rows of `right`.
+template <int kColumns, typename Element, int kSteps, int kRows>
 __device__ __forceinline__ void issue_gemm_nt(Accumulator<kColumns>& result,
                                               const LeftFragment<Element> (&left)[kSteps],
-                                              const Panels<kColumns>& right) {
+                                              const Panels<kRows>& right) {
+  static_assert(kColumns <= kRows);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     if constexpr (kColumns == 32) {
       ptx::wgmma_64x32<Element>(result.entries, left[step].quarters[0], right.columns(step),
                                 step > 0);
+    } else if constexpr (kColumns == 128) {
+      ptx::wgmma_64x128<Element, false>(result.entries, left[step].quarters[0], right.columns(step),
+                                        step > 0);
     } else {
       ptx::wgmma_64x64<Element>(result.entries, left[step].quarters[0], right.columns(step),
                                 step > 0);
@@ -64,27 +68,27 @@ __device__ __forceinline__ void issue_gemm_nt(Accumulator<kColumns>& result,
   }
 }
 
-// The same with both in shared memory, over their first kDepth columns.
-template <typename Element, int kDepth>
+// The same with both in shared memory, over their first 64 rows and kDepth columns.
+template <typename Element, int kDepth, int kRows>
 __device__ __forceinline__ void issue_gemm_nt(Accumulator<kGroupRows>& result,
-                                              const Panels<kGroupRows>& left,
-                                              const Panels<kGroupRows>& right) {
+                                              const Panels<kRows>& left,
+                                              const Panels<kRows>& right) {
 #pragma unroll
   for (int step = 0; step < kDepth / kBlock; ++step) {
     ptx::wgmma_64x64<Element>(result.entries, left.columns(step), right.columns(step), step > 0);
   }
 }
 
-// sum += left right
-template <int kColumns, typename Element, int kDepth>
+// sum += left right, for the first kSteps times 16 rows of `right`.
+template <int kColumns, typename Element, int kSteps, int kRows>
 __device__ __forceinline__ void issue_gemm_nn(Accumulator<kColumns>& sum,
-                                              const LeftFragment<Element> (&left)[kDepth / kBlock],
-                                              const Panels<kDepth>& right) {
+                                              const LeftFragment<Element> (&left)[kSteps],
+                                              const Panels<kRows>& right) {
+  static_assert(kSteps * kBlock <= kRows);
 #pragma unroll
-  for (int step = 0; step < kDepth / kBlock; ++step) {
-    // One instruction can span two panels, but ptx::Operand takes them to have 64 rows.
-    if constexpr (kColumns == 2 * kPanelColumns && kDepth == 64) {
-      ptx::wgmma_64x128<Element>(sum.entries, left[step].quarters[0], right.rows(step));
+  for (int step = 0; step < kSteps; ++step) {
+    if constexpr (kColumns == 2 * kPanelColumns && kSteps * kBlock == 64) {
+      ptx::wgmma_64x128<Element>(sum.entries, left[step].quarters[0], right.wide_rows(step));
     } else {
 #pragma unroll
       for (int panel = 0; panel < kColumns / kPanelColumns; ++panel) {
