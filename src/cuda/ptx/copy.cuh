@@ -14,6 +14,15 @@ __device__ __forceinline__ void copy_async_16(uint32_t destination, const void* 
                : "memory");
 }
 
+// The same for 4 bytes.
+__device__ __forceinline__ void copy_async_4(uint32_t destination, const void* source,
+                                             uint32_t source_bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(destination), "l"(source), "r"(source_bytes)
+               : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

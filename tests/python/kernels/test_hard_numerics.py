@@ -84,6 +84,22 @@ def test_accuracy_table(row, variant, dtype, backend):
     assert_close(run(backend, call), expected, *bounds(variant, dtype, row))
 
 
+def with_uneven_betas(row):
+    def edit(call):
+        TABLE[row][1](call)
+        call["beta"] *= 1 - torch.rand(call["beta"].shape) / 2
+
+    return edit
+
+
+@on(CUDA_BACKENDS[1:])
+@pytest.mark.parametrize("row", ["repeated_key", "similar_keys"])
+def test_similar_keys_with_uneven_betas(row, dtype, backend):
+    """With one beta throughout, T rounds alike whether beta scales the rows of A or its columns."""
+    call, expected = edited_case(with_uneven_betas(row), "gdn", dtype, 500)
+    assert_close(run(backend, call | {"invariant": True}), expected, *bounds("gdn", dtype, row))
+
+
 @on([CUDA, *CUDA_BACKENDS[1:]])
 @gated
 @pytest.mark.parametrize("row", ["ordinary", "similar_keys", "long_memory"])

@@ -9,6 +9,7 @@ from harness import (
     BF16,
     BOUND,
     F16,
+    F32,
     GATED_VARIANTS,
     Backend,
     assert_close,
@@ -193,6 +194,41 @@ def test_gates_of_16_bits_or_none(gates, batch, backend):
     for name in ("g", "beta"):
         call[name] = call[name].to(gates) if gates else None
     check(backend, call)
+
+
+def among_nans(tensor, before):
+    """On the GPU, with odd strides, and starting `before` elements into its memory."""
+    width = tensor.shape[-1]
+    rows = torch.nn.functional.pad(tensor, (before, 1 + (before + width) % 2), value=torch.nan)
+    return rows.cuda()[..., before : before + width]
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("before", [0, 1])
+@pytest.mark.parametrize("gates, parameters", [(BF16, F16), (F16, F32), (F32, BF16)])
+def test_whole_heads_take_raw_gates_from_either_half_of_a_word(gates, parameters, before, backend):
+    activations = {"gate_activation": "softplus", "beta_activation": "sigmoid"}
+    dtype = F16 if gates == F16 else BF16
+    call = make_call(dtype=dtype, batch=multiprocessors() // 2, tokens=131, **activations)
+    call |= {name: torch.randn(call[name].shape).to(gates) for name in ("g", "beta")}
+    call["a_log"] = torch.tensor([-1.0, -3.0], dtype=parameters)
+    call["dt_bias"] = torch.tensor([-2.0, 0.5], dtype=parameters)
+    expected = reference(call)
+    call |= {name: among_nans(call[name], before) for name in ("g", "beta", "a_log", "dt_bias")}
+    with traced() as trace:
+        assert_close(run(backend, call), expected, BOUND[dtype])
+    assert trace.splits == 0
+
+
+@pytest.mark.parametrize("chunks", [1, 2, 3, 4, 5, 9])
+def test_whole_heads_with_fewer_or_more_chunks_than_they_look_ahead(chunks, backend):
+    call = make_call(batch=multiprocessors() // 2, tokens=64 * chunks - 3, invariant=True)
+    with traced() as trace:
+        together = check(backend, call)
+    assert trace.splits == 0
+    one = select_tokens(call, slice(5, 6)) | {"initial_state": call["initial_state"][5:6]}
+    for name, alone in run(backend, one).items():
+        assert same_bits(alone, together[name][5:6])
 
 
 @pytest.mark.parametrize("dims", [(128, 128), (64, 64)])

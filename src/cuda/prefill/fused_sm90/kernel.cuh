@@ -10,7 +10,7 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 template <typename Shape>
 __device__ __forceinline__ void open_pipeline(const TensorMaps& maps, Pipeline<Shape>& pipeline) {
-  if (threadIdx.x < Shape::kStages) {
+  if (threadIdx.x < Shape::kNotes) {
     Notes<Shape>& notes = pipeline.notes[threadIdx.x];
     notes.loaded.init(32 * Shape::kFillers);
     notes.values_loaded.init(1);

@@ -1,14 +1,15 @@
 // The kernel's compile-time shape, and the shared memory through which its roles pass chunks.
 //
-// A block's chunk number n uses stage n % kStages. The stage's producer fills it (`loaded`), a
-// preparing warpgroup solves it (`prepared`), and the state warpgroups run it (`consumed`), leaving
-// the output where v was.
+// A block's chunk number n uses stage n % kStages and notes n % kNotes. The stage's producer fills
+// it (`loaded`), a preparing warpgroup solves it (`prepared`), and the state warpgroups run it
+// (`consumed`), leaving the output where v was.
 #pragma once
 
 #include <type_traits>
 
 #include "cuda/prefill/fused_sm90/channel_tiles.cuh"
 #include "cuda/prefill/fused_sm90/prepare/inverse.cuh"
+#include "cuda/prefill/fused_sm90/producer/staged_gates.cuh"
 #include "cuda/prefill/fused_sm90/scheduler/tile_scheduler.cuh"
 #include "cuda/prefill/fused_sm90/triangle.cuh"
 #include "cuda/ptx/cluster_barrier.cuh"
@@ -19,10 +20,9 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kBlockThreads = 4 * kGroupThreads;
 
-// The named barriers after the warpgroups' own. The last two are pairs, used in turn.
+// The named barriers after the warpgroups' own. The last is a pair, used in turn.
 inline constexpr int kPreparersBarrier = 5;
-inline constexpr int kStepBarriers = 6;
-inline constexpr int kStaggerBarriers = 8;
+inline constexpr int kStaggerBarriers = 6;
 
 // What a block's state warpgroups hold.
 enum class Holds : uint8_t {
@@ -71,6 +71,9 @@ struct Shape {
   static constexpr int kPrepareGroups = (kChannelDecay ? 3 : 2) - (kSummarises ? 1 : 0);
   static constexpr int kStages = kChannelDecay ? kPrepareGroups : kValueGroups == 2 ? 3 : 4;
   static constexpr int kSolutions = 2;
+  // Without a producer warpgroup, a chunk has its notes long before it has a stage.
+  static constexpr int kNotes = kValueGroups == 2 ? 8 : kStages;
+  static constexpr int kStagedChunks = 4;                     // whose gates are on their way
   static constexpr int kFillers = kValueGroups == 2 ? 3 : 1;  // warps, of one stage
 
   // The two blocks of a head form a cluster, and share the preparing. Each loads one panel of the
@@ -135,28 +138,33 @@ __device__ __forceinline__ ptx::RemoteBlock other_block() {
 
 // G is the running log decay of a scalar gate, and r the reciprocal of a norm.
 struct TokenScales {
-  TokenVector beta;
+  TokenVector beta;         // only with per-channel gates
   TokenVector key_scale;    // exp(G) r_k
   TokenVector query_scale;  // exp(G) r_q scale
 };
 
 struct EndDecay {
-  TokenVector weight;  // exp(G_end - G) r_k
+  TokenVector weight;  // exp(G_end - G) r_k beta
   float whole;         // exp(G_end), or negative to ask for the token loop
 };
 
 struct ScalarDecay {
   // Only the block that prepares the chunk needs these two.
   TokenVector sums;             // G
-  TokenVector column_exponent;  // log2(r_k) - G, with G in base 2
+  TokenVector column_exponent;  // log2(r_k beta) - G, with G in base 2
   EndDecay end;
 };
 
+// The queries are further rows of the keys' matrix, so that one product can read both.
 template <int kValuePanels>
 struct ScalarTiles {
-  ChunkPanel keys[2];
-  ChunkPanel queries[2];
+  enum Part { kKeys, kQueries, kParts };
+  using Rows = Panels<kParts * kChunk>;
+
+  ChunkPanel inputs[2][kParts];
   ChunkPanel values[kValuePanels];
+
+  __device__ __forceinline__ Rows rows_from(Part part) { return {inputs[0][part].bytes}; }
 };
 
 template <typename Shape>
@@ -227,14 +235,14 @@ template <typename Shape>
 struct Pipeline {
   Tiles<Shape> tiles[Shape::kStages];
   SolutionOf<Shape> solutions[Shape::kSolutions];
-  Notes<Shape> notes[Shape::kStages];
+  Notes<Shape> notes[Shape::kNotes];
   std::conditional_t<Shape::kChannelDecay, char, System> systems[Shape::kPrepareGroups];
-  std::conditional_t<Shape::kValueGroups == 2, Chunk, char> upcoming[2];
+  std::conditional_t<Shape::kValueGroups == 2, StagedGates, char>
+      staged_gates[Shape::kStagedChunks];
 
   __device__ __forceinline__ Stage<Shape> stage(uint32_t number) {
-    const uint32_t index = number % Shape::kStages;
-    return {tiles[index], solutions[number % Shape::kSolutions], notes[index],
-            number / Shape::kStages, number};
+    return {tiles[number % Shape::kStages], solutions[number % Shape::kSolutions],
+            notes[number % Shape::kNotes], number / Shape::kNotes, number};
   }
 
   // Waits for the chunk `distance` before chunk `number`, if there is one.

@@ -51,9 +51,10 @@ __device__ __forceinline__ float of_element(const float4& columns, int e) {
 struct TokenFactors {
   float4 blocks[kBlocks];
 
+  template <int kFirstBlock = 0, int kEndBlock = kBlocks>
   __device__ __forceinline__ void load(const TokenVector& vector, const Lane& lane) {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int block = kFirstBlock; block < kEndBlock; ++block) {
       blocks[block] = vector.of_block(block, lane);
     }
   }

@@ -25,26 +25,40 @@ __device__ __forceinline__ int table_width(const Problem& problem) {
   return problem.value_heads * kHeadDim;
 }
 
+// Half of each tap and half the bias, for a lane's two channels of the chunk's head.
+struct ValueWeights {
+  float2 halves[FusedLayer::kBiasRow + 1] = {};
+
+  ValueWeights() = default;
+  __device__ __forceinline__ ValueWeights(const Arguments& arguments, const Chunk& chunk,
+                                          const Lane& lane) {
+    const int column = chunk.head * kHeadDim + chunk.column + 2 * lane.index;
+#pragma unroll
+    for (int row = 0; row <= FusedLayer::kBiasRow; ++row) {
+      halves[row] = *reinterpret_cast<const float2*>(
+          arguments.layer.filters + (row * table_width(arguments.problem) + column));
+    }
+  }
+};
+
 class ValueFilter {
  public:
   // Issues the loads for a warp whose rows start at `first_row` of the chunk.
-  __device__ __forceinline__ ValueFilter(const Arguments& arguments, const Chunk& chunk,
-                                         int first_row, const Lane& lane) {
+  __device__ __forceinline__ ValueFilter(const Arguments& arguments, const ValueWeights& weights,
+                                         const Chunk& chunk, int first_row, const Lane& lane)
+      : weights_(weights) {
     const Problem& problem = arguments.problem;
     const int within = chunk.column + 2 * lane.index;
     const int column = chunk.head * kHeadDim + within;
-#pragma unroll
-    for (int row = 0; row <= FusedLayer::kBiasRow; ++row) {
-      halves_[row] = *reinterpret_cast<const float2*>(arguments.layer.filters +
-                                                      (row * table_width(problem) + column));
-    }
     // The rows before come from the caller's tensor, since another warp or block overwrites theirs.
     const int row = chunk.row + min(first_row, chunk.count);
-    const int64_t first = narrow_offset(problem.v, chunk.batch, row, chunk.head, within);
+    const char* first = reinterpret_cast<const char*>(
+        static_cast<const Bf16*>(problem.v.data) +
+        narrow_offset(problem.v, chunk.batch, row, chunk.head, within));
     const auto input = [&](int back) {
-      return unpack<Bf16>(
-          *reinterpret_cast<const uint32_t*>(static_cast<const Bf16*>(problem.v.data) +
-                                             add_stride(first, -back, problem.v.token_stride)));
+      const int64_t address = add_stride(reinterpret_cast<int64_t>(first),
+                                         -back * int{sizeof(Bf16)}, problem.v.token_stride);
+      return unpack<Bf16>(__ldg(reinterpret_cast<const uint32_t*>(address)));
     };
     const int position = row - chunk.first_row;
     if (__builtin_expect(position >= kHistoryRows, 1)) {
@@ -66,11 +80,12 @@ class ValueFilter {
 
   // With h = x / 2, silu(x) = h + h tanh(h).
   __device__ __forceinline__ float2 push(float2 input) {
-    float2 half = halves_[FusedLayer::kBiasRow];
+    const auto& halves = weights_.halves;
+    float2 half = halves[FusedLayer::kBiasRow];
 #pragma unroll
     for (int tap = 0; tap <= kHistoryRows; ++tap) {
       const float2 tapped = tap < kHistoryRows ? earlier_[tap] : input;
-      half = {fmaf(halves_[tap].x, tapped.x, half.x), fmaf(halves_[tap].y, tapped.y, half.y)};
+      half = {fmaf(halves[tap].x, tapped.x, half.x), fmaf(halves[tap].y, tapped.y, half.y)};
     }
     remember(input);
     return {fmaf(half.x, ptx::tanh(half.x), half.x), fmaf(half.y, ptx::tanh(half.y), half.y)};
@@ -84,7 +99,7 @@ class ValueFilter {
     }
   }
 
-  float2 halves_[FusedLayer::kBiasRow + 1];
+  const ValueWeights& weights_;
   float2 earlier_[kHistoryRows] = {};
 };
 
@@ -92,33 +107,35 @@ class ValueFilter {
 // GDN-2's become w * v.
 template <int kRows, typename Shape>
 __device__ __forceinline__ void convolve_values(const Arguments& arguments,
-                                                const Stage<Shape>& stage, int first_row,
-                                                const Lane& lane) {
+                                                const ValueWeights& weights,
+                                                const Stage<Shape>& stage, const Chunk& chunk,
+                                                int first_row, const Lane& lane) {
   constexpr int kRowsInFlight = 4;
-  const Chunk& chunk = stage.notes.chunk;
   const int count = chunk.count;
-  if (count == 0) {
-    return;
-  }
-  ValueFilter filter(arguments, chunk, first_row, lane);
+  ValueFilter filter(arguments, weights, chunk, first_row, lane);
   stage.notes.values_loaded.wait(stage.phase);
-  const auto pair_in = [&](int row) -> uint32_t& {
-    return stage.tiles.values[0].template at<uint32_t>(row, 2 * lane.index);
+  // Within four rows, the swizzle only flips bits of the first one's address.
+  std::byte* const panel = stage.tiles.values[0].bytes;
+  const auto pair_in = [&](int first, int row) -> uint32_t& {
+    return *reinterpret_cast<uint32_t*>(panel + (first ^ row * 16) + row * kPanelRowBytes);
   };
+  constexpr int kRoundBytes = kRowsInFlight * kPanelRowBytes;
+  int first = swizzled(first_row, 4 * lane.index);
   uint32_t pairs[kRowsInFlight];
 #pragma unroll
   for (int row = 0; row < kRowsInFlight; ++row) {
-    pairs[row] = pair_in(first_row + row);
+    pairs[row] = pair_in(first, row);
   }
 #pragma unroll 1
   for (int base = first_row; base < first_row + kRows; base += kRowsInFlight) {
+    const int next = (first ^ kRowsInFlight * 16) + kRoundBytes;
     [[maybe_unused]] uint32_t gates[kRowsInFlight];
     float2 values[kRowsInFlight];
 #pragma unroll
     for (int row = 0; row < kRowsInFlight; ++row) {
       values[row] = unpack<Bf16>(pairs[row]);
       if (base + kRowsInFlight < first_row + kRows) {
-        pairs[row] = pair_in(base + kRowsInFlight + row);
+        pairs[row] = pair_in(next, row);
       }
       if constexpr (Shape::kChannelGates) {
         const TokenView& w = arguments.problem.w;
@@ -134,12 +151,25 @@ __device__ __forceinline__ void convolve_values(const Arguments& arguments,
       if constexpr (Shape::kChannelGates) {
         value = {value.x * unpack<Bf16>(gates[row]).x, value.y * unpack<Bf16>(gates[row]).y};
       }
-      pair_in(base + row) = pack<Bf16>(value.x, value.y);
+      pair_in(first, row) = pack<Bf16>(value.x, value.y);
     }
+    first = next;
   }
 #pragma unroll 1
   for (int row = max(count, first_row); row < first_row + kRows; ++row) {
     stage.tiles.values[0].template at<uint32_t>(row, 2 * lane.index) = 0;
+  }
+}
+
+// The same for a warp that keeps no weights.
+template <int kRows, typename Shape>
+__device__ __forceinline__ void convolve_values(const Arguments& arguments,
+                                                const Stage<Shape>& stage, int first_row,
+                                                const Lane& lane) {
+  const Chunk& chunk = stage.notes.chunk;
+  if (chunk.count > 0) {
+    convolve_values<kRows>(arguments, ValueWeights(arguments, chunk, lane), stage, chunk, first_row,
+                           lane);
   }
 }
 

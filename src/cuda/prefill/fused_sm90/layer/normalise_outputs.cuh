@@ -1,5 +1,5 @@
 // The gated norm, on a chunk's way from its stage to the caller's tensor. A row lies half in each
-// block of the cluster, and a thread takes 32 of its columns, in four rounds.
+// block of the cluster.
 #pragma once
 
 #include "cuda/ops/gated_norm.cuh"
@@ -47,7 +47,16 @@ __device__ __forceinline__ uint32_t gated(uint32_t outputs, uint32_t gates, floa
   return pack<Bf16>(finish(output.x, half.x, weights.x), finish(output.y, half.y, weights.y));
 }
 
-// A thread's share of a row, which kLanes neighbours take together.
+template <bool kSilu>
+__device__ __forceinline__ uint4 gated(const uint4& outputs, const uint4& gates, float factor,
+                                       const float4& low, const float4& high) {
+  return {gated<kSilu>(outputs.x, gates.x, factor, {low.x, low.y}),
+          gated<kSilu>(outputs.y, gates.y, factor, {low.z, low.w}),
+          gated<kSilu>(outputs.z, gates.z, factor, {high.x, high.y}),
+          gated<kSilu>(outputs.w, gates.w, factor, {high.z, high.w})};
+}
+
+// With per-channel gates, a thread's share of a row, which kLanes neighbours take in four rounds.
 template <int kLanes>
 class RowShare {
  public:
@@ -85,13 +94,6 @@ class RowShare {
     }
   }
 
-  __device__ __forceinline__ void save_outputs(uint4* saved) const {
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      __stcs(saved + round * kLanes, outputs_[round]);
-    }
-  }
-
   // Of the outputs that the kLanes hold.
   [[nodiscard]] __device__ __forceinline__ float sum_squares() const {
     float squares = 0.0F;
@@ -120,10 +122,7 @@ class RowShare {
   __device__ __forceinline__ void store_rounds(float factor) {
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round, results_ += kLanes) {
-      const uint4 result{gated<kSilu>(outputs_[0].x, gates_[0].x, factor, {low_.x, low_.y}),
-                         gated<kSilu>(outputs_[0].y, gates_[0].y, factor, {low_.z, low_.w}),
-                         gated<kSilu>(outputs_[0].z, gates_[0].z, factor, {high_.x, high_.y}),
-                         gated<kSilu>(outputs_[0].w, gates_[0].w, factor, {high_.z, high_.w})};
+      const uint4 result = gated<kSilu>(outputs_[0], gates_[0], factor, low_, high_);
       if (round + 1 < kRounds) {
         load_weights();
       }
@@ -148,35 +147,137 @@ class RowShare {
   uint4 outputs_[kRounds] = {};
 };
 
-// By the two warpgroups that prepared the chunk. They read both blocks' halves of every row.
-template <typename Shape>
-__device__ __forceinline__ void drain_and_normalise(const Arguments& arguments,
-                                                    const OutputPlace& place,
-                                                    const Stage<Shape>& stage, const Lane& lane) {
-  using Share = RowShare<4>;
-  const auto thread =
-      static_cast<unsigned>((lane.group - Shape::kStateGroups) * kGroupThreads + lane.thread());
-  const auto row = static_cast<int>(thread / 4);
-  const auto column = static_cast<int>(thread % 4 * kLaneColumns);
-  Share share(arguments, place, row, column);
-  stage.notes.consumed.wait(stage.phase);
-  ptx::acquire_shared_from_cluster();
-  share.load_outputs([&](int round) {
-    return ptx::RemoteBlock(round / 2).load(
-        stage.tiles.values[0].template at<uint4>(row, round % 2 * Share::kRoundColumns + column));
-  });
-  share.load_gates();  // second, since loads return in order and the producers wait for the first
-  const float squares = share.sum_squares();
-  __syncwarp();
-  if (lane.index < Shape::kClusterBlocks) {
-    ptx::RemoteBlock(lane.index).arrive(stage.notes.normalised);
+// With scalar gates, a thread's share of a chunk that its block prepared: eight columns from each
+// block's half, in two rows.
+class PreparersShare {
+ public:
+  __device__ __forceinline__ PreparersShare(const Arguments& arguments, const Lane& lane)
+      : arguments_(arguments) {
+    const float* weights = arguments.layer.filters +
+                           FusedLayer::kNormRow * table_width(arguments.problem) + column(lane);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      weights_[half][0] = *reinterpret_cast<const float4*>(weights + half * kGroupColumns);
+      weights_[half][1] = *reinterpret_cast<const float4*>(weights + half * kGroupColumns + 4);
+    }
   }
-  if (const TokenView& saved = arguments.saved_outputs; saved.present() && row < place.count) {
-    const int64_t offset = narrow_offset(saved, place.batch, place.row + row, place.head, column);
-    share.save_outputs(reinterpret_cast<uint4*>(static_cast<Bf16*>(saved.data) + offset));
+
+  // Well before the outputs are there.
+  __device__ __forceinline__ void load_gates(const OutputPlace& place, const Lane& lane) {
+    const TokenView& view = arguments_.problem.serving.norm.gate;
+    const uint4* gates = first_in(view, place, lane);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row, gates = next_in(view, gates)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        gates_[row][half] =
+            first_row(lane) + row < place.count ? __ldcs(gates + half * kRowLanes) : uint4{};
+      }
+    }
   }
-  share.store(squares);
-}
+
+  // Nothing waits for them yet.
+  template <typename Shape>
+  __device__ __forceinline__ void load_outputs(const Stage<Shape>& stage, const OutputPlace& place,
+                                               const Lane& lane) {
+    if (place.count > 0) {
+      stage.notes.consumed.wait(stage.phase);
+      ptx::acquire_shared_from_cluster();
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const uint4& unit =
+          stage.tiles.values[0].template at<uint4>(first_row(lane) + row, column(lane));
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        outputs_[row][half] = place.count > 0 ? ptx::RemoteBlock(half).load(unit) : uint4{};
+      }
+    }
+  }
+
+  // Of the outputs, in both blocks, once they are here.
+  template <typename Shape>
+  __device__ __forceinline__ void free_place(const Stage<Shape>& stage, const Lane& lane) {
+    float squares[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      squares[row] = add_squares(add_squares(0.0F, outputs_[row][0]), outputs_[row][1]);
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      factors_[row] = inverse_rms(arguments_.problem, sum_lanes<1, kRowLanes / 2>(squares[row]));
+    }
+    __syncwarp();
+    if (lane.index < Shape::kClusterBlocks) {
+      ptx::RemoteBlock(lane.index).arrive(stage.notes.normalised);
+    }
+  }
+
+  __device__ __forceinline__ void store(const OutputPlace& place, const Lane& lane) {
+    if (const TokenView& view = arguments_.saved_outputs; view.present()) {
+      uint4* saved = first_in(view, place, lane);
+#pragma unroll
+      for (int row = 0; row < kRows; ++row, saved = next_in(view, saved)) {
+        if (first_row(lane) + row < place.count) {
+          __stcs(saved, outputs_[row][0]);
+          __stcs(saved + kRowLanes, outputs_[row][1]);
+        }
+      }
+    }
+    arguments_.problem.serving.norm.activation == DELTARULE_NORM_SILU
+        ? store_rows<true>(place, lane)
+        : store_rows<false>(place, lane);
+  }
+
+ private:
+  static constexpr int kRows = 2;
+  static constexpr int kRowLanes = kGroupColumns / kLaneColumns;
+
+  __device__ __forceinline__ static int first_row(const Lane& lane) {
+    return ((lane.group & 1) * kGroupThreads + lane.thread()) / kRowLanes * kRows;
+  }
+  __device__ __forceinline__ static int column(const Lane& lane) {
+    return (lane.index & (kRowLanes - 1)) * kLaneColumns;
+  }
+  __device__ __forceinline__ static uint4* first_in(const TokenView& view, const OutputPlace& place,
+                                                    const Lane& lane) {
+    return reinterpret_cast<uint4*>(
+        static_cast<Bf16*>(view.data) +
+        narrow_offset(view, place.batch, place.row + first_row(lane), place.head, column(lane)));
+  }
+  template <typename Unit>
+  __device__ __forceinline__ static Unit* next_in(const TokenView& view, Unit* row) {
+    return reinterpret_cast<Unit*>(
+        add_stride(reinterpret_cast<int64_t>(row), sizeof(Bf16), view.token_stride));
+  }
+
+  template <bool kSilu>
+  __device__ __forceinline__ void store_rows(const OutputPlace& place, const Lane& lane) {
+    const TokenView& view = arguments_.problem.out;
+    uint4* results = first_in(view, place, lane);
+    const int rows = place.count - first_row(lane);
+#pragma unroll 1
+    for (int row = 0; row < kRows; ++row, results = next_in(view, results)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4 result = gated<kSilu>(outputs_[0][half], gates_[0][half], factors_[0],
+                                          weights_[half][0], weights_[half][1]);
+        if (row < rows) {
+          __stwb(results + half * kRowLanes, result);
+        }
+        outputs_[0][half] = outputs_[1][half];
+        gates_[0][half] = gates_[1][half];
+      }
+      factors_[0] = factors_[1];
+    }
+  }
+
+  const Arguments& arguments_;
+  float4 weights_[2][2];
+  uint4 gates_[kRows][2] = {};
+  uint4 outputs_[kRows][2] = {};
+  float factors_[kRows] = {};
+};
 
 // With per-channel gates, the outputs of a stage's consumed chunk, in the warpgroup that owns the
 // stage. It takes its own block's columns, and the blocks exchange a sum of squares for each row.

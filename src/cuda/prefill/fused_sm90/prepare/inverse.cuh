@@ -3,11 +3,12 @@
 // rows of Y from right to left, and each result feeds its next product straight from registers.
 //
 // A product here waits behind the state's wgmma stream, so the order is the one with the fewest
-// that depend on each other. All warps run one copy of the code, and skip what lies right of their
-// diagonal.
+// that depend on each other. All warps run one copy of the code, with zeros for what lies right of
+// their diagonal.
 #pragma once
 
 #include "cuda/prefill/fused_sm90/tiles.cuh"
+#include "cuda/tile/range_scale.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -43,15 +44,28 @@ struct System {
 
   __device__ __forceinline__ HalfBlock* row(int index) { return below + index * (index - 1) / 2; }
 
-  // Takes block `index` of the warp's rows of -A. What lies on or above the diagonal is not read.
-  __device__ __forceinline__ void store(int index, const Block& block, const Lane& lane) {
-    if (index < lane.warp) {
-      row(lane.warp)[index].store(block, lane);
-    } else {
-      auto* pairs = reinterpret_cast<float2*>(diagonal[index].corners) + lane.index;
-      pairs[32 * DiagonalBlock::kUpper] = make_float2(block[0], block[1]);
-      pairs[32 * DiagonalBlock::kBetween] = make_float2(block[2], block[3]);
-      pairs[32 * DiagonalBlock::kLower] = make_float2(block[6], block[7]);
+  // Takes the warp's rows of -A. What lies on or above the diagonal is not read. Each condition
+  // guards only stores, and so needs no branch.
+  __device__ __forceinline__ void store(const TokenSums& blocks, const Lane& lane) {
+    auto* pairs = reinterpret_cast<float2*>(diagonal[lane.warp].corners) + lane.index;
+#pragma unroll
+    for (int index = 0; index < kBlocks; ++index) {
+      const Block& block = blocks.block(index);
+      if (index == lane.warp) {
+        pairs[32 * DiagonalBlock::kUpper] = make_float2(block[0], block[1]);
+        pairs[32 * DiagonalBlock::kBetween] = make_float2(block[2], block[3]);
+        pairs[32 * DiagonalBlock::kLower] = make_float2(block[6], block[7]);
+      }
+    }
+    LeftFragment<Half> rounded[kBlocks - 1];
+    round_entries(rounded, [&](int e) { return blocks[e]; });
+    pin(rounded);
+    const uint32_t first = row(lane.warp)->address(lane);
+#pragma unroll
+    for (int index = 0; index < kBlocks - 1; ++index) {
+      if (index < lane.warp) {
+        store_fragment(first + index * sizeof(HalfBlock), rounded[index]);
+      }
     }
   }
 };
@@ -116,19 +130,22 @@ class InverseRows {
  public:
   __device__ __forceinline__ void start(System& system, const Lane& lane) {
     HalfBlock& inverse = system.diagonal[lane.warp].inverse;
-    diagonal_ = join_corners(inverse, lane);
-    __syncwarp();
-    reinterpret_cast<uint32_t*>(inverse.rows + 8)[lane.index] = diagonal_[1];
-
-    // Products for blocks past the diagonal are wasted, but cheaper than a wait for each.
     HalfBlock* row = system.row(lane.warp);
-    if (lane.warp > 0) {
+    // Products with zeros, for the blocks past the diagonal, are cheaper than branches.
+    RightFragment<Half> others[kBlocks - 1] = {};
 #pragma unroll
-      for (int block = 0; block < kBlocks - 1; ++block) {
-        add_product(sums_[block], diagonal_, row[min(block, lane.warp - 1)].right(lane));  // -D A'
+    for (int block = 0; block < kBlocks - 1; ++block) {
+      if (block < lane.warp) {
+        others[block] = row[block].right(lane);
       }
     }
+    diagonal_ = join_corners(inverse, lane);
+#pragma unroll
+    for (int block = 0; block < kBlocks - 1; ++block) {
+      add_product(sums_[block], diagonal_, others[block]);  // -D A'
+    }
     __syncwarp();
+    reinterpret_cast<uint32_t*>(inverse.rows + 8)[lane.index] = diagonal_[1];
 #pragma unroll
     for (int block = 0; block < kBlocks - 2; ++block) {
       if (block < lane.warp && lane.warp < kBlocks - 1) {
@@ -141,9 +158,9 @@ class InverseRows {
   __device__ __forceinline__ bool finish(System& system, const Lane& lane) {
     FiniteWatch watch;
     watch.see(diagonal_);
+    if (lane.warp > 0) {
 #pragma unroll
-    for (int block = kBlocks - 2; block >= 0; --block) {
-      if (block < lane.warp) {
+      for (int block = kBlocks - 2; block >= 0; --block) {
         const LeftFragment<Half> solved = round_to<Half>(sums_[block]);  // of Y
         watch.see(solved);
 #pragma unroll

@@ -18,20 +18,16 @@ namespace deltarule::detail::gpu::prefill::fused_sm90 {
 // What a warpgroup finds of a chunk. Its Gram matrix has the keys in its rows, or the queries.
 enum class Result : uint8_t { kUpdate, kReadout };
 
-// G plus the logarithm of each row's factor. A negative beta puts NaN in its row of A, and the
-// inverse then asks for the token loop.
+// G plus the logarithm of each row's factor. That of P makes up for its truncation and for R's.
 template <typename Shape>
 __device__ __forceinline__ RowPair row_exponents(float scale, Result result, Notes<Shape>& notes,
                                                  const Lane& lane) {
-  const RowPair sums(notes.decay.sums, lane);
-  RowPair factors(notes.scales.beta, lane);
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    const float factor = result == Result::kUpdate ? factors.rows[row] * (1 / kTruncationGain)
-                                                   : scale * kTruncationGain;
-    factors.rows[row] = ptx::log2(factor) + sums.rows[row];
-  }
-  return factors;
+  RowPair exponents(notes.decay.sums, lane);
+  const float factor =
+      result == Result::kUpdate ? 0.0F : ptx::log2(scale * (kTruncationGain * kTruncationGain));
+  exponents.rows[0] += factor;
+  exponents.rows[1] += factor;
+  return exponents;
 }
 
 // Puts the norm of this thread's own token, from the rows' products with themselves, into the
@@ -54,41 +50,44 @@ __device__ __forceinline__ void normalise(RowPair& exponents, Result result, con
   exponents.rows[1] += norms.rows[1];
 }
 
-// -A or -P.
 template <typename Shape>
-__device__ __forceinline__ void weighted_gram(TokenSums& gram, const Arguments& arguments,
-                                              Result result, const Stage<Shape>& stage,
-                                              const Lane& lane) {
-  using Element = typename Shape::Element;
-  ChunkPanel& keys = stage.tiles.keys[0];
-  ChunkPanel& rows = result == Result::kUpdate ? keys : stage.tiles.queries[0];
+__device__ __forceinline__ bool normalises(const Arguments& arguments) {
+  return Shape::kMayNormalise && arguments.problem.l2_norm;
+}
 
-  // K K^T or Q K^T. The norm of q needs the diagonal of Q Q^T first.
-  const bool normalises = Shape::kMayNormalise && arguments.problem.l2_norm;
-  issue_gram<Element, Shape::kSteps>(gram, rows, normalises ? rows : keys);
+// Issues K K^T or Q K^T. The norm of q needs the diagonal of Q Q^T first.
+template <typename Shape>
+__device__ __forceinline__ void start_gram(TokenSums& gram, bool with_itself, Result result,
+                                           const Stage<Shape>& stage) {
+  const auto keys = stage.tiles.rows_from(Tiles<Shape>::kKeys);
+  const auto rows =
+      result == Result::kUpdate ? keys : stage.tiles.rows_from(Tiles<Shape>::kQueries);
+  issue_gram<typename Shape::Element, Shape::kSteps>(gram, rows, with_itself ? rows : keys);
+}
+
+// Completes -A or -P.
+template <typename Shape>
+__device__ __forceinline__ void weigh_gram(TokenSums& gram, const Arguments& arguments,
+                                           Result result, const Stage<Shape>& stage,
+                                           const Lane& lane) {
   RowPair exponents = row_exponents(arguments.scale, result, stage.notes, lane);
   TokenFactors columns;  // the first half comes during the product; there is no room for more
-  const auto load_columns = [&](int half, const Lane& own) {
-#pragma unroll
-    for (int block = half * kBlocks / 2; block < (half + 1) * kBlocks / 2; ++block) {
-      columns.blocks[block] = stage.notes.decay.column_exponent.of_block(block, own);
-    }
-  };
-  load_columns(0, lane);
+  constexpr int kHalf = kBlocks / 2;
+  columns.load<0, kHalf>(stage.notes.decay.column_exponent, lane);
   sync_group(lane);  // frees the system from the chunk before
   await_products(gram);
-  if (__builtin_expect(normalises, 0)) {
+  if (__builtin_expect(normalises<Shape>(arguments), 0)) {
     normalise(exponents, result, gram, stage.notes, lane.afresh());
     if (result == Result::kReadout) {
-      issue_gram<Element, Shape::kSteps>(gram, rows, keys);  // Q K^T
+      start_gram(gram, false, result, stage);  // Q K^T
       await_products(gram);
     } else {
       stage.notes.exchanged.arrive();
     }
     stage.notes.exchanged.wait(stage.phase);
-    load_columns(0, lane.afresh());
+    columns.load<0, kHalf>(stage.notes.decay.column_exponent, lane.afresh());
   }
-  load_columns(1, lane);
+  columns.load<kHalf>(stage.notes.decay.column_exponent, lane);
   // The blocks past the diagonal are weighed too, since that spares the branches. A plain product
   // would leave the sign to an instruction of its own.
 #pragma unroll
@@ -110,7 +109,7 @@ __device__ __forceinline__ void store_result(TokenSums& gram, Pipeline<Shape>& p
     return;
   }
   System& system = pipeline.systems[lane.group - Shape::kStateGroups];
-  store_rows(system, gram, lane);
+  system.store(gram, lane);
   invert_corners(system.diagonal[lane.warp], lane);
   InverseRows inverse;
   invert(inverse, system, stage, lane);
@@ -121,16 +120,20 @@ __device__ __forceinline__ void store_result(TokenSums& gram, Pipeline<Shape>& p
   store_inverse(stage.solution.update, inverse, lane);
 }
 
-// By one thread of the warpgroup that found it.
+// To the other block, by the warpgroup that found it.
 template <typename Shape>
-__device__ __forceinline__ void send_result(Result result, const Stage<Shape>& stage) {
+__device__ __forceinline__ void send_result(Result result, const Stage<Shape>& stage,
+                                            const Lane& lane) {
+  sync_group(lane);  // the whole result is stored
+  if (lane.warp != 0 || !ptx::elect_one()) {
+    return;
+  }
   Notes<Shape>& notes = stage.notes;
   const auto send = [&](const auto& object) { other_block().copy(object, notes.prepared); };
   const bool solves = result == Result::kUpdate;
   send(solves ? stage.solution.update : stage.solution.readout);
   send(solves ? notes.scales.key_scale : notes.scales.query_scale);
   if (solves) {
-    send(notes.scales.beta);
     send(notes.decay.end);
   }
 }
@@ -139,27 +142,33 @@ __device__ __forceinline__ void send_result(Result result, const Stage<Shape>& s
 template <typename Shape>
 __device__ __forceinline__ bool await_chunk(const Stage<Shape>& stage) {
   stage.notes.loaded.wait(stage.phase);
-  return !stage.notes.chunk.has(Chunk::kNoMore);
+  const Chunk chunk = stage.notes.chunk;
+  if (__builtin_expect(chunk.count == kChunk, 1)) {
+    return true;
+  }
+  if (chunk.has(Chunk::kNoMore)) {
+    return false;
+  }
+  zero_key_tail(chunk.count, stage);
+  return true;
 }
 
 template <typename Shape>
-__device__ __forceinline__ void prepare_chunk(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                              uint32_t number, Result result, const Lane& lane) {
+__device__ __forceinline__ bool is_needed(Result result, const Chunk& chunk) {
+  return result == Result::kUpdate || !is_silent<Shape>(chunk);
+}
+
+// Takes a Gram matrix that is issued to where the state reads T or P.
+template <typename Shape>
+__device__ __forceinline__ void complete_result(TokenSums& gram, const Arguments& arguments,
+                                                Pipeline<Shape>& pipeline, uint32_t number,
+                                                Result result, const Lane& lane) {
   const Stage<Shape> stage = pipeline.stage(number);
-  const Chunk chunk = stage.notes.chunk;
-  zero_key_tail(chunk.count, stage, lane);
-  const bool wanted = result == Result::kUpdate || !is_silent<Shape>(chunk);
-  if (wanted) {
-    TokenSums gram;
-    weighted_gram(gram, arguments, result, stage, lane.afresh());
-    store_result(gram, pipeline, number, result, lane.afresh());
-  }
+  weigh_gram(gram, arguments, result, stage, lane.afresh());
+  store_result(gram, pipeline, number, result, lane.afresh());
   stage.hand_over();
-  if (Shape::kTakesTurns && wanted) {
-    sync_group(lane);  // the whole result is stored
-    if (lane.warp == 0 && ptx::elect_one()) {
-      send_result(result, stage);
-    }
+  if constexpr (Shape::kTakesTurns) {
+    send_result(result, stage, lane);
   }
 }
 
@@ -176,63 +185,88 @@ __device__ __forceinline__ void prepare_in_turn(const Arguments& arguments,
                                                 Pipeline<Shape>& pipeline, const Lane& lane) {
   for (uint32_t number = Shape::own_panel(); await_chunk(pipeline.stage(number));
        number += Shape::kClusterBlocks) {
-    prepare_chunk(arguments, pipeline, number, result_in_turn<Shape>(number, lane), lane.afresh());
+    const Result result = result_in_turn<Shape>(number, lane);
+    const Stage<Shape> stage = pipeline.stage(number);
+    if (is_needed<Shape>(result, stage.notes.chunk)) {
+      TokenSums gram;
+      start_gram(gram, normalises<Shape>(arguments), result, stage);
+      complete_result(gram, arguments, pipeline, number, result, lane);
+    } else {
+      stage.hand_over();
+    }
   }
 }
 
 // The same with the layer. A result can be stored only once this block's last chunk is consumed, so
-// that one's outputs are then ready for the norm.
+// that one's outputs are then ready. They are normalised while the next Gram matrix is on its way.
 template <typename Shape>
 __device__ __forceinline__ void prepare_and_normalise(const Arguments& arguments,
                                                       Pipeline<Shape>& pipeline, const Lane& lane) {
+  constexpr uint32_t kTurn = Shape::kClusterBlocks;
+  PreparersShare share(arguments, lane);
+  OutputPlace taken;  // of the chunk two turns ago, which is in `share`
   OutputPlace last;
-  for (uint32_t number = Shape::own_panel();; number += Shape::kClusterBlocks) {
-    const bool exists = await_chunk(pipeline.stage(number));
-    const OutputPlace place = OutputPlace::of(pipeline.stage(number).notes.chunk);
-    if (exists) {
-      prepare_chunk(arguments, pipeline, number, result_in_turn<Shape>(number, lane),
-                    lane.afresh());
+  bool exists = true;
+  for (uint32_t number = Shape::own_panel();; number += kTurn) {
+    const Stage<Shape> stage = pipeline.stage(number);
+    const Result result = result_in_turn<Shape>(number, lane);
+    const bool existed = exists;
+    exists = exists && await_chunk(stage);
+    const Chunk chunk = exists ? stage.notes.chunk : Chunk{};
+    TokenSums gram;
+    start_gram(gram, false, result, stage);  // wanted or not, so that the norm has one place
+    if (taken.count > 0) {
+      share.free_place(pipeline.stage(number - 2 * kTurn), lane.afresh());
+      share.store(taken, lane.afresh());
     }
-    if (last.count > 0) {
-      drain_and_normalise(arguments, last, pipeline.stage(number - Shape::kClusterBlocks),
-                          lane.afresh());
+    share.load_gates(last, lane.afresh());
+    if (exists && is_needed<Shape>(result, chunk)) {
+      complete_result(gram, arguments, pipeline, number, result, lane);
+    } else {
+      await_products(gram);
+      if (!existed) {
+        return;
+      }
+      if (exists) {
+        stage.hand_over();
+      }
     }
-    if (!exists) {
-      return;
-    }
-    last = place;
+    share.load_outputs(pipeline.stage(number - kTurn), last, lane.afresh());
+    taken = last;
+    last = OutputPlace::of(chunk);
   }
 }
 
-// In a block of a whole head, the warpgroup whose turn it is to find P also produces.
+// In a block of a whole head, the same warps also produce. The first turns have no chunk, and their
+// products are thrown away, so that each step has one place.
 template <typename Shape>
 __device__ __forceinline__ void prepare_and_produce(const Arguments& arguments,
                                                     Pipeline<Shape>& pipeline, Lane lane) {
-  constexpr uint32_t kAhead = Shape::kStages - 1;
-  for (uint32_t ahead = 0;; ++ahead) {
+  for (int32_t number = Steps<Shape>::kFirstNumber;; ++number) {
     lane.warp = ptx::opaque(lane.warp);
-    const Result result = result_in_turn<Shape>(ahead, lane);
-    const int stepped = kStepBarriers + static_cast<int>(ahead % 2);
-    if (result == Result::kReadout) {
-      take_step(arguments, pipeline, ahead, lane.afresh());
-      ptx::arrive_threads(stepped, 2 * kGroupThreads);
-    }
-    bool ends = false;
-    if (ahead >= kAhead) {
-      if (await_chunk(pipeline.stage(ahead - kAhead))) {
-        prepare_chunk(arguments, pipeline, ahead - kAhead, result, lane.afresh());
-      } else {
-        ends = true;
+    const Result result = result_in_turn<Shape>(number, lane);
+    const Stage<Shape> stage = pipeline.stage(number);
+    const Steps<Shape> steps(arguments, pipeline, number);
+    const bool exists = number >= 0 && await_chunk(stage);
+    TokenSums gram;
+    start_gram(gram, normalises<Shape>(arguments), result, stage);
+    result == Result::kReadout ? steps.during_readout(lane.afresh()) : steps.during_update();
+    if (__builtin_expect(exists, 1)) {
+      complete_result(gram, arguments, pipeline, number, result, lane);
+    } else {
+      await_products(gram);
+      if (number >= 0) {
+        if (result == Result::kReadout) {
+          steps.drain(lane.afresh());
+        }
+        return;
       }
+      sync_group(lane);
     }
-    if (result == Result::kUpdate) {
-      ptx::sync_threads(stepped, 2 * kGroupThreads);  // this warpgroup takes the next steps
-    }
-    if (ends) {
-      if (result == Result::kReadout && lane.warp == 0) {
-        drain_stage(arguments, pipeline, ahead, lane.afresh());
-      }
-      return;
+    result == Result::kReadout ? steps.after_readout(lane.afresh())
+                               : steps.after_update(lane.afresh());
+    if (__builtin_expect(number < -1, 0)) {
+      sync_preparers<Shape>();  // later chunks have a stage's barrier for this
     }
   }
 }

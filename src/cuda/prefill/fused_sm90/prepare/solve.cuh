@@ -1,8 +1,8 @@
 // From a chunk's Gram matrices to T = (I + A)^-1 and P, where A is the strictly lower part of
-// beta K K^T and P the causal Q K^T.
+// K K^T beta and P the causal Q K^T beta.
 //
-// beta scales R, not T. With one key repeated, T's entries cancel in pairs, and they keep doing so
-// only if TF32 holds the ones on the diagonal and the fp16 values beside them exactly.
+// T itself is never scaled. With one key repeated, its entries cancel in pairs, and they keep doing
+// so only if TF32 holds the ones on the diagonal and the fp16 values beside them exactly.
 #pragma once
 
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
@@ -10,21 +10,20 @@
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // gram = rows keys^T, over kSteps times 16 channels.
-template <typename Element, int kSteps>
-__device__ __forceinline__ void issue_gram(TokenSums& gram, ChunkPanel& rows, ChunkPanel& keys) {
+template <typename Element, int kSteps, typename Rows>
+__device__ __forceinline__ void issue_gram(TokenSums& gram, const Rows& rows, const Rows& keys) {
   ptx::wgmma_fence();
-  issue_gemm_nt<Element, kSteps * kBlock>(gram, rows.matrix(), keys.matrix());
+  issue_gemm_nt<Element, kSteps * kBlock>(gram, rows, keys);
   ptx::wgmma_commit();
 }
 
-// Stores the warp's rows, up to the diagonal, into a System or a Triangle.
-template <typename Matrix>
-__device__ __forceinline__ void store_rows(Matrix& matrix, const TokenSums& blocks,
+// Stores the warp's rows, up to the diagonal.
+__device__ __forceinline__ void store_rows(Triangle& triangle, const TokenSums& blocks,
                                            const Lane& lane) {
 #pragma unroll
   for (int index = 0; index < kBlocks; ++index) {
     if (index == 0 || index <= lane.warp) {
-      matrix.store(index, blocks.block(index), lane);
+      triangle.store(index, blocks.block(index), lane);
     }
   }
 }

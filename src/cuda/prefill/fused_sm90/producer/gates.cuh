@@ -50,13 +50,13 @@ __device__ __forceinline__ float2 load_gate(const TokenView& view, int head, flo
   return view.dtype == DELTARULE_BF16 ? unpack<Bf16>(pair) : unpack<Half>(pair);
 }
 
-// The same, but nothing waits for the loads until values().
+// The same, but always zero there, and nothing waits for the loads until values().
 struct RawGate {
   RawScalar tokens[2];
 
   __device__ __forceinline__ RawGate(const TokenView& view, int head, const Chunk& chunk,
-                                     bool wanted, const Lane& lane) {
-    const int count = wanted ? chunk.count : 0;
+                                     const Lane& lane) {
+    const int count = chunk.count;
     const GateRows rows(view, head, chunk, lane);
     tokens[0] = RawScalar({rows.tokens[0], view.dtype}, 2 * lane.index < count);
     tokens[1] = RawScalar({rows.tokens[1], view.dtype}, 2 * lane.index + 1 < count);
@@ -66,15 +66,16 @@ struct RawGate {
   }
 };
 
-struct DecaySums {
-  float sums[2];  // G, in base 2
-  float end;      // G at the chunk's end
-  bool falls;     // neither gate is positive or NaN, and the chunk has tokens
-};
+// Of a_log or dt_bias.
+__device__ __forceinline__ Row parameter_of(const ParameterView& view, const Chunk& chunk) {
+  return row_at(view.data, view.dtype, chunk.decay_head * view.head_stride);
+}
 
 __device__ __forceinline__ float2 activate_betas(float2 beta, const Problem& problem,
                                                  const Chunk& chunk, const Lane& lane) {
-  if (problem.beta_activation != DELTARULE_BETA_IDENTITY && problem.beta.present()) {
+  if (!problem.beta.present()) {
+    beta = make_float2(1.0F, 1.0F);
+  } else if (problem.beta_activation != DELTARULE_BETA_IDENTITY) {
 #pragma unroll 1
     for (int token = 0; token < 2; ++token) {
       beta = make_float2(beta.y, erase_gate(problem, beta.x));
@@ -84,33 +85,19 @@ __device__ __forceinline__ float2 activate_betas(float2 beta, const Problem& pro
                      2 * lane.index + 1 < chunk.count ? beta.y : 0.0F);
 }
 
-__device__ __forceinline__ DecaySums sum_decays(float2 g, const Problem& problem,
-                                                const Chunk& chunk, const Lane& lane) {
-  // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
-  constexpr float kLog2Floor = -60.0F;
-  if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && chunk.count > 0) {
-    const float rate = gate_rate(problem, chunk.decay_head);
-    const float bias = load_parameter(problem.dt_bias, chunk.decay_head, 0);
+// `parameters` are a_log and dt_bias.
+__device__ __forceinline__ float2 activate_decays(float2 g, float2 parameters,
+                                                  const Problem& problem) {
+  if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY) {
+    const float rate = gate_rate(parameters.x);
 #pragma unroll 1
     for (int token = 0; token < 2; ++token) {
-      g = make_float2(g.y, log_decay(problem, g.x, rate, bias));
+      g = make_float2(g.y, log_decay(problem, g.x, rate, parameters.y));
     }
   } else if (problem.g.present()) {
     g = make_float2(capped(problem, g.x), capped(problem, g.y));
   }
-  const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
-  const float second_step = real[1] ? fmaxf(g.y * kLog2E, kLog2Floor) : 0.0F;
-  const float first_step = real[0] ? fmaxf(g.x * kLog2E, kLog2Floor) : 0.0F;
-  const float sum = prefix_sum(first_step + second_step, lane.index);
-  return {{sum - second_step, sum},
-          __shfl_sync(kFullWarp, sum, 31),
-          g.x <= kLargestChunkedGate && g.y <= kLargestChunkedGate && chunk.count > 0};
-}
-
-__device__ __forceinline__ DecaySums read_decays(const Problem& problem, const Chunk& chunk,
-                                                 const Lane& lane) {
-  return sum_decays(load_gate(problem.g, chunk.decay_head, 0.0F, chunk, lane), problem, chunk,
-                    lane);
+  return g;
 }
 
 __device__ __forceinline__ float2 read_betas(const Problem& problem, const Chunk& chunk,
@@ -119,23 +106,43 @@ __device__ __forceinline__ float2 read_betas(const Problem& problem, const Chunk
                         chunk, lane);
 }
 
-template <typename Shape>
-__device__ __forceinline__ void publish_betas(float2 beta, Notes<Shape>& notes, const Lane& lane) {
-  notes.scales.beta.put_pair(2 * lane.index, beta.x * kTruncationGain, beta.y * kTruncationGain);
+struct GateSums {
+  float sums[2];  // G, in base 2
+  float betas[2];
+  float end;     // G at the chunk's end
+  bool chunked;  // no decay is positive, no beta negative and none NaN, and the chunk has tokens
+};
+
+// Of log decays, and of betas that are zero past the chunk's end.
+__device__ __forceinline__ GateSums sum_gates(float2 g, float2 beta, const Chunk& chunk,
+                                              const Lane& lane) {
+  // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
+  constexpr float kLog2Floor = -60.0F;
+  const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
+  const float second_step = real[1] ? fmaxf(g.y * kLog2E, kLog2Floor) : 0.0F;
+  const float first_step = real[0] ? fmaxf(g.x * kLog2E, kLog2Floor) : 0.0F;
+  const float sum = prefix_sum(first_step + second_step, lane.index);
+  return {{sum - second_step, sum},
+          {beta.x, beta.y},
+          __shfl_sync(kFullWarp, sum, 31),
+          g.x <= kLargestChunkedGate && g.y <= kLargestChunkedGate && beta.x >= 0 && beta.y >= 0 &&
+              chunk.count > 0};
 }
 
 template <typename Shape>
-__device__ __forceinline__ void publish_decays(const DecaySums& decay, float scale,
-                                               Notes<Shape>& notes, const Lane& lane) {
+__device__ __forceinline__ void publish_gates(const GateSums& gates, float scale,
+                                              Notes<Shape>& notes, const Lane& lane) {
   const auto put = [&](TokenVector& vector, const auto& entry) {
-    vector.put_pair(2 * lane.index, entry(decay.sums[0]), entry(decay.sums[1]));
+    vector.put_pair(2 * lane.index, entry(gates.sums[0], gates.betas[0]),
+                    entry(gates.sums[1], gates.betas[1]));
   };
-  put(notes.scales.key_scale, [](float sum) { return ptx::exp2(sum); });
-  put(notes.scales.query_scale, [&](float sum) { return ptx::exp2(sum) * scale; });
-  put(notes.decay.sums, [](float sum) { return sum; });
-  put(notes.decay.column_exponent, [](float sum) { return -sum; });
-  put(notes.decay.end.weight, [&](float sum) { return ptx::exp2(decay.end - sum); });
-  const float whole = __all_sync(kFullWarp, decay.falls) != 0 ? ptx::exp2(decay.end) : -1.0F;
+  put(notes.scales.key_scale, [](float sum, float) { return ptx::exp2(sum); });
+  put(notes.scales.query_scale, [&](float sum, float) { return ptx::exp2(sum) * scale; });
+  put(notes.decay.sums, [](float sum, float) { return sum; });
+  put(notes.decay.column_exponent, [](float sum, float beta) { return ptx::log2(beta) - sum; });
+  put(notes.decay.end.weight,
+      [&](float sum, float beta) { return ptx::exp2(gates.end - sum) * (beta * kTruncationGain); });
+  const float whole = __all_sync(kFullWarp, gates.chunked) != 0 ? ptx::exp2(gates.end) : -1.0F;
   if (lane.index == 0) {
     notes.decay.end.whole = whole;
   }

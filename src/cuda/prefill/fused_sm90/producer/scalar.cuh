@@ -8,11 +8,6 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-struct TokenGates {
-  DecaySums decay;
-  float2 beta;
-};
-
 // Stands in for the preparing warpgroup, on a chunk that the other block prepares.
 template <typename Shape>
 __device__ __forceinline__ void receive_solution(const Stage<Shape>& stage, const Lane& lane) {
@@ -20,14 +15,14 @@ __device__ __forceinline__ void receive_solution(const Stage<Shape>& stage, cons
   notes.loaded.wait(stage.phase);
   await_values(stage, lane);
   if (const int count = notes.chunk.count; __builtin_expect(count < kChunk, 0)) {
-    zero_rows(stage.tiles.keys, 2, count, lane.index, 32);
-    zero_rows(stage.tiles.queries, 2, count, lane.index, 32);
+    zero_rows(stage.tiles.inputs[0], 4, count, lane.index, 32);
     ptx::fence_async_proxy();
   }
   if (lane.index == 0) {
     constexpr uint32_t kReadoutBytes = sizeof(Triangle) + sizeof(notes.scales.query_scale);
-    notes.prepared.expect_bytes(sizeof(Solution) + sizeof(notes.scales) + sizeof(notes.decay.end) -
-                                (is_silent<Shape>(notes.chunk) ? kReadoutBytes : 0));
+    constexpr uint32_t kUpdateBytes =
+        sizeof(Triangle) + sizeof(notes.scales.key_scale) + sizeof(notes.decay.end);
+    notes.prepared.expect_bytes(kUpdateBytes + (is_silent<Shape>(notes.chunk) ? 0 : kReadoutBytes));
   }
   notes.prepared.arrive(Shape::kPreparers);
 }
@@ -46,39 +41,85 @@ __device__ __forceinline__ const Chunk& find_chunk(const Arguments& arguments,
   return scheduler.chunk;
 }
 
-// `own` says that this block prepares the chunk.
+// What a warp keeps for as long as its chunks are of one head.
+template <typename Shape>
+struct HeadConstants {
+  int32_t head = -1;
+  float2 rates = {};  // a_log and dt_bias
+  ValueWeights weights;
+
+  __device__ __forceinline__ void update(const Arguments& arguments, const Chunk& chunk,
+                                         const Lane& lane) {
+    if (__builtin_expect(chunk.head == head || chunk.count == 0, 1)) {
+      return;
+    }
+    head = chunk.head;
+    if constexpr (Shape::kLayer) {
+      weights = ValueWeights(arguments, chunk, lane);
+    }
+    const RawScalar a_log(parameter_of(arguments.problem.a_log, chunk));
+    const RawScalar dt_bias(parameter_of(arguments.problem.dt_bias, chunk));
+    rates = {a_log.value(), dt_bias.value()};
+  }
+};
+
+// Starts the chunk's tiles on their way. `own` says that this block prepares it, and so needs its
+// gates.
+template <typename Shape>
+__device__ __forceinline__ GateSums read_ahead(const Arguments& arguments, const Chunk& chunk,
+                                               HeadConstants<Shape>& constants, bool own,
+                                               const Lane& lane) {
+  if (ptx::elect_one()) {
+    prefetch_tiles<Shape>(arguments.maps, chunk);
+  }
+  constants.update(arguments, chunk, lane.afresh());
+  if (!own) {
+    return {};
+  }
+  const Problem& problem = arguments.problem;
+  const RawGate g(problem.g, chunk.decay_head, chunk, lane.afresh());
+  const RawGate beta(problem.beta, chunk.erase_head, chunk, lane.afresh());
+  const float2 decays = activate_decays(g.values(), constants.rates, problem);
+  const Lane own_lane = lane.afresh();
+  return sum_gates(decays, activate_betas(beta.values(), problem, chunk, own_lane), chunk,
+                   own_lane);
+}
+
 template <typename Shape>
 __device__ __forceinline__ void fill_stage(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                           uint32_t number, bool own, const TokenGates& gates,
-                                           const Lane& lane) {
+                                           uint32_t number, const Chunk& chunk, bool own,
+                                           const GateSums& gates, const Lane& lane) {
   const Stage<Shape> stage = pipeline.stage(number);
   pipeline.wait_consumed(number, Shape::kStages);
-  refill(arguments, stage, stage.notes.scheduler.chunk, lane, [&] {
-    if (own) {
-      publish_betas(gates.beta, stage.notes, lane);
-      publish_decays(gates.decay, arguments.scale, stage.notes, lane);
-    }
-  });
+  ptx::fence_async_proxy();  // for the state warpgroups' output too, which spares them the wait
+  if (chunk.count > 0 && ptx::elect_one()) {
+    load_keys(arguments, stage, chunk);
+  }
+  if constexpr (!Shape::kLayer) {
+    store_output(arguments, stage, lane);
+  }
+  __syncwarp();
+  copy_chunk(stage.notes.chunk, stage.notes.scheduler.chunk, lane);
+  if (own) {
+    publish_gates(gates, arguments.scale, stage.notes, lane);
+  }
+  stage.notes.loaded.arrive();
+  if constexpr (!Shape::kLayer) {
+    load_values(arguments, stage, chunk);
+  }
+  prefetch_state<Shape>(arguments.problem, chunk, lane);
 }
 
 template <typename Shape>
 __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
                                                 Pipeline<Shape>& pipeline, const Lane& lane) {
   const bool own = lane.warp % Shape::kClusterBlocks == Shape::own_panel();
+  HeadConstants<Shape> constants;
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
-    const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
-    if (ptx::elect_one()) {
-      prefetch_tiles<Shape>(arguments.maps, chunk);
-    }
-    TokenGates gates = {};
-    if (own) {
-      const Problem& problem = arguments.problem;
-      const float2 beta = load_gate(problem.beta, chunk.erase_head, 1.0F, chunk, lane.afresh());
-      gates = {read_decays(problem, chunk, lane.afresh()),
-               activate_betas(beta, problem, chunk, lane.afresh())};
-    }
-    fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
+    const Chunk chunk = find_chunk(arguments, pipeline, number, lane);
+    const GateSums gates = read_ahead(arguments, chunk, constants, own, lane);
+    fill_stage(arguments, pipeline, number, chunk, own, gates, lane.afresh());
     if (chunk.has(Chunk::kNoMore)) {
       return;
     }
@@ -92,25 +133,15 @@ __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
 template <typename Shape>
 __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
                                                    Pipeline<Shape>& pipeline, const Lane& lane) {
-  const Problem& problem = arguments.problem;
   const bool own = lane.warp % 2 == ptx::cluster_rank();
   uint32_t drained = 0;  // of this stage's chunks
   bool holds_outputs = false;
+  HeadConstants<Shape> constants;
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
-    const Chunk& chunk = find_chunk(arguments, pipeline, number, lane);
-    const RawGate g(problem.g, chunk.decay_head, chunk, own, lane.afresh());
-    const RawGate beta(problem.beta, chunk.erase_head, chunk, own, lane.afresh());
-    if (ptx::elect_one()) {
-      prefetch_tiles<Shape>(arguments.maps, chunk);
-    }
-    TokenGates gates = {};
-    if (own) {
-      const float2 betas = problem.beta.present() ? beta.values() : make_float2(1.0F, 1.0F);
-      gates = {sum_decays(g.values(), problem, chunk, lane.afresh()),
-               activate_betas(betas, problem, chunk, lane.afresh())};
-    }
-    fill_stage(arguments, pipeline, number, own, gates, lane.afresh());
+    const Chunk chunk = find_chunk(arguments, pipeline, number, lane);
+    const GateSums gates = read_ahead(arguments, chunk, constants, own, lane);
+    fill_stage(arguments, pipeline, number, chunk, own, gates, lane.afresh());
     if (holds_outputs) {
       stage.notes.normalised.wait(drained++);
       ptx::fence_async_proxy();
@@ -120,7 +151,9 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
     }
     holds_outputs = OutputPlace::of(chunk).count > 0;
     load_values(arguments, stage, chunk);
-    convolve_values<kChunk>(arguments, stage, 0, lane.afresh());
+    if (chunk.count > 0) {
+      convolve_values<kChunk>(arguments, constants.weights, stage, chunk, 0, lane.afresh());
+    }
     if (!Shape::kSummarises && holds_outputs && arguments.saved_values.present()) {
       save_values(arguments, stage, lane.afresh());
     }

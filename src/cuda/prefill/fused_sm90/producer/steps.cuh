@@ -1,73 +1,158 @@
-// The producer of a block with two state warpgroups, which has none left for it. The warps that are
-// about to find P take one step each, and the longest of those delays them all.
+// The producer of a block with two state warpgroups, which has none left for it. The preparing
+// warps take its steps where they would otherwise wait. Those that work on chunk n do this:
+//
+//     while Q K^T runs           load the keys of n + 1, store the output of n - 2, and fetch the
+//                                gates of n + 3
+//     once P is stored           load the values of n + 1, and find n + 4
+//     while others complete T    sum the gates of n + 2
+//
+// So n starts below zero, and a step is left out if its chunk is.
 #pragma once
 
 #include "cuda/prefill/fused_sm90/producer/gates.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
+#include "cuda/ptx/opaque.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 template <typename Shape>
-__device__ __forceinline__ void look_ahead(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                           uint32_t number, const Lane& lane) {
-  auto& scheduler = pipeline.notes[0].scheduler;
-  if (lane.index == 0) {
-    scheduler.advance(arguments, 1);
-  }
-  __syncwarp();
-  const Chunk& chunk = scheduler.chunk;
-  prefetch_gate(arguments.problem.g, chunk.decay_head, chunk, lane);
-  prefetch_gate(arguments.problem.beta, chunk.erase_head, chunk, lane);
-  copy_chunk(pipeline.upcoming[number % 2], chunk, lane);
-}
+class Steps {
+ public:
+  static constexpr int32_t kFirstNumber = -4;
 
-// Finds chunk `number`, and fills the stage of the one before.
-template <typename Shape>
-__device__ __forceinline__ void take_step(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                          uint32_t number, const Lane& lane) {
-  enum Step { kTiles, kDecays, kBetas, kLooksAhead };
-  if (lane.warp == kLooksAhead) {
-    look_ahead(arguments, pipeline, number, lane);
-    return;
-  }
-  if (number == 0) {
-    return;
-  }
-  const Chunk& chunk = pipeline.upcoming[(number - 1) % 2];
-  const Stage<Shape> stage = pipeline.stage(number - 1);
-  const auto await_stage = [&] {
-    if (stage.phase > 0) {
-      stage.notes.consumed.wait(stage.phase - 1);
+  __device__ __forceinline__ Steps(const Arguments& arguments, Pipeline<Shape>& pipeline,
+                                   int32_t number)
+      : arguments_(arguments), pipeline_(pipeline), number_(number) {}
+
+  __device__ __forceinline__ void during_readout(const Lane& lane) const {
+    if (lane.warp == kKeysWarp) {
+      load_tiles(number_ + 1);
+    } else if (lane.warp == kValuesWarp) {
+      store_outputs(number_ - 2, lane);
+    } else {
+      fetch_gates(number_ + 3, lane);
     }
-  };
-  if (lane.warp == kTiles) {
-    await_stage();
-    refill(arguments, stage, chunk, lane, [] {});
-    return;
   }
-  if (lane.warp == kDecays) {
-    const DecaySums decay = read_decays(arguments.problem, chunk, lane);
-    await_stage();
-    publish_decays(decay, arguments.scale, stage.notes, lane);
-  } else {
-    const float2 beta = read_betas(arguments.problem, chunk, lane);
-    await_stage();
-    publish_betas(beta, stage.notes, lane);
-    prefetch_state<Shape>(arguments.problem, chunk, lane);
-  }
-  stage.notes.loaded.arrive();
-}
 
-// In place of filling, after the last chunk.
-template <typename Shape>
-__device__ __forceinline__ void drain_stage(const Arguments& arguments, Pipeline<Shape>& pipeline,
-                                            uint32_t number, const Lane& lane) {
-  pipeline.wait_consumed(number, Shape::kStages);
-  ptx::fence_async_proxy();
-  store_output(arguments, pipeline.stage(number), lane);
-  if (ptx::elect_one()) {
-    ptx::wait_box_stores();
+  __device__ __forceinline__ void after_readout(const Lane& lane) const {
+    if (lane.warp == kLightestWarp) {
+      find_chunk(number_ + 4, lane);
+      if (number_ + 1 >= 0) {
+        pipeline_.stage(number_ + 1).notes.loaded.arrive();  // passes the scheduler on
+      }
+    } else if (lane.warp == kValuesWarp && number_ + 1 >= 0) {
+      const Stage<Shape> stage = pipeline_.stage(number_ + 1);
+      const Chunk chunk = stage.notes.chunk;
+      load_values(arguments_, stage, chunk);
+      prefetch_state<Shape>(arguments_.problem, chunk, lane);
+    }
   }
-}
+
+  // A barrier of the warpgroup must come between these two.
+  __device__ __forceinline__ static void during_update() { ptx::wait_copies<0>(); }
+
+  __device__ __forceinline__ void after_update(const Lane& lane) const {
+    if (lane.warp == kLightestWarp && number_ + 2 >= 0) {
+      finish_gates(number_ + 2, lane);
+    }
+  }
+
+  // In place of `after_readout`, if there is no such chunk.
+  __device__ __forceinline__ void drain(const Lane& lane) const {
+    ptx::wait_copies<0>();
+    if (lane.warp == kValuesWarp) {
+      store_outputs(number_ - 1, lane);
+      if (ptx::elect_one()) {
+        ptx::wait_box_stores();
+      }
+    }
+  }
+
+ private:
+  // The first warp has the least of both triangles.
+  enum Warp { kLightestWarp, kKeysWarp, kValuesWarp };
+
+  __device__ __forceinline__ StagedGates& gates_of(uint32_t number) const {
+    return pipeline_.staged_gates[number % Shape::kStagedChunks];
+  }
+
+  __device__ __forceinline__ void find_chunk(int32_t number, const Lane& lane) const {
+    // Always the first. If one lane stores to a fixed place, ptxas takes the whole loop for
+    // divergent, and it runs 8% slower.
+    auto& scheduler = pipeline_.notes[ptx::opaque(number) < 0 ? 1 : 0].scheduler;
+    if (lane.index == 0) {
+      scheduler.advance(arguments_, 1);
+    }
+    __syncwarp();
+    copy_chunk(pipeline_.stage(number).notes.chunk, scheduler.chunk, lane);
+  }
+
+  __device__ __forceinline__ void fetch_gates(int32_t number, const Lane& lane) const {
+    if (number < 0) {
+      return;
+    }
+    const Problem& problem = arguments_.problem;
+    const Chunk chunk = pipeline_.stage(number).notes.chunk;
+    StagedGates& gates = gates_of(number);
+    const bool decays = lane.warp == kLightestWarp;
+    const TokenView& view = decays ? problem.g : problem.beta;
+    const GateRows rows(view, decays ? chunk.decay_head : chunk.erase_head, chunk, lane);
+    StagedPair& pair = (decays ? gates.decays : gates.betas)[lane.index];
+#pragma unroll
+    for (int token = 0; token < 2; ++token) {
+      pair.fetch(token, {rows.tokens[token], view.dtype}, 2 * lane.index + token < chunk.count);
+    }
+    if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && lane.index == 0) {
+      gates.rates.fetch(decays ? 0 : 1,
+                        parameter_of(decays ? problem.a_log : problem.dt_bias, chunk),
+                        chunk.count > 0);
+    }
+    ptx::commit_copies();
+  }
+
+  __device__ __forceinline__ void finish_gates(int32_t number, const Lane& lane) const {
+    const Problem& problem = arguments_.problem;
+    Notes<Shape>& notes = pipeline_.stage(number).notes;
+    const StagedGates& gates = gates_of(number);
+    const StagedPair g = gates.decays[lane.index];
+    const StagedPair beta = gates.betas[lane.index];
+    const Chunk chunk = notes.chunk;
+    const float2 rates = {gates.rates.value(0, problem.a_log.dtype),
+                          gates.rates.value(1, problem.dt_bias.dtype)};
+    const float2 decays = activate_decays(g.values(problem.g.dtype), rates, problem);
+    const float2 betas = activate_betas(beta.values(problem.beta.dtype), problem, chunk, lane);
+    publish_gates(sum_gates(decays, betas, chunk, lane), arguments_.scale, notes, lane);
+    notes.loaded.arrive();
+  }
+
+  __device__ __forceinline__ void load_tiles(int32_t number) const {
+    if (number < 0) {
+      return;
+    }
+    const Stage<Shape> stage = pipeline_.stage(number);
+    const Chunk chunk = stage.notes.chunk;
+    pipeline_.wait_consumed(number, Shape::kStages);
+    ptx::fence_async_proxy();
+    if (chunk.count > 0 && ptx::elect_one()) {
+      load_keys(arguments_, stage, chunk);
+    }
+    stage.notes.loaded.arrive();
+  }
+
+  __device__ __forceinline__ void store_outputs(int32_t number, const Lane& lane) const {
+    if (number < 0) {
+      return;
+    }
+    const Stage<Shape> stage = pipeline_.stage(number);
+    stage.notes.consumed.wait(stage.phase);
+    ptx::fence_async_proxy();  // for the state warpgroups, which spares them the wait
+    store_values(arguments_, arguments_.problem.out, stage, lane);
+    __syncwarp();
+  }
+
+  const Arguments& arguments_;
+  Pipeline<Shape>& pipeline_;
+  int32_t number_;
+};
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

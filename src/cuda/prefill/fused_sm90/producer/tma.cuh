@@ -7,16 +7,6 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-template <int kPanels>
-__device__ __forceinline__ void load_panels(ChunkPanel* panels, const CUtensorMap& map, int4 at,
-                                            ptx::Mbarrier& loaded) {
-  loaded.expect_bytes(kPanels * kPanelBytes);
-#pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel, at.x += kGroupColumns) {
-    ptx::load_box(panels[panel].address(), map, at, loaded);
-  }
-}
-
 // The rows after a short chunk belong to another sequence, so TMA cannot store it.
 template <typename Shape>
 __device__ __forceinline__ void store_values(const Arguments& arguments, const TokenView& out,
@@ -71,22 +61,24 @@ template <typename Shape>
 __device__ __forceinline__ void load_keys(const Arguments& arguments, const Stage<Shape>& stage,
                                           const Chunk& chunk) {
   ptx::Mbarrier& loaded = stage.notes.loaded;
-  constexpr int kPanels = Shape::kOwnPanels;
-  const int first = Shape::own_panel();
-  const int4 at = chunk.box(chunk.key_head, first * kGroupColumns);
-  const auto load = [&](ChunkPanel* tile, const CUtensorMap& map) {
-    if constexpr (Shape::kTakesTurns) {
-      loaded.expect_bytes(Shape::kKeyPanels * kPanelBytes);
-      if (Shape::kKeyPanels > 1 || first == 0) {
-        ptx::load_box_for_pair(tile[first].address(), map, at, loaded);
+  const bool has_queries = !is_silent<Shape>(chunk);
+  loaded.expect_bytes((has_queries ? 2 : 1) * Shape::kKeyPanels * kPanelBytes);
+  const auto load = [&](int part, const CUtensorMap& map) {
+#pragma unroll
+    for (int own = 0; own < Shape::kOwnPanels; ++own) {
+      const int panel = Shape::own_panel() + own;
+      const int4 at = chunk.box(chunk.key_head, panel * kGroupColumns);
+      const uint32_t place = stage.tiles.inputs[panel][part].address();
+      if constexpr (!Shape::kTakesTurns) {
+        ptx::load_box(place, map, at, loaded);
+      } else if (panel < Shape::kKeyPanels || Shape::kKeyPanels > 1) {
+        ptx::load_box_for_pair(place, map, at, loaded);
       }
-    } else {
-      load_panels<kPanels>(tile + first, map, at, loaded);
     }
   };
-  load(stage.tiles.keys, arguments.maps.k);
-  if (!is_silent<Shape>(chunk)) {
-    load(stage.tiles.queries, arguments.maps.q);
+  load(Tiles<Shape>::kKeys, arguments.maps.k);
+  if (has_queries) {
+    load(Tiles<Shape>::kQueries, arguments.maps.q);
   }
 }
 
@@ -152,39 +144,18 @@ __device__ __forceinline__ void load_values(const Arguments& arguments, const St
       ptx::wait_box_stores();
     }
     if (next.count > 0) {
-      load_panels<Shape::kValueGroups>(stage.tiles.values, arguments.maps.v,
-                                       next.box(next.head, next.column), stage.notes.values_loaded);
+      ptx::Mbarrier& loaded = stage.notes.values_loaded;
+      loaded.expect_bytes(Shape::kValueGroups * kPanelBytes);
+      int4 at = next.box(next.head, next.column);
+#pragma unroll
+      for (int group = 0; group < Shape::kValueGroups; ++group, at.x += kGroupColumns) {
+        ptx::load_box(stage.tiles.values[group].address(), arguments.maps.v, at, loaded);
+      }
     }
     stage.notes.values_loaded.arrive();
     if (Shape::kLayer && next.count > 0 && !is_silent<Shape>(next)) {
       ptx::prefetch_box(arguments.maps.norm_gate, next.box(next.head, next.column));
     }
-  }
-}
-
-// Replaces the stage's consumed chunk by `next`. `publish` writes whatever
-// else the warp has for the preparing warpgroup.
-template <typename Shape, typename Publish>
-__device__ __forceinline__ void refill(const Arguments& arguments, const Stage<Shape>& stage,
-                                       const Chunk& next, const Lane& lane,
-                                       const Publish& publish) {
-  Notes<Shape>& notes = stage.notes;
-  ptx::fence_async_proxy();  // for the state warpgroups' output too, which spares them the wait
-  if (next.count > 0 && ptx::elect_one()) {
-    load_keys(arguments, stage, next);
-  }
-  if constexpr (!Shape::kLayer) {
-    store_output(arguments, stage, lane);
-  }
-  __syncwarp();
-  copy_chunk(notes.chunk, next, lane);
-  publish();
-  notes.loaded.arrive();
-  if constexpr (!Shape::kLayerInProducer) {
-    load_values(arguments, stage, next);
-  }
-  if constexpr (Shape::kFillers == 1) {
-    prefetch_state<Shape>(arguments.problem, next, lane);
   }
 }
 
@@ -200,17 +171,9 @@ __device__ __forceinline__ void zero_rows(ChunkPanel* panels, int panel_count, i
 }
 
 template <typename Shape>
-__device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& stage,
-                                              const Lane& lane) {
-  if (__builtin_expect(count == kChunk, 1)) {
-    return;
-  }
-  const auto zero = [&](ChunkPanel* panels) {
-    zero_rows(panels, 2, count, ptx::thread_index() % (32 * Shape::kPreparers),
-              32 * Shape::kPreparers);
-  };
-  zero(stage.tiles.keys);
-  zero(stage.tiles.queries);
+__device__ __forceinline__ void zero_key_tail(int count, const Stage<Shape>& stage) {
+  constexpr int kThreads = 32 * Shape::kPreparers;
+  zero_rows(stage.tiles.inputs[0], 4, count, ptx::thread_index() % kThreads, kThreads);
   ptx::fence_async_proxy();
   sync_preparers<Shape>();
 }

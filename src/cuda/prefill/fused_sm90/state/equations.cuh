@@ -1,8 +1,9 @@
 // The equations of one chunk with scalar gates, each as a step that a state warpgroup can take:
 //
-//     R = beta (V - exp(G) K S)    U = T R
-//     O = exp(G) Q S + P U         S = exp(G_end) S + K^T exp(G_end - G) U
+//     R = V - exp(G) K S      U = T R
+//     O = exp(G) Q S + P U    S = exp(G_end) S + K^T beta exp(G_end - G) U
 //
+// beta scales the columns of A and P here, so U lacks it, and R takes one instruction an entry.
 // The registers hold the transposes of S, R, U and O, so that every result is the next product's
 // left operand. A step named issue_* only starts its products, and await_products() ends them.
 #pragma once
@@ -24,12 +25,6 @@ struct Equations {
   static constexpr bool kScales = std::is_same_v<Element, Half>;
   static constexpr bool kLacksRegisters = kScales && Shape::kValueGroups == 2;
 
-  // What R needs beside K S.
-  struct Targets {
-    RightFragment<Value> values[kBlocks];  // V
-    TokenFactors key_scale;                // exp(G)
-  };
-
   State& state;
   const Chunk& chunk;
   float whole_decay;  // exp(G_end) of a scalar gate
@@ -38,10 +33,10 @@ struct Equations {
   float& unit;  // of the state, which keeps W's scale until it is next read
   RangeScale state_scale = {};
 
-  // stored = K S and, if it is given, recalled = Q S: a group of products each. S takes its decay
-  // here too, once it is rounded for them.
-  template <typename... Recalled>
-  __device__ __forceinline__ void issue_reads(TokenSums& stored, Recalled&... recalled) {
+  // K S, and then Q S if `reads` has the columns for it. S takes its decay here too, once it is
+  // rounded for them.
+  template <int kColumns>
+  __device__ __forceinline__ void issue_reads(Accumulator<kColumns>& reads) {
     LeftFragment<Element> rounded_state[Shape::kSteps];
     const auto entry = [&](int e) { return state[e]; };
     round_entries(rounded_state, entry);
@@ -53,42 +48,33 @@ struct Equations {
       }
     }
     pin(rounded_state);
-    const auto issue = [&](TokenSums& result, ChunkPanel& rows) {
-      issue_gemm_nt(result, rounded_state, rows.matrix());
-      ptx::wgmma_commit();
-    };
     ptx::wgmma_fence();
-    issue(stored, stage.tiles.keys[0]);
-    (issue(recalled, stage.tiles.queries[0]), ...);
+    issue_gemm_nt(reads, rounded_state, keys());
+    ptx::wgmma_commit();
     decay_state_here();
   }
 
-  // Without values, V is zero.
-  __device__ __forceinline__ Targets load_targets(bool has_values = true) const {
-    Targets targets;
+  // R = V - exp(G) K S, once the reads are done. While they run, it loads V, which is zero without
+  // `has_values`, and exp(G) of the first kAhead blocks of tokens.
+  template <int kAhead, int kColumns>
+  __device__ __forceinline__ Tf32Tokens await_residual(Accumulator<kColumns>& reads,
+                                                       bool has_values = true) const {
+    RightFragment<Value> values[kBlocks] = {};
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      targets.values[block] = {};
       if (has_values) {
-        targets.values[block] = load_right<Value>(values_address(block));
+        values[block] = load_right<Value>(values_address(block));
       }
     }
-    targets.key_scale.load(stage.notes.scales.key_scale, lane);
-    return targets;
-  }
-
-  // R = beta (V - exp(G) K S).
-  __device__ __forceinline__ Tf32Tokens residual(const TokenSums& stored, Targets targets) const {
-    undo_scaling(targets.key_scale);
-    TokenSums error;
-#pragma unroll
-    for (int e = 0; e < TokenSums::kEntries; ++e) {
-      const float2 pair = unpack<Value>(transposed(targets.values[e / 8])[e / 2 % 4]);
-      error[e] = (e % 2 == 0 ? pair.x : pair.y) - targets.key_scale[e] * stored[e];
-    }
-    TokenFactors beta;
-    beta.load(stage.notes.scales.beta, lane);
-    return Tf32Tokens::of([&](int e) { return error[e] * beta[e]; });
+    TokenFactors key_scale;
+    key_scale.load<0, kAhead>(stage.notes.scales.key_scale, lane);
+    await_products(reads);
+    key_scale.load<kAhead>(stage.notes.scales.key_scale, lane);
+    undo_scaling(key_scale);
+    return Tf32Tokens::of([&](int e) {
+      const float2 pair = unpack<Value>(transposed(values[e / 8])[e / 2 % 4]);
+      return (e % 2 == 0 ? pair.x : pair.y) - key_scale[e] * reads[e];
+    });
   }
 
   // U = T R
@@ -97,10 +83,16 @@ struct Equations {
     stage.solution.update.issue_product(update, residual, false);
   }
 
+  // exp(G), with the queries' norms and the scale.
+  __device__ __forceinline__ TokenFactors load_query_scale() const {
+    TokenFactors scale;
+    scale.load(stage.notes.scales.query_scale, lane);
+    return scale;
+  }
+
   // O = exp(G) Q S
-  __device__ __forceinline__ TokenSums decayed_recall(const TokenSums& recalled) const {
-    TokenFactors query_scale;
-    query_scale.load(stage.notes.scales.query_scale, lane);
+  __device__ __forceinline__ TokenSums decayed_recall(const TokenSums& recalled,
+                                                      TokenFactors query_scale) const {
     undo_scaling(query_scale);
     TokenSums output;
 #pragma unroll
@@ -111,7 +103,7 @@ struct Equations {
     return output;
   }
 
-  // exp(G_end - G), with the keys' norms.
+  // beta exp(G_end - G), with the keys' norms.
   __device__ __forceinline__ TokenFactors load_end_weights() const {
     TokenFactors weights;
     weights.load(stage.notes.decay.end.weight, lane);
@@ -128,7 +120,7 @@ struct Equations {
     stage.solution.readout.issue_product(output, update, true);
   }
 
-  // W = exp(G_end - G) U
+  // W = beta exp(G_end - G) U
   __device__ __forceinline__ void weigh(TokenFragments& written, const TokenSums& update,
                                         const TokenFactors& end_weights) {
     const auto entry = [&](int e) { return update[e] * end_weights[e]; };
@@ -147,7 +139,7 @@ struct Equations {
   __device__ __forceinline__ void issue_write(const TokenFragments& written) const {
     pin(held_keys());
     ptx::wgmma_fence();
-    issue_gemm_nn(held_keys(), written, stage.tiles.keys[0].matrix());
+    issue_gemm_nn(held_keys(), written, keys());
     ptx::wgmma_commit();
   }
 
@@ -186,6 +178,10 @@ struct Equations {
   __device__ __forceinline__ uint32_t values_address(int block) const {
     return stage.tiles.values[lane.group].block_address(block, lane.warp,
                                                         kLacksRegisters ? lane.afresh() : lane);
+  }
+
+  __device__ __forceinline__ auto keys() const {
+    return stage.tiles.rows_from(Tiles<Shape>::kKeys);
   }
 
   // The test always passes. Without a branch, ptxas sinks the multiplies to just before the write,

@@ -5,27 +5,28 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
+// K S, and then Q S.
+struct BothReads : Accumulator<2 * kChunk> {
+  __device__ __forceinline__ TokenSums& recalled() { return part<kChunk>(1); }
+};
+
 // The threads work while each product runs, which takes up to 32 more registers.
 template <typename Shape>
 __device__ __forceinline__ void run_overlapped(Equations<Shape>& step) {
-  TokenSums stored;
-  TokenSums recalled;
-  step.issue_reads(stored, recalled);  // K S and Q S
-  const auto targets = step.load_targets();
-  await_products<1>(stored);
-
-  const Tf32Tokens residual = step.residual(stored, targets);  // R = beta (V - exp(G) K S)
-  await_products(recalled);
+  BothReads reads;
+  step.issue_reads(reads);                                                   // K S and Q S
+  const Tf32Tokens residual = step.template await_residual<kBlocks>(reads);  // R = V - exp(G) K S
 
   TokenSums update;
-  step.issue_update(update, residual);               // U = T R
-  TokenSums output = step.decayed_recall(recalled);  // O = exp(G) Q S
+  const TokenFactors query_scale = step.load_query_scale();
+  step.issue_update(update, residual);  // U = T R
   const TokenFactors end_weights = step.load_end_weights();
+  TokenSums output = step.decayed_recall(reads.recalled(), query_scale);  // O = exp(G) Q S
   await_products(update);
 
   LeftFragment<typename Shape::Element> written[kBlocks];
   step.issue_readout(output, step.for_readout(update));  // O += P U
-  step.weigh(written, update, end_weights);              // W = exp(G_end - G) U
+  step.weigh(written, update, end_weights);              // W = beta exp(G_end - G) U
   step.issue_write(written);                             // S = exp(G_end) S + K^T W
   await_products<1>(output);
   step.stage_output(output);
@@ -47,19 +48,17 @@ __device__ __forceinline__ void stagger(const Stage<Shape>& stage, const Lane& l
   }
 }
 
-// Nothing is loaded before it is needed, and the products only overlap the output's store.
+// Little is loaded before it is needed, and the products only overlap the output's store.
 template <typename Shape>
 __device__ __forceinline__ void run_in_few_registers(Equations<Shape>& step) {
-  TokenSums stored;
-  TokenSums recalled;
-  stagger(step.stage, step.lane, [&] { step.issue_reads(stored, recalled); });  // K S and Q S
-  await_products(stored, recalled);
+  BothReads reads;
+  stagger(step.stage, step.lane, [&] { step.issue_reads(reads); });  // K S and Q S
 
   TokenSums update;
-  const Tf32Tokens residual = step.residual(stored, step.load_targets());  // R
-  step.issue_update(update, residual);                                     // U = T R
+  step.issue_update(update, step.template await_residual<kBlocks / 2>(reads));  // U = T R
   await_products();
-  TokenSums output = step.decayed_recall(recalled);  // O = exp(G) Q S
+  TokenSums output =
+      step.decayed_recall(reads.recalled(), step.load_query_scale());  // O = exp(G) Q S
 
   pin(update);
   Tf32Tokens readout_update;
@@ -69,7 +68,7 @@ __device__ __forceinline__ void run_in_few_registers(Equations<Shape>& step) {
   const TokenFactors end_weights = step.load_end_weights();
 
   LeftFragment<typename Shape::Element> written[kBlocks];
-  step.weigh(written, update, end_weights);           // W = exp(G_end - G) U
+  step.weigh(written, update, end_weights);           // W = beta exp(G_end - G) U
   if constexpr (Equations<Shape>::kLacksRegisters) {  // testing W's range needs them
     readout_update = step.for_readout(update);
   }
@@ -85,23 +84,16 @@ template <typename Shape>
 __device__ __forceinline__ void run_silent(Equations<Shape>& step) {
   TokenSums stored;
   step.issue_reads(stored);  // K S
-  typename Equations<Shape>::Targets targets;
-  const bool has_values = !is_transition<Shape>();
-  if constexpr (Shape::kSummarises) {  // few registers
-    await_products(stored);
-    targets = step.load_targets(has_values);
-  } else {
-    targets = step.load_targets(has_values);
-    await_products(stored);
-  }
 
   TokenSums update;
-  step.issue_update(update, step.residual(stored, targets));  // U = T beta (V - exp(G) K S)
+  constexpr int kAhead = Shape::kSummarises ? 0 : kBlocks;  // a summary has few registers
+  const bool has_values = !is_transition<Shape>();
+  step.issue_update(update, step.template await_residual<kAhead>(stored, has_values));  // U = T R
   const TokenFactors end_weights = step.load_end_weights();
   await_products(update);
 
   LeftFragment<typename Shape::Element> written[kBlocks];
-  step.weigh(written, update, end_weights);  // W = exp(G_end - G) U
+  step.weigh(written, update, end_weights);  // W = beta exp(G_end - G) U
   step.issue_write(written);                 // S = exp(G_end) S + K^T W
   step.await_state();
 }
