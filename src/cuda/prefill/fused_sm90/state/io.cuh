@@ -88,12 +88,9 @@ __device__ __forceinline__ void move_state_as(State& state, const StateView& vie
   }
 }
 
-// The keys of a stored state in this thread's columns. Only a split's boundaries keep the padding.
-__device__ __forceinline__ int stored_keys(const Problem& problem, bool padded, const Chunk& chunk,
+// The keys of a stored state in this thread's columns.
+__device__ __forceinline__ int stored_keys(const Problem& problem, const Chunk& chunk,
                                            const Lane& lane) {
-  if (padded) {
-    return kHeadDim;
-  }
   return first_value_column(chunk, lane) < problem.value_dim ? problem.key_dim : 0;
 }
 
@@ -123,9 +120,8 @@ __device__ __forceinline__ void start_state(State& state, const Arguments& argum
   if (!Shape::kSummarises && chunk.start_slot >= 0) {
     const Problem& problem = arguments.problem;
     const bool aside = chunk.has(Chunk::kFromBoundary);
-    move_state<false>(
-        state, aside ? arguments.schedule.boundaries : problem.initial_state, chunk.start_slot,
-        stored_keys(problem, aside && !arguments.starts_from_copy, chunk, lane), chunk, lane);
+    move_state<false>(state, aside ? arguments.schedule.boundaries : problem.initial_state,
+                      chunk.start_slot, stored_keys(problem, chunk, lane), chunk, lane);
   } else if (is_transition<Shape>()) {
     const int diagonal = value_column(chunk, lane) - lane.column();
 #pragma unroll
@@ -149,7 +145,7 @@ __device__ __forceinline__ void save_summary(State& state, const Schedule& sched
 __device__ __forceinline__ void save_state(State& state, const Problem& problem, const Chunk& chunk,
                                            const Lane& lane) {
   const int end_slot = chunk.has(Chunk::kLast) ? chunk.end_slot : -1;
-  const int keys = stored_keys(problem, false, chunk, lane);
+  const int keys = stored_keys(problem, chunk, lane);
   // A loop keeps one copy of the stores.
 #pragma unroll 1
   for (int target = chunk.checkpoint_slot >= 0 ? 0 : 1; target < (end_slot >= 0 ? 2 : 1);
