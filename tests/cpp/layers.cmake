@@ -11,7 +11,7 @@ set(layers
     cuda/ops
     cuda
     cuda/screen
-    cuda/layer
+    "cuda/layer|cuda/prefill/common"
     "cuda/decode|cuda/prefill/fused_sm90|cuda/prefill/two_pass|cuda/backward"
     cuda/forward
     api)
