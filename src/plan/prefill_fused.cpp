@@ -261,6 +261,7 @@ Plan make_plan(const Problem& problem, const Chip& chip) {
 
   Plan plan;
   plan.model = cost_model(problem, chip);
+  plan.likely_halves = static_cast<uint8_t>(expected.halves);
   // A rerun reads v again.
   plan.has_windows = split && problem.g.present() && !problem.overwrites_values;
   if (!split) {

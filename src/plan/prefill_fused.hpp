@@ -75,6 +75,7 @@ struct Plan {
   float lead_share = 0;
   bool scheduled = false;  // a first kernel shares out the work, and splits sequences if that pays
   bool has_windows = false;
+  uint8_t likely_halves = 1;  // of a head in each block; the scheduler may choose the other shape
   CostModel model;
 
   // Offsets in the workspace, which starts with Counts.

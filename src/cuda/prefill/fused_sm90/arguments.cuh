@@ -48,7 +48,13 @@ struct Numbering {
   HeadMap key_head, decay_head, erase_head, write_head;
 };
 
-inline constexpr int32_t kSchedulersChoice = 0;
+// On which a launch runs. Where the scheduler chooses the shape of block, both are launched.
+enum class Condition : uint8_t {
+  kNone,
+  kUnlikelyShape,  // it is chosen. This comes first, so that it is out of the way early
+  kLikelyShape,
+  kDoubts,  // a window failed its check
+};
 
 struct Arguments {
   TensorMaps maps;
@@ -59,8 +65,9 @@ struct Arguments {
   int32_t* splits = nullptr;  // as in deltarule_trace
   float scale = 1;            // the problem's, since converting a double is slow
   Pass pass = Pass::kOutputs;
-  int32_t halves = 1;    // of a head, in each block that gives outputs, or kSchedulersChoice
-  float lead_share = 0;  // as in Plan
+  Condition condition = Condition::kNone;
+  int32_t halves = 1;                     // of a head, in each block that gives outputs
+  float lead_share = 0;                   // as in Plan
   bool starts_from_copy = false;          // sequence s starts from boundary slot s
   TokenView saved_values, saved_outputs;  // as in Saves
 };

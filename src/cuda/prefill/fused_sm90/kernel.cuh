@@ -77,54 +77,27 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
   }
 }
 
-// The shapes of block that give outputs share a kernel, since a launch that finds nothing to do
-// costs over 10 us.
-template <typename Types, Variant kVariant, int kKeyPanels, bool kLayer>
+// Each shape has a kernel of its own: in one that held them all, every block started 6 us later.
+template <typename Shape>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     prefill_kernel(const __grid_constant__ Arguments arguments) {
-  using HalfHead = Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>;
-  if (arguments.pass == Pass::kReruns) {
-    ptx::wait_for_prior_grid();
-    if (uniform(arguments.schedule.counts->doubts) == 0) {
-      return;
-    }
+  if (Shape::kSummarises || uniform(is_wanted<Shape::kHalves>(arguments) ? 1 : 0) != 0) {
+    run_block<Shape>(arguments);
   }
-  if constexpr (kVariant == Variant::kScalar && !kLayer) {
-    int halves = arguments.halves;
-    if (halves == kSchedulersChoice) {
-      ptx::wait_for_prior_grid();
-      halves = arguments.schedule.counts->halves;
-    }
-    if (uniform(halves) == 2) {
-      using Narrow = Shape<Types, kVariant, Holds::kNarrowHead, kKeyPanels, kLayer>;
-      using Whole = Shape<Types, kVariant, Holds::kWholeHead, kKeyPanels, kLayer>;
-      static_assert(sizeof(Pipeline<Narrow>) <= sizeof(Pipeline<HalfHead>) &&
-                    sizeof(Pipeline<Whole>) <= sizeof(Pipeline<HalfHead>));
-      if (kKeyPanels == 1 || is_narrow(arguments.problem)) {
-        run_block<Narrow>(arguments);
-      } else if constexpr (kKeyPanels == 2) {
-        run_block<Whole>(arguments);
-      }
-      return;
-    }
-  }
-  run_block<HalfHead>(arguments);
 }
 
 template <typename Shape>
-__global__ void __launch_bounds__(kBlockThreads, 1)
-    one_shape_kernel(const __grid_constant__ Arguments arguments) {
-  run_block<Shape>(arguments);
-}
-
-template <typename Shape>
-Status launch_one_shape(const Arguments& arguments, int blocks, const Queue& queue) {
-  return gpu::launch(one_shape_kernel<Shape>,
+Status launch_shape(const Arguments& arguments, int blocks, const Queue& queue) {
+  static_assert(sizeof(Pipeline<Shape>) <= kHopperSharedBytes);
+  // Blocks that share a sequence measure up to a quarter slower if they start beside the
+  // convolution or the copy of the states.
+  const bool overlaps = !arguments.starts_from_copy && !(Shape::kLayer && arguments.lead_share > 0);
+  return gpu::launch(prefill_kernel<Shape>,
                      {.blocks = dim3(blocks),
                       .threads = kBlockThreads,
                       .shared_bytes = sizeof(Pipeline<Shape>),
                       .cluster_blocks = Shape::kClusterBlocks > 1 ? Shape::kClusterBlocks : 0,
-                      .overlaps_prior = true},
+                      .overlaps_prior = overlaps},
                      queue, arguments);
 }
 
@@ -132,30 +105,22 @@ template <typename Types, Variant kVariant, int kKeyPanels, bool kLayer>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue) {
   if (arguments.pass == Pass::kSummaries) {
     using Summary = Shape<Types, kVariant, Holds::kSummary, kKeyPanels, kLayer>;
-    return launch_one_shape<Summary>(arguments, blocks, queue);
+    return launch_shape<Summary>(arguments, blocks, queue);
   }
-  // Whole heads of short sequences measure several percent faster in a kernel of their own.
-  if constexpr (std::is_same_v<Types, Inputs<Bf16>> && kVariant == Variant::kScalar &&
-                kKeyPanels == 2) {
-    if (arguments.halves == 2 && !is_narrow(arguments.problem)) {
-      using Whole = Shape<Types, kVariant, Holds::kWholeHead, kKeyPanels, kLayer>;
-      return launch_one_shape<Whole>(arguments, blocks, queue);
+  if constexpr (kVariant == Variant::kScalar && !kLayer) {
+    if (arguments.halves == 2 && is_narrow(arguments.problem)) {
+      using Narrow = Shape<Types, kVariant, Holds::kNarrowHead, kKeyPanels, kLayer>;
+      return launch_shape<Narrow>(arguments, blocks, queue);
+    }
+    if constexpr (kKeyPanels == 2) {
+      if (arguments.halves == 2) {
+        using Whole = Shape<Types, kVariant, Holds::kWholeHead, kKeyPanels, kLayer>;
+        return launch_shape<Whole>(arguments, blocks, queue);
+      }
     }
   }
-  constexpr size_t kSharedBytes =
-      sizeof(Pipeline<Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>>);
-  static_assert(kSharedBytes <= size_t{227} * 1024);
-  const unsigned cluster_blocks = arguments.halves == 2 ? 0 : 2;
-  // Blocks that share a sequence measure up to a quarter slower if they start beside the
-  // convolution or the copy of the states.
-  const bool overlaps = !arguments.starts_from_copy && !(kLayer && arguments.lead_share > 0);
-  return gpu::launch(prefill_kernel<Types, kVariant, kKeyPanels, kLayer>,
-                     {.blocks = dim3(blocks),
-                      .threads = kBlockThreads,
-                      .shared_bytes = kSharedBytes,
-                      .cluster_blocks = cluster_blocks,
-                      .overlaps_prior = overlaps},
-                     queue, arguments);
+  using HalfHead = Shape<Types, kVariant, Holds::kHalfHead, kKeyPanels, kLayer>;
+  return launch_shape<HalfHead>(arguments, blocks, queue);
 }
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -142,14 +142,22 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
   }
   const int64_t segments =
       (plan.lead_share > 0 ? 2 : 1) * problem.sequences + model.boundary_capacity;
-  const int halves = plan.launches(1) ? 1 : 2;
-  arguments.halves = plan.launches(1) && plan.launches(2) ? kSchedulersChoice : halves;
-  DELTARULE_TRY(
-      launch_pass(arguments, blocks_for(segments, model.outputs[halves - 1], model), queue));
+  const auto launch_outputs = [&](int32_t halves, Condition condition) {
+    arguments.halves = halves;
+    arguments.condition = condition;
+    return launch_pass(arguments, blocks_for(segments, model.outputs[halves - 1], model), queue);
+  };
+  if (const int32_t other = 3 - plan.likely_halves; plan.launches(other)) {
+    DELTARULE_TRY(launch_outputs(other, Condition::kUnlikelyShape));
+    DELTARULE_TRY(launch_outputs(plan.likely_halves, Condition::kLikelyShape));
+  } else {
+    DELTARULE_TRY(launch_outputs(plan.likely_halves, Condition::kNone));
+  }
   if (!plan.has_windows) {
     return {};
   }
   arguments.pass = Pass::kReruns;
+  arguments.condition = Condition::kDoubts;
   arguments.halves = 1;
   return launch_pass(arguments, blocks_for(1, model.summaries, model), queue);
 }

@@ -5,12 +5,37 @@
 #include "core/sequence.hpp"
 #include "cuda/prefill/fused_sm90/arguments.cuh"
 #include "cuda/prefill/fused_sm90/scheduler/chunk.cuh"
+#include "cuda/ptx/grid.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 __device__ __forceinline__ bool runs_stream_k(const Arguments& arguments) {
   return arguments.schedule.counts != nullptr && arguments.pass == Pass::kOutputs &&
          arguments.schedule.counts->stream_k != 0;
+}
+
+// Whether a launch that depends on the schedule is wanted. If not, it makes way at once for the
+// next, and one block stays so that its end implies the end of the kernel before.
+template <int kHalves>
+__device__ __forceinline__ bool is_wanted(const Arguments& arguments) {
+  if (arguments.condition == Condition::kNone) {
+    return true;
+  }
+  // The next kernel may take the schedule to be complete, as the later of these launches do.
+  if (arguments.condition == Condition::kUnlikelyShape) {
+    ptx::wait_for_prior_grid();
+  }
+  ptx::allow_next_grid();
+  if (arguments.condition == Condition::kDoubts) {
+    ptx::wait_for_prior_grid();
+  }
+  const Counts& counts = *arguments.schedule.counts;
+  const bool wanted =
+      arguments.condition == Condition::kDoubts ? counts.doubts != 0 : counts.halves == kHalves;
+  if (!wanted && blockIdx.x == 0) {
+    ptx::wait_for_prior_grid();
+  }
+  return wanted;
 }
 
 // Lives in shared memory; one thread advances it.
