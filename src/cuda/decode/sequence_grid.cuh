@@ -38,13 +38,17 @@ __device__ __forceinline__ void wait_unless_beside_prefill(int64_t longest) {
   }
 }
 
-// The work of the blocks past the last sequence. They always wait, so that the end of this kernel
-// implies the end of the one before.
+// The work of the blocks past the last sequence. At least one waits, so that the end of this kernel
+// implies the end of the one before. More would take the room that the next call can start in.
 __device__ __noinline__ inline void fill_unclaimed_share(const Problem& problem) {
-  ptx::wait_for_prior_grid();
   if (!problem.cu_seqlens.present() || problem.screened != nullptr) {
+    ptx::allow_next_grid();
+    if (blockIdx.x == 0) {
+      ptx::wait_for_prior_grid();
+    }
     return;
   }
+  ptx::wait_for_prior_grid();
   const int64_t warps = blockDim.x / 32;
   const int64_t block = (sequence_of_block() - problem.sequences) * gridDim.x + blockIdx.x;
   const int64_t blocks = (int64_t{gridDim.z} * gridDim.y - problem.sequences) * gridDim.x;
