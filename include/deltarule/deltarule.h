@@ -232,6 +232,10 @@ typedef struct deltarule_context {
   /* CUDA: 0, or from 101376 on: plan as for a GPU whose blocks have no more shared memory. */
   int32_t shared_bytes;
   const deltarule_trace* trace; /* optional */
+  /* CUDA: 0, or from 2 on: plan as for a GPU with no more multiprocessors, to leave the rest to
+   * another stream. Only Hopper's fused prefill keeps to that many; other kernels take what is
+   * free. */
+  int64_t multiprocessors;
 } deltarule_context;
 
 typedef struct deltarule_plan {

@@ -93,6 +93,10 @@ void threads(Arguments& arguments, nb::handle value, const char* name) {
   arguments.call.context().threads = read_int32(value, name);
 }
 
+void multiprocessors(Arguments& arguments, nb::handle value, const char* name) {
+  arguments.call.context().multiprocessors = read_int32(value, name);
+}
+
 void workspace(Arguments& arguments, nb::handle value, const char* name) {
   arguments.call.use_workspace(value, name);
 }
@@ -159,6 +163,7 @@ constexpr Keyword kKeywords[] = {
     {"algorithm", choice<&Args::algorithm, kAlgorithms>},
     {"isa", isa},
     {"threads", threads},
+    {"multiprocessors", multiprocessors},
     {"workspace", workspace},
 };
 

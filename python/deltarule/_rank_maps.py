@@ -78,28 +78,19 @@ def _side_stream(device: int) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _with_an_empty_sequence(call: Call, states: States) -> tuple[Call, States]:
-    """A lone sequence is spread over a whole GPU. One of two leaves half for another call."""
-    q = call["q"]
-    offsets = q.new_full((3,), q.shape[1], dtype=torch.int64)
-    offsets[0].zero_()
-    changes = {"cu_seqlens": offsets}
-    if (history := call["conv_state"]) is not None:
-        changes["conv_state"] = history.expand(2, -1, -1)
-    return call | changes, states._replace(shape=(2, *states.shape[1:]))
-
-
 def _side_by_side(first: tuple[Any, Any], second: tuple[Any, Any]) -> None:
-    """Each is one chain of chunks. Unsplit, as `invariant` keeps them, two fit a GPU together."""
+    """Each is one chain of chunks. Unsplit, as `invariant` keeps them, each fills half a GPU."""
     device = first[0][0].device.index
+    half = torch.cuda.get_device_properties(device).multi_processor_count // 2
+    sharing = {"invariant": True, "multiprocessors": half}
     main, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(main)
     with torch.cuda.device(device):  # `set_stream` would change it
         torch.cuda.set_stream(side)
         try:
-            _native.forward(first[0], first[1] | {"invariant": True})
+            _native.forward(first[0], first[1] | sharing)
             torch.cuda.set_stream(main)
-            _native.forward(second[0], second[1] | {"invariant": True})
+            _native.forward(second[0], second[1] | sharing)
         finally:
             torch.cuda.set_stream(main)
             main.wait_stream(side)
@@ -110,9 +101,7 @@ def whole_map(call: Call, settings: dict[str, Any], states: States) -> tuple[Ten
 
     Also, if it is of use, the [B, T, HV, K] by which each token's output reads S.
     """
-    sequences, _, keys, values = states.shape
-    if sequences == 1 and call["q"].is_cuda:
-        call, states = _with_an_empty_sequence(call, states)
+    _, _, keys, values = states.shape
     both = states.new(values + keys)
     constant, transition = both.split_with_sizes((values, keys), 3)
     # A history counts only beside an initial state.
@@ -126,7 +115,7 @@ def whole_map(call: Call, settings: dict[str, Any], states: States) -> tuple[Ten
         _native.forward(*writing)
     # A product in any other type would be too coarse, or could overflow.
     is_useful = call["q"].dtype == torch.bfloat16 and call["norm_gate"] is None
-    return both[:sequences], carrying[1]["out"] if is_useful else None
+    return both, carrying[1]["out"] if is_useful else None
 
 
 def own_gradient(

@@ -67,6 +67,11 @@ Status read_context(const deltarule_context* given, deltarule_context& context) 
     return invalid("context.shared_bytes", "0, or at least " + std::to_string(kLeastSharedBytes),
                    context.shared_bytes);
   }
+  if (context.multiprocessors != 0 && context.multiprocessors < kFewestMultiprocessors) {
+    return invalid("context.multiprocessors",
+                   "0, or at least " + std::to_string(kFewestMultiprocessors),
+                   context.multiprocessors);
+  }
   return {};
 }
 

@@ -9,6 +9,7 @@
 namespace deltarule::detail {
 
 inline constexpr int32_t kLeastSharedBytes = 99 * 1024;  // of any GPU from sm_80 on
+inline constexpr int32_t kFewestMultiprocessors = 2;     // for a cluster
 inline constexpr int32_t kHopperSharedBytes = 227 * 1024;
 
 // A feature counts only if the code that the GPU runs was compiled with it.
@@ -24,6 +25,9 @@ struct Chip {
 inline Chip limited(Chip chip, const deltarule_context& context) {
   if (context.shared_bytes > 0) {
     chip.shared_bytes = std::min(chip.shared_bytes, context.shared_bytes);
+  }
+  if (context.multiprocessors > 0 && context.multiprocessors < chip.multiprocessors) {
+    chip.multiprocessors = static_cast<int32_t>(context.multiprocessors);
   }
   if (context.isa == DELTARULE_ISA_SM80) {
     return {.multiprocessors = chip.multiprocessors, .shared_bytes = chip.shared_bytes};

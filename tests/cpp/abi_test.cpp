@@ -86,7 +86,7 @@ TEST(Abi, GradientsLayout) {
 }
 
 TEST(Abi, ContextAndPlanLayouts) {
-  EXPECT_EQ(sizeof(deltarule_context), 72);
+  EXPECT_EQ(sizeof(deltarule_context), 80);
   EXPECT_FIELD(deltarule_context, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_context, device, 4, 4);
   EXPECT_FIELD(deltarule_context, device_index, 8, 4);
@@ -99,6 +99,7 @@ TEST(Abi, ContextAndPlanLayouts) {
   EXPECT_FIELD(deltarule_context, threads, 56, 4);
   EXPECT_FIELD(deltarule_context, shared_bytes, 60, 4);
   EXPECT_FIELD(deltarule_context, trace, 64, 8);
+  EXPECT_FIELD(deltarule_context, multiprocessors, 72, 8);
   EXPECT_EQ(sizeof(deltarule_plan), 24);
   EXPECT_FIELD(deltarule_plan, struct_size, 0, 4);
   EXPECT_FIELD(deltarule_plan, algorithm, 4, 4);

@@ -192,6 +192,8 @@ TEST(Checks, Context) {
             "context.isa: expected a deltarule_isa of that device, got 90");
   EXPECT_EQ(refusal([](auto& c) { c.threads = -1; }),
             "context.threads: expected 0 or more, got -1");
+  EXPECT_EQ(refusal([](auto& c) { c.multiprocessors = 1; }),
+            "context.multiprocessors: expected 0, or at least 2, got 1");
   EXPECT_EQ(refusal([](auto& c) { c.stream = &spare; }),
             "context.stream: expected it only with device DELTARULE_CUDA, got it without");
   EXPECT_EQ(refusal([](auto& c) { c.pool = &spare; }),

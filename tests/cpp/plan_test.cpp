@@ -307,6 +307,17 @@ TEST(HopperPlan, SharesASequenceOnlyWhileBlocksAreIdle) {
   EXPECT_EQ(hopper_plan(qwen(2, 8192)).lead_share, 0.0F);
 }
 
+TEST(HopperPlan, KeepsToTheContextsMultiprocessors) {
+  deltarule_context context{};
+  context.multiprocessors = 67;
+  const auto plan =
+      detail::gpu::prefill::fused_sm90::make_plan(checked(qwen(1, 8192)), limited(kH100, context));
+  EXPECT_EQ(plan.model.blocks, 66);
+  EXPECT_EQ(plan.lead_share, 0.0F);
+  context.multiprocessors = int64_t{1} << 40;
+  EXPECT_EQ(limited(kH100, context).multiprocessors, kH100.multiprocessors);
+}
+
 TEST(HopperPlan, SplitsALongSequenceOfFewHeadsUnlessInvariant) {
   EXPECT_FALSE(hopper_plan(few_heads(256)).may_split());
   Args args = few_heads(32768);

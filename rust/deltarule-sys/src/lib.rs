@@ -185,6 +185,7 @@ pub struct deltarule_context {
     pub threads: i32,
     pub shared_bytes: i32,
     pub trace: *const deltarule_trace,
+    pub multiprocessors: i64,
 }
 
 #[repr(C)]

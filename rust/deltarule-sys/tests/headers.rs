@@ -46,7 +46,7 @@ fn structs_match() {
             gate_activation beta_activation algorithm gate_lower_bound gate_cap state_limit scale
             padding_slot drafts layer rounding_seed;
         deltarule_context: struct_size device device_index isa stream workspace workspace_bytes
-            parallel_for pool threads shared_bytes trace;
+            parallel_for pool threads shared_bytes trace multiprocessors;
         deltarule_trace: on_launch user splits;
         deltarule_plan: struct_size algorithm workspace_bytes kernel;
         deltarule_drafts: struct_size log_mode parents accepted log log_pool;

@@ -109,7 +109,7 @@ def test_what_would_be_ignored_is_refused(name, value):
 
 
 def test_the_binding_reads_every_keyword_of_the_table():
-    in_python, for_the_package = {"output_final_state"}, {"log_pool"}
+    in_python, for_the_package = {"output_final_state"}, {"log_pool", "multiprocessors"}
     assert set(_native.keyword_names()) - for_the_package == _options.KEYWORDS.keys() - in_python
 
 

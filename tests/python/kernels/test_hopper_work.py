@@ -89,6 +89,17 @@ def test_stream_k_changes_no_bit(variant, positions, backend):
             assert same_bits(alone, together[name][index])
 
 
+@pytest.mark.parametrize("isa", ["sm80", "sm90"])
+@pytest.mark.parametrize("variant", ["gdn", "kda"])
+@pytest.mark.parametrize("limit", [2, 7, 20])
+def test_a_plan_for_fewer_multiprocessors(limit, variant, isa, backend):
+    call = make_call(variant, lengths=[1500, 1, 300], heads=(1, 3), multiprocessors=limit, isa=isa)
+    with traced() as trace:
+        check(backend, call)
+    # Its 18 items need scheduling only if they outnumber the blocks.
+    assert trace.launched("schedule_batch") == (isa == "sm90" and limit < 18)
+
+
 def test_stream_k_on_two_streams_repeats_the_same_bits(backend):
     call = to_device(ragged_call(), "cuda") | backend.options
     expected = deltarule.gated_delta_rule(**call)
