@@ -16,8 +16,9 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const Queue& que
 
 namespace prefill::fused_sm90 {
 // `layer` is empty unless the problem has one. Only a layer with scalar gates can save.
+// `unwritten` is null, or the problem's table if the scheduler is to screen the batch.
 Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer& layer,
-                      const Saves& saves, const Queue& queue);
+                      const Saves& saves, SequenceEntry* unwritten, const Queue& queue);
 }  // namespace prefill::fused_sm90
 
 }  // namespace deltarule::detail::gpu

@@ -133,6 +133,12 @@ Status plan_forward(const Problem& problem, const Chip& chip, deltarule_algorith
 
 bool is_chunked(const ForwardPlan& plan) { return plan.recurrence.kernel != CudaKernel::kStep; }
 
+bool scheduler_screens(const Problem& problem, const ForwardPlan& plan) {
+  return plan.screens && !plan.flushes_log && !plan.convolves &&
+         problem.sequences <= kScreeningThreads && plan.recurrence.kernel == CudaKernel::kFused &&
+         plan.recurrence.fused.scheduled;
+}
+
 int64_t longest_decode(const ForwardPlan& plan) {
   return is_chunked(plan) ? plan.recurrence.stepped_length : INT64_MAX;
 }

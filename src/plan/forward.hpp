@@ -9,6 +9,9 @@
 
 namespace deltarule::detail {
 
+// Of a block of the screen, which can clear as many sequences at a glance.
+inline constexpr int kScreeningThreads = 256;
+
 // The kernel for the sequences that no prefill takes.
 enum class DecodeKernel : uint8_t { kNone, kStrips, kDirect, kDirectLayer, kHeads };
 
@@ -36,6 +39,8 @@ Status plan_forward(const Problem& problem, const Chip& chip, deltarule_algorith
                     ForwardPlan& plan);
 
 bool is_chunked(const ForwardPlan& plan);
+// The Hopper prefill's scheduler is the call's first kernel, and does the screen's work too.
+bool scheduler_screens(const Problem& problem, const ForwardPlan& plan);
 // The length up to which the decode kernel takes sequences.
 int64_t longest_decode(const ForwardPlan& plan);
 const char* kernel_name(const ForwardPlan& plan);

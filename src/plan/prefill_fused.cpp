@@ -64,7 +64,7 @@ bool accepts_gates(const Problem& problem) {
 CostModel cost_model(const Problem& problem, const Chip& chip) {
   const int32_t heads = problem.value_heads;
   CostModel model;
-  model.blocks = chip.multiprocessors / 2 * 2;  // in clusters of two
+  model.blocks = std::min(chip.multiprocessors / 2 * 2, kMostBlocks);  // in clusters of two
   const auto outputs = [&](int32_t halves, float chunk_us, float item_us) {
     const int32_t items = heads * column_parts(problem, halves);
     return PassCost{items, chunk_us, item_us, std::gcd(items, model.blocks)};
@@ -97,12 +97,11 @@ CostModel cost_model(const Problem& problem, const Chip& chip) {
   return model;
 }
 
-// A guess at the batch, in chunks: `count` long sequences, and the others sharing what is left.
+// A guess at the batch, in chunks: `count` long sequences, and some of one chunk.
 struct Lengths {
   int32_t longest = 0;
   int32_t count = 0;
-  int32_t other = 0;
-  int32_t other_count = 0;
+  int32_t short_count = 0;
 };
 
 int32_t chunks_in(int64_t tokens) {
@@ -116,13 +115,14 @@ Lengths even_lengths(const Problem& problem) {
 
 Lengths one_long_sequence(const Problem& problem) {
   const int64_t others = problem.stepped_length > 0 ? 0 : problem.sequences - 1;
-  return {chunks_in(problem.tokens), 1, 1, static_cast<int32_t>(others)};
+  return {chunks_in(problem.tokens), 1, static_cast<int32_t>(others)};
 }
 
 Cut cut_into(const Lengths& lengths, int32_t pieces) {
-  Cut cut{.limit = ceil_div(lengths.longest, pieces)};
-  cut.add(lengths.longest, lengths.count);
-  cut.add(lengths.other, lengths.other_count);
+  Cut cut{.limit = ceil_div(lengths.longest, pieces),
+          .segments = lengths.count + lengths.short_count,
+          .chunks = int64_t{lengths.longest} * lengths.count + lengths.short_count};
+  cut.split(lengths.longest, lengths.count);
   return cut;
 }
 
@@ -240,7 +240,7 @@ bool pads_too_much(const Problem& problem, const Chip& chip) {
 // choose among more if one long sequence would gain much by it. Each option costs a few
 // microseconds of launches even when it is not taken.
 Plan make_plan(const Problem& problem, const Chip& chip) {
-  constexpr float kGainWorthASplit = 1.8F;
+  constexpr float kGainWorthASplit = 1.5F;
   constexpr float kGainWorthAShape = 1.2F;
   constexpr float kSchedulerUs = 9;
   const bool can_order = problem.sequences <= kMostOrderedSequences;

@@ -14,6 +14,7 @@ inline constexpr int kGroupColumns = 64;
 
 // One thread of the scheduling block takes each sequence; larger batches run in their own order.
 inline constexpr int kMostOrderedSequences = 1024;
+inline constexpr int kMostBlocks = 254;
 inline constexpr int kMostPieces = 128;
 inline constexpr int kFewestPieceChunks = 4;
 
@@ -39,33 +40,37 @@ struct CostModel {
 // What results from cutting every sequence into equal segments of at most `limit` chunks.
 struct Cut {
   int32_t limit = 0;
+  int32_t most_pieces = 1;
+  int32_t segments = 0;  // at first, the sequences
+  int64_t chunks = 0;
   int32_t summaries = 0;
   int32_t boundaries = 0;
-  int32_t most_pieces = 0;
-  int32_t segments = 0;
-  float chunks = 0;
 
-  DELTARULE_SHARED void add(int32_t sequence_chunks, int32_t copies = 1) {
-    const int32_t pieces = sequence_chunks > limit ? ceil_div(sequence_chunks, limit) : 1;
-    summaries += (pieces - 1) * copies;
-    boundaries += pieces > 1 ? pieces * copies : 0;
-    most_pieces = pieces > most_pieces ? pieces : most_pieces;
-    segments += pieces * copies;
-    chunks += static_cast<float>(sequence_chunks) * static_cast<float>(copies);
+  // For sequences that are counted already.
+  DELTARULE_SHARED void split(int32_t sequence_chunks, int32_t copies = 1) {
+    const auto cuts = static_cast<int32_t>(static_cast<uint32_t>(sequence_chunks - 1) /
+                                           static_cast<uint32_t>(limit));
+    summaries += cuts * copies;
+    segments += cuts * copies;
+    boundaries += cuts > 0 ? (cuts + 1) * copies : 0;
+    most_pieces = cuts < most_pieces ? most_pieces : cuts + 1;
   }
 };
 
 DELTARULE_SHARED float waves_us(const PassCost& pass, int32_t segments, int32_t chunks,
                                 int32_t blocks) {
-  const auto waves = ceil_div<int64_t>(int64_t{segments} * pass.items_per_segment, blocks);
+  const auto waves = ceil_div<uint32_t>(segments * pass.items_per_segment, blocks);
   return static_cast<float>(waves) * (static_cast<float>(chunks) * pass.chunk_us + pass.item_us);
 }
 
 // Under Stream-K, every block gets an equal range of chunks, by passing the state of one item to
-// another block.
+// another block. The workers then read rows that lie far apart, which memory serves more slowly.
 DELTARULE_SHARED float stream_k_us(const PassCost& pass, const Cut& cut, int32_t blocks) {
-  const float all = cut.chunks * pass.chunk_us + static_cast<float>(cut.segments) * pass.item_us;
-  const float mean = all * static_cast<float>(pass.items_per_segment) / static_cast<float>(blocks);
+  constexpr float kScattering = 1.05F;
+  const float all = static_cast<float>(cut.chunks) * pass.chunk_us +
+                    static_cast<float>(cut.segments) * pass.item_us;
+  const float mean =
+      kScattering * all * static_cast<float>(pass.items_per_segment) / static_cast<float>(blocks);
   const float longest = static_cast<float>(cut.limit) * pass.chunk_us;
   return (longest > mean ? longest : mean) + pass.item_us;
 }
@@ -78,7 +83,7 @@ DELTARULE_SHARED bool prefers_waves(const PassCost& pass, const Cut& cut, int32_
 // segments are too short.
 DELTARULE_SHARED float predicted_us(const CostModel& model, int32_t halves, const Cut& cut) {
   constexpr float kExtraLaunchesUs = 18;
-  constexpr float kCombineStepUs = 2.5F;
+  constexpr float kCombineStepUs = 1.8F;
   const PassCost& pass = model.outputs[halves - 1];
   if (pass.items_per_segment == 0) {
     return __builtin_huge_valf();

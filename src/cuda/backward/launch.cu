@@ -168,7 +168,8 @@ Status launch_layer(const Problem& problem, const Gradients& gradients, const La
 // so this must if one may follow.
 Status screen(Problem& problem, bool may_precede_decode, Queue& queue) {
   if (problem.has_indices()) {
-    DELTARULE_TRY(launch_screen(problem, !may_precede_decode, queue));
+    DELTARULE_TRY(
+        launch_screen(problem, may_precede_decode ? Overlap::kNone : Overlap::kPrior, queue));
     problem.screened = static_cast<const SequenceEntry*>(queue.workspace);
     queue.workspace = static_cast<std::byte*>(queue.workspace) + screen_bytes(problem);
   }

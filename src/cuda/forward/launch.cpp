@@ -13,10 +13,12 @@ namespace {
 using prefill::fused_sm90::FusedLayer;
 
 Status launch_prefill(const Problem& prompts, const ForwardPlan& whole, const FusedLayer& layer,
-                      const Queue& queue) {
+                      SequenceEntry* table, const Queue& queue) {
   const CudaPlan& plan = whole.recurrence;
   return kHasSm90 && plan.kernel == CudaKernel::kFused
-             ? prefill::fused_sm90::launch_prefill(prompts, plan.fused, layer, whole.saves, queue)
+             ? prefill::fused_sm90::launch_prefill(
+                   prompts, plan.fused, layer, whole.saves,
+                   scheduler_screens(prompts, whole) ? table : nullptr, queue)
              : prefill::two_pass::launch_prefill(prompts, plan.two_pass, queue);
 }
 
@@ -41,15 +43,26 @@ Status launch_decode(const Problem& problem, const Problem& recurrence, const Fo
   }
 }
 
+// A mixed batch measures slower if its screen overlaps either neighbour.
+Overlap overlap_of_screen(const ForwardPlan& plan) {
+  if (plan.recurrence.stepped_length >= 0) {
+    return Overlap::kNone;
+  }
+  const bool precedes_fused_prefill =
+      plan.recurrence.kernel == CudaKernel::kFused && !plan.flushes_log && !plan.convolves;
+  return precedes_fused_prefill ? Overlap::kBoth : Overlap::kPrior;
+}
+
 }  // namespace
 
 Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue) {
   auto* workspace = static_cast<std::byte*>(queue.workspace);
+  auto* table = reinterpret_cast<SequenceEntry*>(workspace);
   if (plan.screens) {
-    // The decode kernel of a mixed batch waits for nothing, so the call's first kernel must.
-    const bool overlaps_prior = plan.recurrence.stepped_length < 0;
-    DELTARULE_TRY(launch_screen(problem, overlaps_prior, queue));
-    problem.screened = reinterpret_cast<const SequenceEntry*>(workspace);
+    if (!scheduler_screens(problem, plan)) {
+      DELTARULE_TRY(launch_screen(problem, overlap_of_screen(plan), queue));
+    }
+    problem.screened = table;
   }
   queue.workspace = workspace + plan.recurrence_at;
   const int64_t stepped = plan.recurrence.stepped_length;
@@ -72,7 +85,7 @@ Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue) {
   const Problem recurrence =
       fuses ? with_convolved_inputs(problem, convolved) : without_layer(problem, convolved);
   if (is_chunked(plan)) {
-    DELTARULE_TRY(launch_prefill(longer_than(recurrence, stepped), plan, layer, queue));
+    DELTARULE_TRY(launch_prefill(longer_than(recurrence, stepped), plan, layer, table, queue));
   }
   DELTARULE_TRY(launch_decode(problem, recurrence, plan, queue));
   return plan.normalises ? launch_gated_norm(problem, problem.out, queue) : Status{};

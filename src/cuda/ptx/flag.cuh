@@ -15,4 +15,9 @@ __device__ __forceinline__ bool is_raised(const uint32_t* flag) {
   return raised != 0;
 }
 
+// Later loads see what others have written since, even where this block has read before.
+__device__ __forceinline__ void forget_cached_reads() {
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+}
+
 }  // namespace deltarule::detail::gpu::ptx

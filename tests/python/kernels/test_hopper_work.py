@@ -40,7 +40,7 @@ def planned(backend, call):
 def ragged_call(**options):
     """Each worker gets several items, and shares some with its neighbours."""
     heads = multiprocessors() // 4
-    lengths = [700, 1, 130, 0, 450, 64, 333, 9, 600, 257]
+    lengths = [700, 1, 130, 0, 64, 9, 600, 333, 450, 257]
     return make_call(lengths=lengths, heads=(1, heads), **options)
 
 

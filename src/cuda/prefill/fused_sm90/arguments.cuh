@@ -90,8 +90,9 @@ using UnitKeys = Inputs<Half, Bf16>;  // as the convolution of a bf16 layer leav
 template <typename Types, Variant kVariant, int kKeyPanels = 2, bool kLayer = false>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue);
 
+// Also screens the batch, unless `table` is null.
 Status launch_schedule_batch(const Arguments& arguments, const CostModel& model,
-                             const Queue& queue);
+                             SequenceEntry* table, const Queue& queue);
 Status launch_find_windows(const Arguments& arguments, const CostModel& model, const Queue& queue);
 Status launch_copy_initial_states(const Arguments& arguments, const Queue& queue);
 Status launch_chain_segments(const Arguments& arguments, const CostModel& model,

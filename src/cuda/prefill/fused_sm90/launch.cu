@@ -105,7 +105,7 @@ int blocks_for(int64_t segments, const PassCost& pass, const CostModel& model) {
 }  // namespace
 
 Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer& layer,
-                      const Saves& saves, const Queue& queue) {
+                      const Saves& saves, SequenceEntry* unwritten, const Queue& queue) {
   const CostModel& model = plan.model;
   Arguments arguments{.maps = {},
                       .problem = problem,
@@ -120,7 +120,7 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
   DELTARULE_TRY(describe_tensors(arguments.maps, problem, saves));
   if (plan.scheduled) {
     arguments.schedule = schedule_in(queue.workspace, plan, problem);
-    DELTARULE_TRY(launch_schedule_batch(arguments, model, queue));
+    DELTARULE_TRY(launch_schedule_batch(arguments, model, unwritten, queue));
   }
   if (plan.lead_share > 0 && writes_initial_pool(problem)) {
     arguments.starts_from_copy = true;

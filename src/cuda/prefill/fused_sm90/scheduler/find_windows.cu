@@ -63,9 +63,9 @@ __global__ void __launch_bounds__(32 * kRoundChunks * kParts)
   const Segment segment = schedule.summaries[blockIdx.x];
   const auto head = static_cast<int>(blockIdx.y);
   const Sequence sequence = resolve_sequence(problem, segment.sequence);
-  int start = segment.end;
+  int start = sequence.skipped ? segment.begin : segment.end;
   float decay = 0;
-  for (bool hopeful = true; hopeful;) {
+  for (bool hopeful = !sequence.skipped; hopeful;) {
     if (const int token = start - (warp_index() + 1) * (kChunk / kParts); token >= segment.begin) {
       const int64_t first = problem.g.offset(sequence.batch, sequence.first_row + token, head);
       const int gate_head = problem.g.head_of(head);

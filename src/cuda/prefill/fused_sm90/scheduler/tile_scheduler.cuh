@@ -208,7 +208,8 @@ class TileScheduler {
     chunk.sequence = segment.sequence;
     chunk.first_row = chunk.row = static_cast<int32_t>(sequence.first_row);
     chunk.batch = static_cast<int32_t>(sequence.batch);
-    chunk.start_slot = chunk.end_slot = -1;
+    chunk.start_slot = -1;
+    chunk.end_slot = arguments.pass == Pass::kSummaries ? 2 * (segment.boundary + 1) : -1;
     if (sequence.skipped) {
       return;
     }
@@ -217,7 +218,6 @@ class TileScheduler {
     if (arguments.pass == Pass::kSummaries) {
       position_ = max(position_, window_start);
       first_output_ = end_;
-      chunk.end_slot = 2 * (segment.boundary + 1);
     } else {
       chunk.flags |= split ? Chunk::kFromBoundary : 0U;
       chunk.start_slot = split ? 2 * segment.boundary : static_cast<int32_t>(sequence.read_slot);
