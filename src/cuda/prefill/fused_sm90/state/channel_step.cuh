@@ -66,6 +66,16 @@ __device__ __forceinline__ Block solve(Block residual, const CornerOperands& inv
   return update;
 }
 
+__device__ __forceinline__ LeftFragment<Bf16> lost_by_rounding(Block block) {
+  const LeftFragment<Bf16> rounded = round_to<Bf16>(block);
+#pragma unroll
+  for (int e = 0; e < 8; ++e) {
+    const float2 pair = unpack<Bf16>(rounded[e / 2]);
+    block[e] -= e % 2 == 0 ? pair.x : pair.y;
+  }
+  return round_to<Bf16>(block);
+}
+
 __device__ __forceinline__ Block in_every_row(const TokenVector& vector, int block,
                                               const Lane& lane) {
   const float4 columns = vector.of_block(block, lane);
@@ -161,13 +171,23 @@ __device__ __forceinline__ void run_blocks(State& state, const Chunk& chunk,
       written[0][0] |= zero_after(output[0]);
       written[0][1] |= zero_after(output[4]);
     }
-    pin(written);
-    ptx::wgmma_fence();
-    ptx::wgmma_64x128<Bf16>(state.entries, written[0].quarters[0],
-                            operands.advanced(offsetof(Slab, keys)));  // S += K^T U
-    ptx::wgmma_commit();
+    const auto write = [&](LeftFragment<Bf16>(&plane)[1]) {  // S += K^T U
+      pin(plane);
+      ptx::wgmma_fence();
+      ptx::wgmma_64x128<Bf16>(state.entries, plane[0].quarters[0],
+                              operands.advanced(offsetof(Slab, keys)));
+      ptx::wgmma_commit();
+    };
+    write(written);
     if constexpr (kOutputs) {  // O takes V's place
       store_fragment(place, transposed(round_to<Bf16>(output * query_scale)));
+    }
+    // A state is saved only after a chunk, and its last tokens weigh the most. The rounding of
+    // their keys alone can take a later token's output close to the bound, so that of their U is
+    // made good.
+    if ((block + 1) * kBlock >= count) {
+      LeftFragment<Bf16> lost[] = {lost_by_rounding(update)};
+      write(lost);
     }
     await_products(state);
   } while (++block * kBlock < count);
