@@ -106,7 +106,7 @@ __device__ __forceinline__ float2 read_betas(const Problem& problem, const Chunk
                         chunk, lane);
 }
 
-struct GateSums {
+struct ScalarGateSums {
   float sums[2];  // G, in base 2
   float betas[2];
   float end;     // G at the chunk's end
@@ -114,8 +114,8 @@ struct GateSums {
 };
 
 // Of log decays, and of betas that are zero past the chunk's end.
-__device__ __forceinline__ GateSums sum_gates(float2 g, float2 beta, const Chunk& chunk,
-                                              const Lane& lane) {
+__device__ __forceinline__ ScalarGateSums sum_gates(float2 g, float2 beta, const Chunk& chunk,
+                                                    const Lane& lane) {
   // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
   constexpr float kLog2Floor = -60.0F;
   const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
@@ -130,7 +130,7 @@ __device__ __forceinline__ GateSums sum_gates(float2 g, float2 beta, const Chunk
 }
 
 template <typename Shape>
-__device__ __forceinline__ void publish_gates(const GateSums& gates, float scale,
+__device__ __forceinline__ void publish_gates(const ScalarGateSums& gates, float scale,
                                               Notes<Shape>& notes, const Lane& lane) {
   const auto put = [&](TokenVector& vector, const auto& entry) {
     vector.put_pair(2 * lane.index, entry(gates.sums[0], gates.betas[0]),

@@ -66,9 +66,9 @@ struct HeadConstants {
 // Starts the chunk's tiles on their way. `own` says that this block prepares it, and so needs its
 // gates.
 template <typename Shape>
-__device__ __forceinline__ GateSums read_ahead(const Arguments& arguments, const Chunk& chunk,
-                                               HeadConstants<Shape>& constants, bool own,
-                                               const Lane& lane) {
+__device__ __forceinline__ ScalarGateSums read_ahead(const Arguments& arguments, const Chunk& chunk,
+                                                     HeadConstants<Shape>& constants, bool own,
+                                                     const Lane& lane) {
   if (ptx::elect_one()) {
     prefetch_tiles<Shape>(arguments.maps, chunk);
   }
@@ -88,7 +88,7 @@ __device__ __forceinline__ GateSums read_ahead(const Arguments& arguments, const
 template <typename Shape>
 __device__ __forceinline__ void fill_stage(const Arguments& arguments, Pipeline<Shape>& pipeline,
                                            uint32_t number, const Chunk& chunk, bool own,
-                                           const GateSums& gates, const Lane& lane) {
+                                           const ScalarGateSums& gates, const Lane& lane) {
   const Stage<Shape> stage = pipeline.stage(number);
   pipeline.wait_consumed(number, Shape::kStages);
   ptx::fence_async_proxy();  // for the state warpgroups' output too, which spares them the wait
@@ -118,7 +118,7 @@ __device__ __forceinline__ void produce_in_turn(const Arguments& arguments,
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
     const Chunk chunk = find_chunk(arguments, pipeline, number, lane);
-    const GateSums gates = read_ahead(arguments, chunk, constants, own, lane);
+    const ScalarGateSums gates = read_ahead(arguments, chunk, constants, own, lane);
     fill_stage(arguments, pipeline, number, chunk, own, gates, lane.afresh());
     if (chunk.has(Chunk::kNoMore)) {
       return;
@@ -140,7 +140,7 @@ __device__ __forceinline__ void produce_with_layer(const Arguments& arguments,
   for (uint32_t number = lane.warp;; number += Shape::kStages) {
     const Stage<Shape> stage = pipeline.stage(number);
     const Chunk chunk = find_chunk(arguments, pipeline, number, lane);
-    const GateSums gates = read_ahead(arguments, chunk, constants, own, lane);
+    const ScalarGateSums gates = read_ahead(arguments, chunk, constants, own, lane);
     fill_stage(arguments, pipeline, number, chunk, own, gates, lane.afresh());
     if (holds_outputs) {
       stage.notes.normalised.wait(drained++);
