@@ -16,9 +16,6 @@ constexpr int64_t kDirectAheadKiB = 2048;
 constexpr int64_t kLayerAheadKiB = 4096;
 constexpr int64_t kStripAheadKiB = 8192;
 constexpr int64_t kSnapshotAheadKiB = 4096;
-// The layer fetches tokens and histories this many times as far ahead as states, since it does so
-// last.
-constexpr int32_t kInputsAhead = 3;
 // Up to this much state, a call is bound by latency.
 constexpr int64_t kSmallKiB = 4096;
 constexpr int64_t kLargeKiB = 32768;
@@ -177,22 +174,21 @@ DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip) {
     return {};
   }
   const int32_t widest = problem.state_layout == DELTARULE_STATE_KV ? kWideColumns : kWidestColumns;
-  for (int32_t columns = plan_direct(problem).columns; columns <= widest; columns *= 2) {
+  // Every block activates all of a head's per-channel gates, so a small batch wants fewer blocks.
+  const bool shares_gates = problem.g.per_channel && problem.state_layout == DELTARULE_STATE_VK &&
+                            problem.value_dim > kWideColumns &&
+                            state_kib(problem) <= 2 * kLargeLayerKiB;
+  const int32_t narrowest = shares_gates ? kWideColumns : plan_direct(problem).columns;
+  for (int32_t columns = narrowest; columns <= widest; columns *= 2) {
     const int64_t blocks =
         int64_t{problem.value_heads / problem.qk_heads} * ceil_div(problem.value_dim, columns);
     const int64_t channels = ceil_div(int64_t{2} * problem.key_dim, blocks);
     if (blocks <= kLargestCluster &&
         columns + channels <= int64_t{kDirectThreadsPerColumn} * columns) {
-      const DirectPlan direct = plan_direct_with(problem, columns);
-      const auto ahead = static_cast<uint32_t>(kInputsAhead * direct.prefetch.ahead);
-      const int64_t end = std::min(problem.sequences, problem.batch * problem.tokens);
-      return {.direct = direct,
-              .cluster_blocks = static_cast<int32_t>(blocks),
-              .key_channels = static_cast<int32_t>(channels),
-              .may_be_plain = !stores_states_on_the_way(problem) &&
-                              (problem.cu_seqlens.present() || problem.tokens == 1),
-              .inputs_ahead = ahead,
-              .inputs_end = ahead > 0 ? static_cast<uint32_t>(end) : 0};
+      return {plan_direct_with(problem, columns), static_cast<int32_t>(blocks),
+              static_cast<int32_t>(channels),
+              !stores_states_on_the_way(problem) &&
+                  (problem.cu_seqlens.present() || problem.tokens == 1)};
     }
   }
   return {};

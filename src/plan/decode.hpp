@@ -97,9 +97,6 @@ struct DirectLayerPlan {
   int32_t cluster_blocks = 0;  // 0: the kernel cannot take the problem
   int32_t key_channels = 0;    // of q and k together, for each block
   bool may_be_plain = false;   // single tokens, and no state is stored on the way
-  // A block fetches the token and history of the sequence so far ahead, if that is below the end.
-  uint32_t inputs_ahead = 0;
-  uint32_t inputs_end = 0;
 };
 
 DirectLayerPlan plan_direct_layer(const Problem& problem, const Chip& chip);

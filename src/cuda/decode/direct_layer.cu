@@ -150,10 +150,6 @@ __device__ __forceinline__ bool run_plain_decode(const Problem& problem,
     if (sequence.write_slot >= 0) {
       block.keep_history(histories, histories.offset(sequence.write_slot), inputs);
     }
-    if (const uint32_t later = row + plan.inputs_ahead; later < plan.inputs_end) {
-      block.prefetch({packed ? 0 : later, packed ? later : 0, share.head},
-                     likely_slot(problem, later));
-    }
   };
   OutputCursor<Tile> output(problem, place, share.column);
   output.write(problem, block.run_token(tile, raw, parameters, 0, filter.values(), inputs,

@@ -143,27 +143,6 @@ class LayerBlock {
             RawScalar(rows.norm_weight, has_output())};
   }
 
-  // Sends a later block's token and history on their way to L2. With memory busy, that block would
-  // wait longer for them than for its state.
-  __device__ __forceinline__ void prefetch(const TokenPlace& place, int64_t slot) const {
-    const LayerToken<Row> rows = rows_at(place);
-    const auto fetch = [](const Row& row, bool wanted) {
-      if (wanted && row.dtype != 0) {
-        ptx::prefetch_l2(row.data);
-      }
-    };
-    fetch(rows.input, convolves_);
-    fetch(rows.g, true);
-    fetch(rows.beta, true);
-    fetch(rows.norm_gate, has_output());
-    const ChannelView& histories = convolution().state;
-    Row tap = history_row(histories, histories.offset(slot));
-#pragma unroll
-    for (int column = kTaps; column > 0; --column, tap = tap.from(histories.column_stride)) {
-      fetch(tap, convolves_ && slot >= 0 && column <= histories.columns);
-    }
-  }
-
   // Once for each token, before run_token().
   __device__ __forceinline__ void expect_messages() const {
     if (thread_index() == thread_count() - 1) {
