@@ -242,6 +242,7 @@ bool pads_too_much(const Problem& problem, const Chip& chip) {
 Plan make_plan(const Problem& problem, const Chip& chip) {
   constexpr float kGainWorthASplit = 1.5F;
   constexpr float kGainWorthAShape = 1.2F;
+  constexpr float kGainOverASplit = 1.03F;
   constexpr float kSchedulerUs = 9;
   const bool can_order = problem.sequences <= kMostOrderedSequences;
   const bool can_split = can_order && !problem.invariant && problem.value_dim <= kHeadDim;
@@ -253,7 +254,9 @@ Plan make_plan(const Problem& problem, const Chip& chip) {
   const bool splits_even = expected.us < best_shape(problem, chip, even, false).us;
   const bool splits_lopsided = best_shape(problem, chip, lopsided, false).us >
                                kGainWorthASplit * best_shape(problem, chip, lopsided, can_split).us;
-  if (shared_us(problem, chip, even) < expected.us && !(uneven && splits_lopsided)) {
+  // A split is priced without its windows, which usually spare a quarter of it, so it wins a tie.
+  const float margin = splits_even && problem.g.present() ? kGainOverASplit : 1.0F;
+  if (margin * shared_us(problem, chip, even) < expected.us && !(uneven && splits_lopsided)) {
     return shared_plan(problem, chip);
   }
   const bool split = splits_even || splits_lopsided;

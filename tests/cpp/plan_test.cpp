@@ -305,6 +305,8 @@ TEST(HopperPlan, GivesANarrowHeadOneBlockInAFullBatch) {
 TEST(HopperPlan, SharesASequenceOnlyWhileBlocksAreIdle) {
   EXPECT_GT(hopper_plan(qwen(1, 8192)).lead_share, 0.5F);
   EXPECT_EQ(hopper_plan(qwen(2, 8192)).lead_share, 0.0F);
+  EXPECT_GT(hopper_plan(qwen(1, 32768)).lead_share, 0.5F);
+  EXPECT_TRUE(hopper_plan(qwen(1, 327680)).has_windows);
 }
 
 TEST(HopperPlan, KeepsToTheContextsMultiprocessors) {
