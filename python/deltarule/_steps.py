@@ -37,7 +37,7 @@ def as_steps(
         return q, k, v, g, beta, None
     if options.get("cu_seqlens") is not None:
         options["cu_seqlens"] = _step_offsets(options, q, steps)
-    if g is not None and _takes_single_decay(inputs, options):
+    if g is not None and _takes_single_decay((q, k, v, g, beta, None), options):
         g, options["single_decay"] = g.expand(-1, steps, -1), True
     elif g is not None:
         g = pad(g[:, :, None], (0, 0, 0, steps - 1), value=_NO_DECAY[activation]).flatten(1, 2)
@@ -62,14 +62,14 @@ def last_steps(rows: Tensor, steps: int) -> Tensor:
     return last.contiguous()
 
 
-def _takes_single_decay(inputs: tuple[Any, ...], options: dict[str, Any]) -> bool:
+def _takes_single_decay(inputs: _eager.Inputs, options: dict[str, Any]) -> bool:
     """In a small decode, a copy of g would take as long as the recurrence."""
     return (
         inputs[0].shape[1] == 1
         and options.get("cu_seqlens") is None
         and options.get("algorithm") != "chunked"
         and not options.get("invariant")
-        and not _autograd.is_involved((*inputs, None), options)
+        and not _autograd.is_involved(inputs, options)
     )
 
 
