@@ -55,7 +55,7 @@ def test_a_decode_is_one_kernel(heads, dims, layout, mapping, variant, backend):
 @pytest.mark.parametrize(
     "rows", [{"batch": 30, "tokens": 1}, {"lengths": [1] * 28 + [0, 0]}], ids=str
 )
-def test_a_batch_large_enough_to_fetch_ahead(rows, variant, backend):
+def test_a_decode_large_enough_to_prefetch_states(rows, variant, backend):
     call = make_layer(variant, **rows, history=3, heads=(16, 32), state_layout="vk")
     assert check_traced(backend, call).launched("layer_kernel") == 1
 
@@ -139,3 +139,8 @@ def test_the_exchanges_repeat_the_same_bits(lengths, variant, backend):
     first = run_layer(backend, call)
     for _ in range(5):
         assert all(same_bits(x, first[name]) for name, x in run_layer(backend, call).items())
+
+
+def test_unit_keys_in_a_full_batch_of_narrow_heads(backend):
+    heads = 1, multiprocessors() - 2
+    check_layer(backend, make_layer(tokens=200, heads=heads, dims=(128, 64), invariant=True))
