@@ -6,3 +6,6 @@ __device__ void __stcg(Value* address, Value value);
 
 template <typename Value>
 __device__ void __stcs(Value* address, Value value);
+
+template <typename Value>
+__device__ void __stwb(Value* address, Value value);
