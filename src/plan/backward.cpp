@@ -166,9 +166,9 @@ void use_wgmma(const Problem& problem, const Chip& chip, Plan& plan) {
   plan.key_blocks = kTileChannels / kBlock;
   plan.value_blocks = value_spans * kTileChannels / kBlock;
   // Two warpgroups share the keys, but one to a block may be needed to fill the chip.
-  const int64_t halves = 2 * problem.sequences * problem.value_heads * 2 * value_spans;
-  plan.scan = {.keys = kTileChannels, .warps = halves > chip.multiprocessors ? 8 : 4};
   const int64_t wide_blocks = int64_t{2} * problem.value_heads * value_spans;  // of a sequence
+  const int64_t halves = 2 * wide_blocks * problem.sequences;
+  plan.scan = {.keys = kTileChannels, .warps = halves > chip.multiprocessors ? 8 : 4};
   if (plan.scan.warps == 8 && problem.cu_seqlens.present() &&
       2 * wide_blocks <= chip.multiprocessors) {
     plan.scan.halving_share =
