@@ -112,7 +112,7 @@ def given_arguments(inputs: _eager.Inputs, options: dict[str, Any]) -> dict[str,
             raise TypeError(f"unexpected keyword argument '{name}'")
         if isinstance(value, (list, tuple)) and name in INDICES:
             given[name] = _as_indices(value, name, inputs[0])
-        elif value is not None:
+        elif value is not None and not (name == "single_decay" and value is False):
             given[name] = value
     if forward_ad._current_level >= 0:
         _refuse_tangents(given)

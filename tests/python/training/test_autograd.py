@@ -187,6 +187,13 @@ def test_an_option_without_a_gradient_is_refused(name, value):
         deltarule.gated_delta_rule(**call | {name: value})
 
 
+def test_single_decay_may_be_given_as_false():
+    call, _ = with_leaves(make_case(**SMALL))
+    out, _ = deltarule.gated_delta_rule(**call, single_decay=False)
+    assert out.requires_grad
+    assert torch.equal(out, deltarule.gated_delta_rule(**call)[0])
+
+
 def test_other_derivatives_are_errors_and_not_zeros():
     call, _ = with_leaves(make_case(dtype=F32, **SMALL))
     out, _ = deltarule.gated_delta_rule(**call)
