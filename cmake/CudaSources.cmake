@@ -48,6 +48,7 @@ set(sm90_sources
     prefill/fused_sm90/instances/gdn2_bf16_layer.cu
     prefill/fused_sm90/instances/gdn2_bf16_unit_keys.cu
     prefill/fused_sm90/instances/gdn_bf16.cu
+    prefill/fused_sm90/instances/gdn_bf16_l2_norm.cu
     prefill/fused_sm90/instances/gdn_bf16_layer.cu
     prefill/fused_sm90/instances/gdn_bf16_unit_keys.cu
     prefill/fused_sm90/instances/gdn_bf16_few_keys.cu

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "core/sequence.hpp"
+#include "plan/alignment.hpp"
 
 namespace deltarule::detail {
 namespace {
@@ -112,19 +113,13 @@ Indices classify_indices(const Problem& problem) {
 }
 
 Prefetch plan_prefetch(const Problem& problem, int32_t parts, int64_t ahead_kib) {
-  constexpr int64_t kGranule = 16;
   const StateView& pool = starting_pool(problem);
-  const int64_t size = element_bytes(pool.dtype);
-  const int64_t strides = pool.slot_stride | pool.head_stride | problem.token_state_stride;
-  const bool dense = problem.state_layout == DELTARULE_STATE_KV
-                         ? pool.key_stride == problem.value_dim
-                         : pool.value_stride == problem.key_dim;
-  Prefetch prefetch;
-  if (!pool.present() || !dense || reinterpret_cast<uintptr_t>(pool.data) % kGranule != 0 ||
-      (strides & (kGranule / size - 1)) != 0) {
+  Prefetch prefetch{.bytes = state_run_bytes(problem, pool, parts)};
+  if (prefetch.bytes == 0) {
     return prefetch;
   }
-  const int64_t head_bytes = size * problem.key_dim * problem.value_dim;
+  const int64_t head_bytes =
+      int64_t{element_bytes(pool.dtype)} * problem.key_dim * problem.value_dim;
   const auto sequences_in = [&](int64_t kib) {
     return static_cast<int32_t>(
         ceil_div(1024 * kib, head_bytes * std::max(problem.value_heads, 1)));
@@ -133,7 +128,6 @@ Prefetch plan_prefetch(const Problem& problem, int32_t parts, int64_t ahead_kib)
       std::min<int64_t>(sequences_in(std::max<int64_t>(kFirstKiB, ahead_kib)), problem.sequences));
   const int64_t large_kib = problem.serving.has_layer() ? kLargeLayerKiB : kLargeKiB;
   prefetch.ahead = state_kib(problem) > large_kib ? sequences_in(ahead_kib) : 0;
-  prefetch.bytes = static_cast<uint32_t>(head_bytes / parts / kGranule * kGranule);
   return prefetch;
 }
 

@@ -100,6 +100,9 @@ void lay_out_workspace(const Problem& problem, ForwardPlan& plan) {
     plan.value_filters_at = parts.reserve(sizeof(float) * fused::kFilterRows * channels);
     plan.value_histories_at =
         parts.reserve(sizeof(float) * fused::kHistoryRows * channels * problem.sequences);
+    const int64_t gates = problem.batch * problem.tokens * problem.value_heads;
+    plan.gates_at =
+        parts.reserve(problem.variant == Variant::kScalar ? 2 * sizeof(float) * gates : 0);
   }
   plan.recurrence_at = parts.used();
   plan.workspace_bytes = parts.used() + plan.recurrence.workspace_bytes;

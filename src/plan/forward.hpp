@@ -28,6 +28,7 @@ struct ForwardPlan {
   size_t convolved_at = 0;
   size_t value_filters_at = 0;  // these two as in FusedLayer
   size_t value_histories_at = 0;
+  size_t gates_at = 0;
   size_t recurrence_at = 0;
   size_t workspace_bytes = 0;
 };

@@ -23,14 +23,12 @@ bool moves_as_fragments(const StateView& view) {
   return view.slots < kIndexLimit && (view.value_stride == 1 || moves_in_pairs(view));
 }
 
-// TMA pads rows with zeros, but per-channel gates do not come through it.
+// TMA pads rows with zeros, but under per-channel gates q, k and g do not come through it.
 bool accepts_sizes(const Problem& problem) {
   constexpr int32_t kUnit = 16;
-  if (problem.variant != Variant::kScalar) {
-    return problem.key_dim == kHeadDim && problem.value_dim == kHeadDim;
-  }
-  return problem.key_dim <= kHeadDim && problem.key_dim % kUnit == 0 &&
-         problem.value_dim % kUnit == 0;
+  const int32_t fewest_keys = problem.variant == Variant::kScalar ? kUnit : kHeadDim;
+  return problem.key_dim >= fewest_keys && problem.key_dim <= kHeadDim &&
+         problem.key_dim % kUnit == 0 && problem.value_dim % kUnit == 0;
 }
 
 // Such offsets take a third of the instructions.
@@ -88,7 +86,7 @@ CostModel cost_model(const Problem& problem, const Chip& chip) {
   } else {
     model.outputs[0] = outputs(1, 2.3F, 4.0F);
     model.summaries = {heads * 2, 2.55F, 4.0F};
-    model.silent_chunk_us = 1.67F;
+    model.silent_chunk_us = problem.serving.has_layer() ? 1.57F : 1.86F;
   }
   // Past two waves of segments, more of them cannot fill the chip any better.
   const int64_t chunks = ceil_div<int64_t>(problem.batch * problem.tokens, kChunk);
@@ -171,8 +169,15 @@ float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths
   return chunks * pass.chunk_us + pass.item_us + kCopyUs;
 }
 
-Plan shared_plan(const Problem& problem, const Chip& chip) {
+// An overlap saves about 2 us a launch.
+bool is_worth_aligning(const Problem& problem, float us) {
+  constexpr float kShortestUs = 40;
+  return problem.variant != Variant::kScalar && us > kShortestUs;
+}
+
+Plan shared_plan(const Problem& problem, const Chip& chip, float us) {
   Plan plan;
+  plan.overlaps_prior = !problem.serving.has_layer() && !is_worth_aligning(problem, us);
   plan.model = cost_model(problem, chip);
   plan.model.boundary_capacity = 0;
   plan.model.outputs[1] = {};
@@ -223,14 +228,15 @@ bool accepts_layer(const Problem& problem, const Chip& chip) {
          has_narrow_strides(problem, {&problem.v, &problem.g, &problem.beta, &problem.w,
                                       &problem.out, &norm.gate}) &&
          std::in_range<int32_t>(int64_t{kFilterRows} * problem.value_heads * kHeadDim) &&
+         problem.batch * problem.tokens * problem.value_heads < kIndexLimit &&
          accepts(problem, chip);
 }
 
 // Padding costs the same in every item, and shows once short sequences keep the chip full.
 bool pads_too_much(const Problem& problem, const Chip& chip) {
   constexpr int32_t kFewestPaddedChunks = 20;
-  return !problem.invariant && problem.value_dim % kHeadDim != 0 &&
-         problem.value_dim != kGroupColumns &&
+  return !problem.invariant && problem.variant == Variant::kScalar &&
+         problem.value_dim % kHeadDim != 0 && problem.value_dim != kGroupColumns &&
          problem.sequences * problem.value_heads * column_parts(problem, 1) >
              2 * chip.multiprocessors &&
          even_lengths(problem).longest < kFewestPaddedChunks;
@@ -256,8 +262,9 @@ Plan make_plan(const Problem& problem, const Chip& chip) {
                                kGainWorthASplit * best_shape(problem, chip, lopsided, can_split).us;
   // A split is priced without its windows, which usually spare a quarter of it, so it wins a tie.
   const float margin = splits_even && problem.g.present() ? kGainOverASplit : 1.0F;
-  if (margin * shared_us(problem, chip, even) < expected.us && !(uneven && splits_lopsided)) {
-    return shared_plan(problem, chip);
+  if (const float us = shared_us(problem, chip, even);
+      margin * us < expected.us && !(uneven && splits_lopsided)) {
+    return shared_plan(problem, chip, us);
   }
   const bool split = splits_even || splits_lopsided;
   const Candidate other = best_shape(problem, chip, lopsided, split);
@@ -281,6 +288,7 @@ Plan make_plan(const Problem& problem, const Chip& chip) {
       can_order && stream_k_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <
                        waves_us(pass, even.count, even.longest, plan.model.blocks);
   plan.scheduled = split || both_shapes || stream_k || (uneven && crowded);
+  plan.overlaps_prior = split || !is_worth_aligning(problem, expected.us);
   if (plan.scheduled) {
     lay_out_workspace(problem, plan);
   }

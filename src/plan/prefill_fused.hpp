@@ -58,14 +58,15 @@ struct Counts {
   int32_t doubts;    // not zero if any window failed its check
 };
 
-// What the kernel needs for the layer, from the pass that convolves q and k. Both have rows of HV V
-// floats.
+// What the kernel needs for the layer, from the pass that convolves q and k. The first two have
+// rows of HV V floats.
 struct FusedLayer {
   static constexpr int kBiasRow = DELTARULE_MAX_CONV_WIDTH;
   static constexpr int kNormRow = kBiasRow + 1;
 
   float* filters = nullptr;    // half of each tap, oldest first; half the bias; the norm's weight
   float* histories = nullptr;  // of each sequence, oldest first
+  float* gates = nullptr;      // if they are scalar: [B, T, HV] pairs of the log decay and beta
 };
 inline constexpr int kFilterRows = FusedLayer::kNormRow + 1;
 inline constexpr int kHistoryRows = DELTARULE_MAX_CONV_WIDTH - 1;
@@ -75,6 +76,9 @@ struct Plan {
   float lead_share = 0;
   bool scheduled = false;  // a first kernel shares out the work, and splits sequences if that pays
   bool has_windows = false;
+  // Whether its blocks may start as those of the kernel before end. A cluster then often lies
+  // across two TPCs, which costs up to a tenth where the code overfills the instruction cache.
+  bool overlaps_prior = true;
   uint8_t likely_halves = 1;  // of a head in each block; the scheduler may choose the other shape
   CostModel model;
 

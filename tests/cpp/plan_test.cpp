@@ -287,6 +287,27 @@ TEST(HopperPlan, PadsOtherHeadsUnlessShortSequencesFillTheChip) {
   EXPECT_EQ(kernel_for(short_ones, kH100), "sm90_chunked");
 }
 
+Args kimi(int64_t batch, int64_t tokens, int64_t keys = 128, int64_t columns = 128) {
+  const View<Bfloat16, 4> rows(nullptr, {batch, tokens, 32, keys});
+  const View<Bfloat16, 4> values(nullptr, {batch, tokens, 32, columns});
+  Args args(rows, rows, values, values);
+  args.g = View<float, 4>(nullptr, {batch, tokens, 32, keys});
+  return args;
+}
+
+TEST(HopperPlan, PadsOnlyTheColumnsUnderPerChannelGates) {
+  EXPECT_EQ(kernel_for(kimi(1, 8192, 128, 64), kH100), "sm90_chunked");
+  EXPECT_EQ(kernel_for(kimi(64, 128, 128, 96), kH100), "sm90_chunked");
+  EXPECT_EQ(kernel_for(kimi(1, 8192, 64, 128), kH100), "sm90_scan");
+}
+
+TEST(HopperPlan, KeepsTheClustersOfALongKdaCallInTheirTpcs) {
+  EXPECT_FALSE(hopper_plan(kimi(1, 8192)).overlaps_prior);
+  EXPECT_FALSE(hopper_plan(kimi(8, 1024)).overlaps_prior);
+  EXPECT_TRUE(hopper_plan(kimi(1, 256)).overlaps_prior);
+  EXPECT_TRUE(hopper_plan(qwen(1, 8192)).overlaps_prior);
+}
+
 TEST(HopperPlan, TakesStreamKOnlyIfTheLastWaveWouldBeFarFromFull) {
   EXPECT_TRUE(hopper_plan(qwen(5, 4096)).scheduled);
   EXPECT_FALSE(hopper_plan(qwen(4, 4096)).scheduled);

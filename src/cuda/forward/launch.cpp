@@ -75,7 +75,8 @@ Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue) {
   const bool fuses = convolved.values == Convolved::Values::kUntouched;
   const FusedLayer layer =
       fuses ? FusedLayer{reinterpret_cast<float*>(workspace + plan.value_filters_at),
-                         reinterpret_cast<float*>(workspace + plan.value_histories_at)}
+                         reinterpret_cast<float*>(workspace + plan.value_histories_at),
+                         reinterpret_cast<float*>(workspace + plan.gates_at)}
             : FusedLayer{};
   if (plan.convolves) {
     DELTARULE_TRY(launch_convolution(longer_than(problem, fuses ? stepped : -1),

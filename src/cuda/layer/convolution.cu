@@ -19,6 +19,7 @@ using prefill::fused_sm90::FusedLayer;
 using prefill::fused_sm90::kHistoryRows;
 
 constexpr int kThreads = 128;
+constexpr int kBlockGates = 8 * kThreads;
 
 struct Pass {
   ConvolvedViews targets;
@@ -28,6 +29,7 @@ struct Pass {
   int32_t tile_blocks;
   int32_t tiles;
   int32_t value_blocks;  // of each sequence, for `fused`
+  int32_t gate_blocks;
   Indices indices;
   bool in_tiles;  // otherwise a sequence is one tile
 };
@@ -102,6 +104,30 @@ __device__ __forceinline__ void hand_over_values(const Problem& problem, const P
   channels.store_histories(history);
 }
 
+// And of the scalar gates, whose activations would not fit its instruction cache. Rows outside
+// every sequence do no harm.
+__device__ __forceinline__ void hand_over_gates(const Problem& problem, const Pass& pass,
+                                                unsigned block) {
+  const auto heads = static_cast<unsigned>(problem.value_heads);
+  const auto tokens = static_cast<unsigned>(problem.tokens);
+  const unsigned end =
+      min((block + 1) * kBlockGates, static_cast<unsigned>(problem.batch) * tokens * heads);
+#pragma unroll 1
+  for (unsigned index = block * kBlockGates + threadIdx.x; index < end; index += kThreads) {
+    const auto head = static_cast<int>(index % heads);
+    const unsigned row = index / heads;
+    const auto load = [&](const TokenView& view) {
+      return RawScalar(
+          row_at(view.data, view.dtype, view.offset(row / tokens, row % tokens, head)));
+    };
+    const RawScalar g = load(problem.g);
+    const RawScalar beta = load(problem.beta);
+    reinterpret_cast<float2*>(pass.fused.gates)[index] = {
+        channel_log_decay(problem, g.value(), problem.g.head_of(head), 0),
+        problem.beta.present() ? erase_gate(problem, beta.value()) : 1.0F};
+  }
+}
+
 template <typename Own>
 __global__ void __launch_bounds__(kThreads, 4)
     convolution_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
@@ -115,6 +141,10 @@ __global__ void __launch_bounds__(kThreads, 4)
   const unsigned block = blockIdx.x < static_cast<unsigned>(pass.tile_blocks)
                              ? blockIdx.x
                              : gridDim.x - 1 + pass.tile_blocks - blockIdx.x;
+  if (const unsigned others = gridDim.x - pass.gate_blocks; block >= others) {
+    hand_over_gates(problem, pass, block - others);
+    return;
+  }
   if (const unsigned tile_blocks = pass.tiles * pass.tile_blocks; block >= tile_blocks) {
     hand_over_values<Own>(problem, pass,
                           static_cast<int>((block - tile_blocks) / pass.value_blocks),
@@ -224,7 +254,12 @@ Status launch_for(const Problem& problem, Pass pass, const Queue& queue) {
   pass.tile_blocks = ceil_div(pass.channels, kBlockChannels);
   pass.value_blocks =
       ceil_div(problem.serving.convolution.channels - pass.channels, kBlockChannels);
-  const int64_t blocks = tiles * pass.tile_blocks + problem.sequences * pass.value_blocks;
+  if (pass.fused.filters != nullptr && problem.variant == Variant::kScalar) {
+    pass.gate_blocks = static_cast<int32_t>(
+        ceil_div<int64_t>(problem.batch * problem.tokens * problem.value_heads, kBlockGates));
+  }
+  const int64_t blocks =
+      tiles * pass.tile_blocks + problem.sequences * pass.value_blocks + pass.gate_blocks;
   if (blocks > INT32_MAX) {
     return {DELTARULE_UNSUPPORTED, "conv_weight: too many tokens and channels for one call"};
   }
@@ -267,6 +302,7 @@ Status launch_convolution(const Problem& problem, const Problem& after, const Sa
                   .tile_blocks = 0,
                   .tiles = 0,
                   .value_blocks = 0,
+                  .gate_blocks = 0,
                   .indices = classify_indices(problem),
                   .in_tiles = in_tiles};
   if (!is_vectorised(problem) || !is_vectorised(after)) {

@@ -11,6 +11,12 @@ __device__ __forceinline__ float inverse_rms(const Problem& problem, float squar
                          problem.serving.norm.epsilon));
 }
 
+// The same where their count is a constant.
+template <int kColumns>
+__device__ __forceinline__ float inverse_rms(const Problem& problem, float squares) {
+  return ptx::rsqrt(fmaf(squares, 1.0F / kColumns, problem.serving.norm.epsilon));
+}
+
 // `weight` is whatever an absent one reads as.
 __device__ __forceinline__ float weighted_gate(const GatedNorm& norm, float gate, float weight) {
   return (norm.weight.present() ? weight : 1.0F) * sigmoid(gate) *

@@ -66,13 +66,22 @@ __device__ __forceinline__ float softplus2(float x) {
 // chunk: the constants are folded into one multiply-add, and there is no cap.
 class FoldedGate {
  public:
-  __device__ __forceinline__ FoldedGate(const Problem& problem, int gate_head)
-      : rate_(gate_rate(problem, gate_head)),
-        slope_(is_bounded(problem) ? -rate_ * kLog2E : kLog2E) {}
+  __device__ __forceinline__ static FoldedGate of(const Problem& problem, float a_log) {
+    FoldedGate gate;
+    gate.rate_ = gate_rate(a_log);
+    gate.slope_ = is_bounded(problem) ? -gate.rate_ * kLog2E : kLog2E;
+    return gate;
+  }
+  __device__ __forceinline__ static FoldedGate of_head(const Problem& problem, int gate_head) {
+    return of(problem, load_parameter(problem.a_log, gate_head, 0));
+  }
 
+  [[nodiscard]] __device__ __forceinline__ float folded_bias(float bias) const {
+    return slope_ * bias;
+  }
   [[nodiscard]] __device__ __forceinline__ float folded_bias(const Problem& problem, int gate_head,
                                                              int channel) const {
-    return slope_ * load_parameter(problem.dt_bias, gate_head, channel);
+    return folded_bias(load_parameter(problem.dt_bias, gate_head, channel));
   }
 
   // Calls body(activation), where activation(raw, folded bias) is the log decay.

@@ -58,11 +58,12 @@ class RemoteBlock {
                  : "memory");
   }
 
-  [[nodiscard]] __device__ __forceinline__ uint4 load(const uint4& place) const {
+  // From `further` bytes after `place`.
+  [[nodiscard]] __device__ __forceinline__ uint4 load(const uint4& place, uint32_t further) const {
     uint4 bits;
     asm volatile("ld.shared::cluster.v4.b32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-                 : "r"(map(shared_address(&place)))
+                 : "r"(map(shared_address(&place)) + further)
                  : "memory");
     return bits;
   }

@@ -159,6 +159,15 @@ __device__ __forceinline__ void store_fragment(uint32_t address,
   ptx::store_matrices<kSide == Side::kRight>(address, fragment.quarters[0]);
 }
 
+// Rounds a pair to bf16, and leaves in it what the rounding lost.
+__device__ __forceinline__ uint32_t take_plane(float& low, float& high) {
+  const uint32_t bits = pack<Bf16>(low, high);
+  const float2 taken = unpack<Bf16>(bits);
+  low = __fadd_rn(low, -taken.x);
+  high = __fadd_rn(high, -taken.y);
+  return bits;
+}
+
 template <typename Element>
 __device__ __forceinline__ LeftFragment<Element> round_to(const Accumulator<kBlock>& block) {
   LeftFragment<Element> fragment;

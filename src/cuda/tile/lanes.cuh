@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/grid.cuh"
+#include "cuda/ptx/opaque.cuh"
 
 namespace deltarule::detail::gpu {
 
@@ -36,6 +37,14 @@ struct Lane {
   // from it once, and keep them all in registers.
   [[nodiscard]] __device__ __forceinline__ Lane afresh() const {
     return {group, warp, ptx::lane_index()};
+  }
+  // The same for a lane that is held(). A special register is read behind the queue for shared
+  // memory, so this is faster where a register can be spared.
+  [[nodiscard]] __device__ __forceinline__ Lane again() const {
+    return {group, warp, ptx::opaque(index)};
+  }
+  [[nodiscard]] __device__ __forceinline__ Lane held() const {
+    return {group, warp, __shfl_sync(kFullWarp, index, index)};
   }
   [[nodiscard]] __device__ __forceinline__ int thread() const { return warp * 32 + index; }
   // Of its first entry in a block of accumulators.

@@ -28,6 +28,14 @@ __device__ __forceinline__ float quad_sum(float value) { return sum_lanes<1, 2>(
 __device__ __forceinline__ float quad_max(float value) { return max_lanes<1, 2>(value); }
 __device__ __forceinline__ float warp_sum(float value) { return sum_lanes<1, 16>(value); }
 
+// Two lanes that differ in kBit each have a part of two sums. The lower ends with the first sum,
+// and the higher with the second.
+template <int kBit>
+__device__ __forceinline__ float sum_own(float first, float second, int lane) {
+  const bool higher = (lane & kBit) != 0;
+  return (higher ? second : first) + __shfl_xor_sync(kFullWarp, higher ? first : second, kBit);
+}
+
 // Over this lane and those before it.
 __device__ __forceinline__ float prefix_sum(float value, int lane = lane_index()) {
 #pragma unroll

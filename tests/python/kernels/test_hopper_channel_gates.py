@@ -5,7 +5,22 @@ import torch
 
 import deltarule
 from gpu_trace import Split, traced
-from harness import BF16, BOUND, F32, Backend, check, make_call, on, relative_error, to_device, unit
+from harness import (
+    BF16,
+    BOUND,
+    F32,
+    Backend,
+    assert_close,
+    check,
+    make_call,
+    on,
+    poison,
+    reference,
+    relative_error,
+    to_device,
+    unit,
+    with_checkpoints,
+)
 
 pytestmark = [
     on([Backend("cuda", "sm90", "chunked")]),
@@ -87,6 +102,35 @@ def test_queries_that_repeat_similar_keys(variant, backend):
     call["q"] = call["k"] = unit(torch.randn(128) + 0.3 * torch.randn(call["k"].shape)).to(BF16)
     call["g"] /= 1000
     splits_of(backend, call, 8e-3)
+
+
+@pytest.mark.parametrize("columns", [16, 64, 96, 272])
+def test_other_counts_of_columns(columns, variant, backend):
+    dims = (128, columns)
+    call = make_call(variant, tokens=700, dims=dims, state_layout="vk", l2_norm=True)
+    call["final_state"] = call["initial_state"]
+    splits_of(backend, with_checkpoints(call, [100, 690]))
+    splits_of(backend, make_call(variant, batch=70, dims=dims))
+    splits = splits_of(backend, make_call(variant, tokens=5000, dims=dims, heads=(1, 1)))
+    assert (Split.SEGMENTS in splits) == (columns <= 128)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("columns", [16, 64, 96, 272])
+def test_columns_past_a_head_are_neither_read_nor_written(columns, variant, backend):
+    call = make_call(variant, tokens=150, dims=(128, columns))
+    call["g"][:, 70] = 0.01  # sends the second chunk to the token loop
+    expected = reference(call)
+    call |= {"out": poison(*call["v"].shape, dtype=BF16), "final_state": call["initial_state"] * 0}
+    call, buffers = to_device(call, "cuda"), {}
+    for name in {"v", "w", "out", "initial_state", "final_state"} & call.keys():
+        buffers[name] = torch.nn.functional.pad(call[name], (0, 128), value=torch.nan)
+        call[name] = buffers[name][..., :columns]
+    assert deltarule.plan(**call, **backend.options).kernel == "sm90_chunked"
+    deltarule.gated_delta_rule(**call, **backend.options)
+    assert_close({name: call[name] for name in expected}, expected, BOUND[BF16])
+    for name in expected:
+        assert buffers[name].isfinite().sum() == call[name].numel()
 
 
 def test_tokens_too_far_apart_go_to_the_other_prefill(variant, backend):

@@ -161,6 +161,22 @@ def test_decodes_beside_a_prompt_see_the_call_before(backend):
     assert_close(decodes, wanted, BOUND[BF16], 1e-5)
 
 
+@pytest.mark.parametrize("columns", [64, 128])
+@pytest.mark.parametrize("dtype", [BF16, F16])
+def test_the_norm_and_the_gates_in_a_full_batch(columns, dtype, backend):
+    options = {"l2_norm": True, "gate_activation": "softplus", "beta_activation": "sigmoid"}
+    call = make_call(
+        dtype=dtype, batch=multiprocessors() // 2, tokens=330, dims=(128, columns), **options
+    )
+    for name in "qk":
+        call[name] = (call[name] * 10 ** (torch.rand(*call[name].shape[:-1], 1) - 0.5)).to(dtype)
+    call["g"] = 4 * torch.randn(call["g"].shape)
+    call |= {"a_log": torch.tensor([-3.0, 2.0]), "dt_bias": torch.tensor([1.0, -9.0])}
+    with traced() as trace:
+        check(backend, call)
+    assert not trace.splits & (Split.VALUES | Split.TOKEN_LOOP)
+
+
 @pytest.mark.sanitizer
 @padded
 @pytest.mark.parametrize("dtype, layout", [(BF16, "kv"), (BF16, "vk"), (F16, "kv")])

@@ -14,15 +14,6 @@ using Left = LeftFragment<Bf16, kPlanes>;
 template <int kPlanes>
 using Right = RightFragment<Bf16, kPlanes>;
 
-// Rounds a pair to bf16, and leaves in it what the rounding lost.
-__device__ __forceinline__ uint32_t take_plane(float& low, float& high) {
-  const uint32_t bits = pack<Bf16>(low, high);
-  const float2 taken = unpack<Bf16>(bits);
-  low = __fadd_rn(low, -taken.x);
-  high = __fadd_rn(high, -taken.y);
-  return bits;
-}
-
 template <int kPlanes>
 __device__ __forceinline__ Left<kPlanes> narrow(Block block) {
   Left<kPlanes> operand;

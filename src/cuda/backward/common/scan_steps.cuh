@@ -81,10 +81,10 @@ struct ScanShare {
   }
 
  private:
-  static __host__ __device__ __forceinline__ unsigned passes(const Plan& plan) {
+  DELTARULE_SHARED static unsigned passes(const Plan& plan) {
     return plan.states != nullptr ? 2 : 1;
   }
-  static __host__ __device__ __forceinline__ unsigned blocks_of_sequence(const Work& work) {
+  DELTARULE_SHARED static unsigned blocks_of_sequence(const Work& work) {
     const Plan& plan = work.plan;
     return work.problem.value_heads * ceil_div(plan.value_blocks, plan.scan.warps) * passes(plan);
   }

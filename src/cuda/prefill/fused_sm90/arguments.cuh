@@ -64,10 +64,13 @@ struct Arguments {
   FusedLayer layer;
   int32_t* splits = nullptr;  // as in deltarule_trace
   float scale = 1;            // the problem's, since converting a double is slow
+  float scale_exponent = 0;   // its logarithm, in base 2
   Pass pass = Pass::kOutputs;
   Condition condition = Condition::kNone;
-  int32_t halves = 1;                     // of a head, in each block that gives outputs
-  float lead_share = 0;                   // as in Plan
+  int32_t halves = 1;            // of a head, in each block that gives outputs
+  uint32_t state_run_bytes = 0;  // that each of them prefetches; 0 if the states are not dense
+  bool overlaps_prior = true;    // this and the next as in Plan
+  float lead_share = 0;
   bool starts_from_copy = false;          // sequence s starts from boundary slot s
   TokenView saved_values, saved_outputs;  // as in Saves
 };
@@ -79,13 +82,20 @@ __device__ __forceinline__ void trace_split(const Arguments& arguments, deltarul
   }
 }
 
+// Whether a kernel applies the L2 norm. It is 2% faster if it knows.
+enum class L2Norm : uint8_t { kIfAsked, kNever, kAlways };
+
 // The types of q and k, and of v and the output.
-template <typename Keys, typename Values = Keys>
+template <typename Keys, typename Values = Keys, L2Norm kNorm = L2Norm::kIfAsked>
 struct Inputs {
   using Key = Keys;
   using Value = Values;
+  static constexpr L2Norm kL2Norm = kNorm;
 };
-using UnitKeys = Inputs<Half, Bf16>;  // as the convolution of a bf16 layer leaves them
+// As the convolution of a bf16 layer leaves them.
+using UnitKeys = Inputs<Half, Bf16, L2Norm::kNever>;
+template <L2Norm kNorm>
+using Bf16With = Inputs<Bf16, Bf16, kNorm>;
 
 template <typename Types, Variant kVariant, int kKeyPanels = 2, bool kLayer = false>
 Status launch_pass(const Arguments& arguments, int blocks, const Queue& queue);

@@ -95,6 +95,7 @@ struct ChannelNotes {
   static constexpr int kAhead = 2;          // turns of the stage, by which its chunks are known
   static constexpr int kKept = kAhead + 2;  // one warp may still be in the turn before
 
+  TokenVector value_scale;       // beta, with the keys' norms
   Upcoming upcoming[kKept];      // in turn
   float2 other_squares[kChunk];  // of k and q, over the other panel
   float other_outputs[kChunk];   // the sums of their squares, over the other half of the head

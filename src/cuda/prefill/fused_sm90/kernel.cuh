@@ -57,17 +57,10 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
   } else if constexpr (Shape::kChannelDecay) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
     prepare_channels(arguments, pipeline, lane);
-  } else if constexpr (Shape::kValueGroups == 2) {
+  } else if (Shape::kValueGroups == 2 || lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
-    prepare_and_produce(arguments, pipeline, lane);
-  } else if (lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
-    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
-    if constexpr (Shape::kLayer && !Shape::kSummarises) {
-      prepare_and_normalise(arguments, pipeline, lane);
-    } else {
-      prepare_in_turn(arguments, pipeline, lane);
-    }
-  } else {
+    prepare_scalar(arguments, pipeline, lane);
+  } else if constexpr (Shape::kValueGroups == 1) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.producer>();
     if constexpr (Shape::kLayer) {
       produce_with_layer(arguments, pipeline, lane);
@@ -89,15 +82,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 template <typename Shape>
 Status launch_shape(const Arguments& arguments, int blocks, const Queue& queue) {
   static_assert(sizeof(Pipeline<Shape>) <= kHopperSharedBytes);
-  // Blocks that share a sequence measure up to a quarter slower if they start beside the
-  // convolution or the copy of the states.
-  const bool overlaps = !arguments.starts_from_copy && !(Shape::kLayer && arguments.lead_share > 0);
   return gpu::launch(prefill_kernel<Shape>,
                      {.blocks = dim3(blocks),
                       .threads = kBlockThreads,
                       .shared_bytes = sizeof(Pipeline<Shape>),
                       .cluster_blocks = Shape::kClusterBlocks > 1 ? Shape::kClusterBlocks : 0,
-                      .overlaps_prior = overlaps},
+                      .overlaps_prior = arguments.overlaps_prior},
                      queue, arguments);
 }
 

@@ -1,8 +1,10 @@
 // Describes the tensors to TMA, and starts the passes that the plan calls for.
 #include <algorithm>
+#include <cmath>
 
 #include "cuda/prefill/fused_sm90/arguments.cuh"
 #include "cuda/runtime/tensor_map.hpp"
+#include "plan/alignment.hpp"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 namespace {
@@ -76,11 +78,16 @@ bool writes_initial_pool(const Problem& problem) {
 
 template <Variant kVariant>
 auto bf16_launcher(const Problem& problem) {
-  if (problem.q.dtype == DELTARULE_BF16) {
+  if (problem.q.dtype != DELTARULE_BF16) {
+    return problem.serving.has_layer() ? launch_pass<UnitKeys, kVariant, 2, true>
+                                       : launch_pass<UnitKeys, kVariant>;
+  }
+  if constexpr (kVariant == Variant::kScalar) {
+    return problem.l2_norm ? launch_pass<Bf16With<L2Norm::kAlways>, kVariant>
+                           : launch_pass<Bf16With<L2Norm::kNever>, kVariant>;
+  } else {
     return launch_pass<Inputs<Bf16>, kVariant>;
   }
-  return problem.serving.has_layer() ? launch_pass<UnitKeys, kVariant, 2, true>
-                                     : launch_pass<UnitKeys, kVariant>;
 }
 
 auto launcher(const Problem& problem) {
@@ -114,6 +121,8 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
                       .layer = layer,
                       .splits = queue.trace.splits,
                       .scale = static_cast<float>(problem.scale),
+                      .scale_exponent = static_cast<float>(std::log2(problem.scale)),
+                      .overlaps_prior = plan.overlaps_prior,
                       .lead_share = plan.lead_share,
                       .saved_values = saves.v,
                       .saved_outputs = saves.out};
@@ -124,6 +133,7 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
   }
   if (plan.lead_share > 0 && writes_initial_pool(problem)) {
     arguments.starts_from_copy = true;
+    arguments.overlaps_prior = false;  // or the copy's blocks scatter the clusters
     arguments.schedule.boundaries =
         states_in(queue.workspace, problem.sequences, problem.value_heads, problem.key_dim,
                   problem.value_dim, problem.initial_state.value_stride == 1);
@@ -144,6 +154,8 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
       (plan.lead_share > 0 ? 2 : 1) * problem.sequences + model.boundary_capacity;
   const auto launch_outputs = [&](int32_t halves, Condition condition) {
     arguments.halves = halves;
+    arguments.state_run_bytes =
+        state_run_bytes(problem, problem.initial_state, column_parts(problem, halves));
     arguments.condition = condition;
     return launch_pass(arguments, blocks_for(segments, model.outputs[halves - 1], model), queue);
   };
@@ -159,6 +171,7 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
   arguments.pass = Pass::kReruns;
   arguments.condition = Condition::kDoubts;
   arguments.halves = 1;
+  arguments.state_run_bytes = 0;
   return launch_pass(arguments, blocks_for(1, model.summaries, model), queue);
 }
 

@@ -58,7 +58,8 @@ struct Shape {
   using Key = typename Types::Key;
   using Value = typename Types::Value;
   using Element = std::conditional_t<kChannelDecay, Bf16, Key>;  // of the products' operands
-  static constexpr bool kMayNormalise = !std::is_same_v<Types, UnitKeys>;
+  static constexpr bool kMayNormalise = Types::kL2Norm != L2Norm::kNever;
+  static constexpr bool kAlwaysNormalises = Types::kL2Norm == L2Norm::kAlways;
   static constexpr bool kChannelGates = kGates == Variant::kChannelGates;
   static constexpr int kKeyPanels = kPanels;  // that can hold anything but padding
   static constexpr int kSteps = kPanels * kPanelSteps;
@@ -138,7 +139,6 @@ __device__ __forceinline__ ptx::RemoteBlock other_block() {
 
 // G is the running log decay of a scalar gate, and r the reciprocal of a norm.
 struct TokenScales {
-  TokenVector beta;         // only with per-channel gates
   TokenVector key_scale;    // exp(G) r_k
   TokenVector query_scale;  // exp(G) r_q scale
 };

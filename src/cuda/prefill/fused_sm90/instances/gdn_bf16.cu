@@ -2,6 +2,7 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-template Status launch_pass<Inputs<Bf16>, Variant::kScalar>(const Arguments&, int, const Queue&);
+template Status launch_pass<Bf16With<L2Norm::kNever>, Variant::kScalar>(const Arguments&, int,
+                                                                        const Queue&);
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

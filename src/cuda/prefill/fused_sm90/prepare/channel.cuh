@@ -3,19 +3,21 @@
 // is free.
 #pragma once
 
-#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
+#include "cuda/prefill/fused_sm90/layer/normalise_channel.cuh"
 #include "cuda/prefill/fused_sm90/prepare/channel_solve.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
-#include "cuda/ptx/opaque.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 // GDN-2 writes w * v. Each warp takes its block's rows, and zeroes those past the chunk's end.
 class WriteGates {
  public:
-  __device__ __forceinline__ void load(const TokenView& w, const Chunk& chunk, const Lane& lane) {
+  __device__ __forceinline__ void load(const Problem& problem, const Chunk& chunk,
+                                       const Lane& lane) {
+    const TokenView& w = problem.w;
+    // The padding's values are zeros, so any gates do for them.
     const auto* rows = static_cast<const Bf16*>(w.data) + chunk.offset(w, chunk.write_head) +
-                       chunk.column + column(lane);
+                       min(chunk.column + column(lane), problem.value_dim - 8);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       const int token = min(row(round, lane), chunk.count - 1);
@@ -71,7 +73,7 @@ __device__ __forceinline__ void describe(Upcoming& upcoming, const Problem& prob
   }
   if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && chunk.count > 0 &&
       uniform(upcoming.gate_head != head)) {
-    const FoldedGate gate(problem, head);
+    const FoldedGate gate = FoldedGate::of_head(problem, head);
 #pragma unroll 1
     for (int column = lane.index; column < kPanelColumns; column += 32) {
       upcoming.biases[column] = gate.folded_bias(problem, head, first_channel() + column);
@@ -132,7 +134,6 @@ __device__ __forceinline__ void look_ahead(const Arguments& arguments, Notes<Sha
     copy_chunk(upcoming.chunk, notes.scheduler.chunk, lane);
   } else if (lane.warp == 2 && phase >= 0) {
     prefetch_values<Shape>(arguments, notes.decay.of_turn(phase).chunk);
-    prefetch_state<Shape>(problem, notes.decay.of_turn(phase).chunk, lane);
   } else if (lane.warp == 3 && phase + 1 >= 0) {
     describe<Shape>(notes.decay.of_turn(phase + 1), problem, lane);
   }
@@ -145,6 +146,7 @@ __device__ __forceinline__ void take_stage(const Arguments& arguments, const Sta
   stage.notes.consumed.wait(stage.phase - 1);  // which a new barrier has passed
   sync_group(lane);
   if (lane.warp == 2) {
+    prefetch_state<Shape>(arguments, stage.notes.decay.of_turn(stage.phase).chunk);
     prefetch_rows<Shape>(arguments, stage.notes.decay.of_turn(stage.phase + 1).chunk);
   }
   if (!Shape::kLayer && !Shape::kSummarises && lane.warp == 0) {
@@ -176,12 +178,10 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
   const Problem& problem = arguments.problem;
   const int owned = lane.group - Shape::kStateGroups;
   Notes<Shape>& notes = pipeline.notes[owned];
-  // A special register would be read anew each time, behind the queue for shared memory. GDN-2's
-  // layer has no registers for what the compiler keeps of a held lane.
-  const int held = __shfl_sync(kFullWarp, lane.index, lane.index);
+  // GDN-2's layer has no registers for what the compiler keeps of a held lane.
+  const Lane held = lane.held();
   const auto own = [&] {
-    return kNormalises && Shape::kChannelGates ? lane.afresh()
-                                               : Lane{lane.group, lane.warp, ptx::opaque(held)};
+    return kNormalises && Shape::kChannelGates ? lane.afresh() : held.again();
   };
   uint32_t normalised = 0;  // of this stage's chunks
   const auto place_in = [&](const Chunk& chunk) {
@@ -231,7 +231,7 @@ __device__ __forceinline__ void prepare_channels(const Arguments& arguments,
                                        take);
       share_block(sums, silent, stage, own());
       if constexpr (Shape::kChannelGates && !Shape::kLayer) {  // they come during the solve
-        write_gates.load(problem.w, chunk, own());
+        write_gates.load(problem, chunk, own());
       }
     } else {
       take();

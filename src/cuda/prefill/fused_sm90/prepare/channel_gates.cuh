@@ -4,18 +4,11 @@
 
 #include "cuda/ops/gate_range.cuh"
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
+#include "cuda/tile/reduce.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
 inline constexpr int kQuadChannels = 4;
-
-// Two lanes that differ in kBit each have a part of two sums. The lower ends with the first sum,
-// and the higher with the second.
-template <int kBit>
-__device__ __forceinline__ float sum_own(float first, float second, int lane) {
-  const bool higher = (lane & kBit) != 0;
-  return (higher ? second : first) + __shfl_xor_sync(kFullWarp, higher ? first : second, kBit);
-}
 
 // A warp's block of a chunk.
 struct BlockPlace {

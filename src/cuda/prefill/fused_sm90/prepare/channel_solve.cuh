@@ -68,7 +68,7 @@ __device__ __forceinline__ float publish_scales(float2 squares, float beta,
   (owns_token(lane) ? scales.key_scale : scales.query_scale)[token] =
       owns_token(lane) ? written * key_scale * gain : query_scale * arguments.scale;
   if (owns_token(lane)) {
-    scales.beta[token] = written * gain;
+    stage.notes.decay.value_scale[token] = written * gain;
   }
   return written * key_scale;
 }

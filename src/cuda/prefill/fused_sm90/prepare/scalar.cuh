@@ -6,7 +6,7 @@
 // since two would not fit the instruction cache beside the other roles.
 #pragma once
 
-#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
+#include "cuda/prefill/fused_sm90/layer/normalise_scalar.cuh"
 #include "cuda/prefill/fused_sm90/prepare/norms.cuh"
 #include "cuda/prefill/fused_sm90/prepare/solve.cuh"
 #include "cuda/prefill/fused_sm90/producer/scalar.cuh"
@@ -20,39 +20,19 @@ enum class Result : uint8_t { kUpdate, kReadout };
 
 // G plus the logarithm of each row's factor. That of P makes up for its truncation and for R's.
 template <typename Shape>
-__device__ __forceinline__ RowPair row_exponents(float scale, Result result, Notes<Shape>& notes,
-                                                 const Lane& lane) {
+__device__ __forceinline__ RowPair row_exponents(const Arguments& arguments, Result result,
+                                                 Notes<Shape>& notes, const Lane& lane) {
+  constexpr float kGainsExponent = 2 * (kTruncationGain - 1) * kLog2E;
   RowPair exponents(notes.decay.sums, lane);
-  const float factor =
-      result == Result::kUpdate ? 0.0F : ptx::log2(scale * (kTruncationGain * kTruncationGain));
+  const float factor = result == Result::kUpdate ? 0.0F : arguments.scale_exponent + kGainsExponent;
   exponents.rows[0] += factor;
   exponents.rows[1] += factor;
   return exponents;
 }
 
-// Puts the norm of this thread's own token, from the rows' products with themselves, into the
-// scales.
-template <typename Shape>
-__device__ __forceinline__ void normalise(RowPair& exponents, Result result, const TokenSums& gram,
-                                          Notes<Shape>& notes, const Lane& lane) {
-  const int token = own_token(lane);
-  const float norm = inverse_norm(own_square_in_row(gram, lane));
-  const float exponent = ptx::log2(norm);
-  if (lane.index % 4 < 2) {
-    (result == Result::kUpdate ? notes.scales.key_scale : notes.scales.query_scale)[token] *= norm;
-    if (result == Result::kUpdate) {
-      notes.decay.end.weight[token] *= norm;
-      notes.decay.column_exponent[token] += exponent;
-    }
-  }
-  const RowPair norms(exponent);
-  exponents.rows[0] += norms.rows[0];
-  exponents.rows[1] += norms.rows[1];
-}
-
 template <typename Shape>
 __device__ __forceinline__ bool normalises(const Arguments& arguments) {
-  return Shape::kMayNormalise && arguments.problem.l2_norm;
+  return Shape::kAlwaysNormalises || (Shape::kMayNormalise && arguments.problem.l2_norm);
 }
 
 // Issues K K^T or Q K^T. The norm of q needs the diagonal of Q Q^T first.
@@ -65,34 +45,73 @@ __device__ __forceinline__ void start_gram(TokenSums& gram, bool with_itself, Re
   issue_gram<typename Shape::Element, Shape::kSteps>(gram, rows, with_itself ? rows : keys);
 }
 
+// Takes the norms from the rows' products with themselves, and puts that of this thread's own token
+// into the scales. For P, it starts Q K^T. Returns once the keys' norms are there.
+template <typename Shape>
+__device__ __forceinline__ void normalise(RowPair& exponents, TokenSums& gram, Result result,
+                                          const Stage<Shape>& stage, const Lane& lane) {
+  Notes<Shape>& notes = stage.notes;
+  const bool solves = result == Result::kUpdate;
+  const bool owns = lane.index % 4 < 2;
+  const int token = own_token(lane);
+  float& scale = (solves ? notes.scales.key_scale : notes.scales.query_scale)[token];
+  const float old_scale = owns ? scale : 0.0F;
+  const float weight = owns && solves ? notes.decay.end.weight[token] : 0.0F;
+  const float column = owns && solves ? notes.decay.column_exponent[token] : 0.0F;
+  sync_group(lane);  // as in weigh_gram
+  await_products(gram);
+  const float square = own_square_in_row(gram, lane);
+  if (!solves) {
+    start_gram(gram, false, result, stage);
+  }
+  const float norm = inverse_norm(square);
+  const float exponent = -0.5F * ptx::log2(squared_norm(square));
+  if (owns) {
+    scale = old_scale * norm;
+  }
+  if (owns && solves) {
+    notes.decay.end.weight[token] = weight * norm;
+    notes.decay.column_exponent[token] = column + exponent;
+  }
+  if (solves) {
+    notes.exchanged.arrive();
+  }
+  const RowPair norms(exponent);
+  exponents.rows[0] += norms.rows[0];
+  exponents.rows[1] += norms.rows[1];
+  notes.exchanged.wait(stage.phase);
+}
+
 // Completes -A or -P.
 template <typename Shape>
 __device__ __forceinline__ void weigh_gram(TokenSums& gram, const Arguments& arguments,
                                            Result result, const Stage<Shape>& stage,
                                            const Lane& lane) {
-  RowPair exponents = row_exponents(arguments.scale, result, stage.notes, lane);
+  RowPair exponents = row_exponents(arguments, result, stage.notes, lane);
+  if (__builtin_expect(normalises<Shape>(arguments), 0)) {
+    normalise(exponents, gram, result, stage, lane);
+  }
   TokenFactors columns;  // the first half comes during the product; there is no room for more
   constexpr int kHalf = kBlocks / 2;
   columns.load<0, kHalf>(stage.notes.decay.column_exponent, lane);
-  sync_group(lane);  // frees the system from the chunk before
-  await_products(gram);
-  if (__builtin_expect(normalises<Shape>(arguments), 0)) {
-    normalise(exponents, result, gram, stage.notes, lane.afresh());
-    if (result == Result::kReadout) {
-      start_gram(gram, false, result, stage);  // Q K^T
-      await_products(gram);
-    } else {
-      stage.notes.exchanged.arrive();
-    }
-    stage.notes.exchanged.wait(stage.phase);
-    columns.load<0, kHalf>(stage.notes.decay.column_exponent, lane.afresh());
+  if (!normalises<Shape>(arguments)) {
+    sync_group(lane);  // frees the system from the chunk before
   }
+  await_products(gram);
   columns.load<kHalf>(stage.notes.decay.column_exponent, lane);
-  // The blocks past the diagonal are weighed too, since that spares the branches. A plain product
-  // would leave the sign to an instruction of its own.
+  // A plain product would leave the sign to an instruction of its own.
+  const auto weigh_half = [&](int half) {
+    constexpr int kEntries = TokenSums::kEntries / 2;
 #pragma unroll
-  for (int e = 0; e < TokenSums::kEntries; ++e) {
-    gram[e] = fmaf(-gram[e], ptx::exp2(exponents.rows[e / 2 % 2] + columns[e]), 0.0F);
+    for (int e = half * kEntries; e < (half + 1) * kEntries; ++e) {
+      gram[e] = fmaf(-gram[e], ptx::exp2(exponents.rows[e / 2 % 2] + columns[e]), 0.0F);
+    }
+  };
+  weigh_half(0);
+  pin(gram);
+  if (lane.warp >= kHalf) {  // more branches would cost more than the blocks that they skip
+    weigh_half(1);
+    __syncwarp();
   }
   pin(gram);
 }
@@ -138,19 +157,20 @@ __device__ __forceinline__ void send_result(Result result, const Stage<Shape>& s
   }
 }
 
-// Returns false if there is no such chunk.
 template <typename Shape>
-__device__ __forceinline__ bool await_chunk(const Stage<Shape>& stage) {
-  stage.notes.loaded.wait(stage.phase);
-  const Chunk chunk = stage.notes.chunk;
-  if (__builtin_expect(chunk.count == kChunk, 1)) {
-    return true;
+__device__ __forceinline__ Chunk await_chunk(const Stage<Shape>& stage) {
+  Chunk chunk;
+  if constexpr (Shape::kNotes > Shape::kStages) {  // it is known long before
+    chunk = stage.notes.chunk;
+    stage.notes.loaded.wait(stage.phase);
+  } else {
+    stage.notes.loaded.wait(stage.phase);
+    chunk = stage.notes.chunk;
   }
-  if (chunk.has(Chunk::kNoMore)) {
-    return false;
+  if (__builtin_expect(chunk.count < kChunk, 0) && !chunk.has(Chunk::kNoMore)) {
+    zero_key_tail(chunk.count, stage);
   }
-  zero_key_tail(chunk.count, stage);
-  return true;
+  return chunk;
 }
 
 template <typename Shape>
@@ -164,8 +184,8 @@ __device__ __forceinline__ void complete_result(TokenSums& gram, const Arguments
                                                 Pipeline<Shape>& pipeline, uint32_t number,
                                                 Result result, const Lane& lane) {
   const Stage<Shape> stage = pipeline.stage(number);
-  weigh_gram(gram, arguments, result, stage, lane.afresh());
-  store_result(gram, pipeline, number, result, lane.afresh());
+  weigh_gram(gram, arguments, result, stage, lane.again());
+  store_result(gram, pipeline, number, result, lane.again());
   stage.hand_over();
   if constexpr (Shape::kTakesTurns) {
     send_result(result, stage, lane);
@@ -181,58 +201,53 @@ __device__ __forceinline__ Result result_in_turn(uint32_t number, const Lane& la
 }
 
 template <typename Shape>
+__device__ __forceinline__ void prepare_chunk(const Arguments& arguments, Pipeline<Shape>& pipeline,
+                                              uint32_t number, const Chunk& chunk,
+                                              const Lane& lane) {
+  const Result result = result_in_turn<Shape>(number, lane);
+  const Stage<Shape> stage = pipeline.stage(number);
+  if (is_needed<Shape>(result, chunk)) {
+    TokenSums gram;
+    start_gram(gram, normalises<Shape>(arguments), result, stage);
+    complete_result(gram, arguments, pipeline, number, result, lane);
+  } else {
+    stage.hand_over();
+  }
+}
+
+template <typename Shape>
 __device__ __forceinline__ void prepare_in_turn(const Arguments& arguments,
                                                 Pipeline<Shape>& pipeline, const Lane& lane) {
-  for (uint32_t number = Shape::own_panel(); await_chunk(pipeline.stage(number));
-       number += Shape::kClusterBlocks) {
-    const Result result = result_in_turn<Shape>(number, lane);
-    const Stage<Shape> stage = pipeline.stage(number);
-    if (is_needed<Shape>(result, stage.notes.chunk)) {
-      TokenSums gram;
-      start_gram(gram, normalises<Shape>(arguments), result, stage);
-      complete_result(gram, arguments, pipeline, number, result, lane);
-    } else {
-      stage.hand_over();
+  for (uint32_t number = Shape::own_panel();; number += Shape::kClusterBlocks) {
+    const Chunk chunk = await_chunk(pipeline.stage(number));
+    if (chunk.has(Chunk::kNoMore)) {
+      return;
     }
+    prepare_chunk(arguments, pipeline, number, chunk, lane);
   }
 }
 
 // The same with the layer. A result can be stored only once this block's last chunk is consumed, so
-// that one's outputs are then ready. They are normalised while the next Gram matrix is on its way.
+// that one's outputs are then ready. They are normalised while the next keys are on their way.
 template <typename Shape>
 __device__ __forceinline__ void prepare_and_normalise(const Arguments& arguments,
                                                       Pipeline<Shape>& pipeline, const Lane& lane) {
-  constexpr uint32_t kTurn = Shape::kClusterBlocks;
   PreparersShare share(arguments, lane);
-  OutputPlace taken;  // of the chunk two turns ago, which is in `share`
   OutputPlace last;
-  bool exists = true;
-  for (uint32_t number = Shape::own_panel();; number += kTurn) {
-    const Stage<Shape> stage = pipeline.stage(number);
-    const Result result = result_in_turn<Shape>(number, lane);
-    const bool existed = exists;
-    exists = exists && await_chunk(stage);
-    const Chunk chunk = exists ? stage.notes.chunk : Chunk{};
-    TokenSums gram;
-    start_gram(gram, false, result, stage);  // wanted or not, so that the norm has one place
-    if (taken.count > 0) {
-      share.free_place(pipeline.stage(number - 2 * kTurn), lane.afresh());
-      share.store(taken, lane.afresh());
+  for (uint32_t number = Shape::own_panel();; number += Shape::kClusterBlocks) {
+    if (last.count > 0) {
+      share.load_gates(last, lane.again());
     }
-    share.load_gates(last, lane.afresh());
-    if (exists && is_needed<Shape>(result, chunk)) {
-      complete_result(gram, arguments, pipeline, number, result, lane);
-    } else {
-      await_products(gram);
-      if (!existed) {
-        return;
-      }
-      if (exists) {
-        stage.hand_over();
-      }
+    const Chunk chunk = await_chunk(pipeline.stage(number));
+    if (!chunk.has(Chunk::kNoMore)) {
+      prepare_chunk(arguments, pipeline, number, chunk, lane);
     }
-    share.load_outputs(pipeline.stage(number - kTurn), last, lane.afresh());
-    taken = last;
+    if (last.count > 0) {
+      share.normalise(pipeline.stage(number - Shape::kClusterBlocks), last, lane.again());
+    }
+    if (chunk.has(Chunk::kNoMore)) {
+      return;
+    }
     last = OutputPlace::of(chunk);
   }
 }
@@ -247,27 +262,40 @@ __device__ __forceinline__ void prepare_and_produce(const Arguments& arguments,
     const Result result = result_in_turn<Shape>(number, lane);
     const Stage<Shape> stage = pipeline.stage(number);
     const Steps<Shape> steps(arguments, pipeline, number);
-    const bool exists = number >= 0 && await_chunk(stage);
+    const bool exists = number >= 0 && !await_chunk(stage).has(Chunk::kNoMore);
     TokenSums gram;
     start_gram(gram, normalises<Shape>(arguments), result, stage);
-    result == Result::kReadout ? steps.during_readout(lane.afresh()) : steps.during_update();
+    result == Result::kReadout ? steps.during_readout(lane.again())
+                               : steps.during_update(lane.again());
     if (__builtin_expect(exists, 1)) {
       complete_result(gram, arguments, pipeline, number, result, lane);
     } else {
       await_products(gram);
       if (number >= 0) {
         if (result == Result::kReadout) {
-          steps.drain(lane.afresh());
+          steps.drain(lane.again());
         }
         return;
       }
       sync_group(lane);
     }
-    result == Result::kReadout ? steps.after_readout(lane.afresh())
-                               : steps.after_update(lane.afresh());
+    result == Result::kReadout ? steps.after_readout(lane.again())
+                               : steps.after_update(lane.again());
     if (__builtin_expect(number < -1, 0)) {
       sync_preparers<Shape>();  // later chunks have a stage's barrier for this
     }
+  }
+}
+
+template <typename Shape>
+__device__ __forceinline__ void prepare_scalar(const Arguments& arguments,
+                                               Pipeline<Shape>& pipeline, const Lane& lane) {
+  if constexpr (Shape::kValueGroups == 2) {
+    prepare_and_produce(arguments, pipeline, lane.held());
+  } else if constexpr (Shape::kLayer && !Shape::kSummarises) {
+    prepare_and_normalise(arguments, pipeline, lane.held());
+  } else {
+    prepare_in_turn(arguments, pipeline, lane.held());
   }
 }
 

@@ -5,7 +5,6 @@
 #include "cuda/ops/gate_range.cuh"
 #include "cuda/ops/gates.cuh"
 #include "cuda/prefill/fused_sm90/layer/convolve_values.cuh"
-#include "cuda/ptx/copy.cuh"
 #include "cuda/tile/reduce.cuh"
 #include "cuda/tile/row.cuh"
 
@@ -22,35 +21,7 @@ struct GateRows {
   }
 };
 
-__device__ __forceinline__ void prefetch_gate(const TokenView& view, int head, const Chunk& chunk,
-                                              const Lane& lane) {
-  const GateRows rows(view, head, chunk, lane);
-  const int count = view.present() ? chunk.count : 0;
-#pragma unroll
-  for (int token = 0; token < 2; ++token) {
-    if (2 * lane.index + token < count) {
-      ptx::prefetch_l2(rows.tokens[token]);
-    }
-  }
-}
-
-// Tokens past the chunk's end are `absent` too, or zero.
-__device__ __forceinline__ float2 load_gate(const TokenView& view, int head, float absent,
-                                            const Chunk& chunk, const Lane& lane) {
-  const GateRows rows(view, head, chunk, lane);
-  const int count = view.present() ? chunk.count : 0;
-  const auto load = [&]<typename Stored>(int token, Stored otherwise) {
-    return 2 * lane.index + token < count ? *reinterpret_cast<const Stored*>(rows.tokens[token])
-                                          : otherwise;
-  };
-  if (element_bytes(view.dtype) == 4) {
-    return make_float2(load(0, absent), load(1, absent));
-  }
-  const uint32_t pair = load(0, uint16_t{0}) | uint32_t{load(1, uint16_t{0})} << 16U;
-  return view.dtype == DELTARULE_BF16 ? unpack<Bf16>(pair) : unpack<Half>(pair);
-}
-
-// The same, but always zero there, and nothing waits for the loads until values().
+// Tokens past the chunk's end are zero. Nothing waits for the loads until values().
 struct RawGate {
   RawScalar tokens[2];
 
@@ -71,70 +42,81 @@ __device__ __forceinline__ Row parameter_of(const ParameterView& view, const Chu
   return row_at(view.data, view.dtype, chunk.decay_head * view.head_stride);
 }
 
-__device__ __forceinline__ float2 activate_betas(float2 beta, const Problem& problem,
-                                                 const Chunk& chunk, const Lane& lane) {
-  if (!problem.beta.present()) {
-    beta = make_float2(1.0F, 1.0F);
-  } else if (problem.beta_activation != DELTARULE_BETA_IDENTITY) {
-#pragma unroll 1
-    for (int token = 0; token < 2; ++token) {
-      beta = make_float2(beta.y, erase_gate(problem, beta.x));
-    }
-  }
-  return make_float2(2 * lane.index < chunk.count ? beta.x : 0.0F,
-                     2 * lane.index + 1 < chunk.count ? beta.y : 0.0F);
+__device__ __forceinline__ float2 activate_betas(float2 beta, const Problem& problem) {
+  return problem.beta.present() ? float2{erase_gate(problem, beta.x), erase_gate(problem, beta.y)}
+                                : float2{1.0F, 1.0F};
 }
 
 // `parameters` are a_log and dt_bias.
 __device__ __forceinline__ float2 activate_decays(float2 g, float2 parameters,
                                                   const Problem& problem) {
   if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY) {
-    const float rate = gate_rate(parameters.x);
-#pragma unroll 1
-    for (int token = 0; token < 2; ++token) {
-      g = make_float2(g.y, log_decay(problem, g.x, rate, parameters.y));
-    }
-  } else if (problem.g.present()) {
-    g = make_float2(capped(problem, g.x), capped(problem, g.y));
+    const FoldedGate gate = FoldedGate::of(problem, parameters.x);
+    const float bias = gate.folded_bias(parameters.y);
+    gate.with_activation(problem, [&](const auto& activation) {
+      g = {activation(g.x, bias), activation(g.y, bias)};
+    });
   }
-  return g;
+  return {capped(problem, g.x), capped(problem, g.y)};
 }
 
-__device__ __forceinline__ float2 read_betas(const Problem& problem, const Chunk& chunk,
-                                             const Lane& lane) {
-  return activate_betas(load_gate(problem.beta, chunk.erase_head, 1.0F, chunk, lane), problem,
-                        chunk, lane);
+struct TokenGates {
+  float2 decays;  // their logarithms
+  float2 betas;
+};
+
+__device__ __forceinline__ TokenGates read_gates(const Problem& problem, float2 parameters,
+                                                 const Chunk& chunk, const Lane& lane) {
+  const RawGate g(problem.g, chunk.decay_head, chunk, lane);
+  const RawGate beta(problem.beta, chunk.erase_head, chunk, lane);
+  return {activate_decays(g.values(), parameters, problem), activate_betas(beta.values(), problem)};
+}
+
+// A layer's are activated already.
+__device__ __forceinline__ TokenGates read_layer_gates(const Arguments& arguments,
+                                                       const Chunk& chunk, const Lane& lane) {
+  const Problem& problem = arguments.problem;
+  const auto load = [&](int token) {
+    const unsigned row = chunk.batch * static_cast<unsigned>(problem.tokens) + chunk.row + token;
+    const auto* pairs = reinterpret_cast<const float2*>(arguments.layer.gates);
+    return token < chunk.count ? pairs[row * problem.value_heads + chunk.head] : float2{};
+  };
+  const float2 first = load(2 * lane.index);
+  const float2 second = load(2 * lane.index + 1);
+  return {{first.x, second.x}, {first.y, second.y}};
 }
 
 struct ScalarGateSums {
-  float sums[2];  // G, in base 2
-  float betas[2];
-  float end;     // G at the chunk's end
-  bool chunked;  // no decay is positive, no beta negative and none NaN, and the chunk has tokens
+  float2 sums;  // G, in base 2; NaN after a log decay that the chunked form cannot take
+  float2 betas;
+  float end;  // G at the chunk's end
 };
 
-// Of log decays, and of betas that are zero past the chunk's end.
-__device__ __forceinline__ ScalarGateSums sum_gates(float2 g, float2 beta, const Chunk& chunk,
+// Tokens past the chunk's end neither decay nor write.
+__device__ __forceinline__ ScalarGateSums sum_gates(const TokenGates& gates, int count,
                                                     const Lane& lane) {
   // Deep enough to forget any state, and shallow enough for fp32 sums to keep the small decays.
   constexpr float kLog2Floor = -60.0F;
-  const bool real[] = {2 * lane.index < chunk.count, 2 * lane.index + 1 < chunk.count};
-  const float second_step = real[1] ? fmaxf(g.y * kLog2E, kLog2Floor) : 0.0F;
-  const float first_step = real[0] ? fmaxf(g.x * kLog2E, kLog2Floor) : 0.0F;
-  const float sum = prefix_sum(first_step + second_step, lane.index);
-  return {{sum - second_step, sum},
-          {beta.x, beta.y},
-          __shfl_sync(kFullWarp, sum, 31),
-          g.x <= kLargestChunkedGate && g.y <= kLargestChunkedGate && beta.x >= 0 && beta.y >= 0 &&
-              chunk.count > 0};
+  const auto step = [](float decay) {
+    return decay <= kLargestChunkedGate ? fmaxf(decay * kLog2E, kLog2Floor) : __builtin_nanf("");
+  };
+  const auto of_chunk = [&](float first, float second) {
+    return float2{2 * lane.index < count ? first : 0.0F,
+                  2 * lane.index + 1 < count ? second : 0.0F};
+  };
+  const float2 steps = of_chunk(step(gates.decays.x), step(gates.decays.y));
+  const float sum = prefix_sum(steps.x + steps.y, lane.index);
+  return {{sum - steps.y, sum},
+          of_chunk(gates.betas.x, gates.betas.y),
+          __shfl_sync(kFullWarp, sum, 31)};
 }
 
 template <typename Shape>
-__device__ __forceinline__ void publish_gates(const ScalarGateSums& gates, float scale,
+__device__ __forceinline__ void publish_gates(const ScalarGateSums& gates, int count, float scale,
                                               Notes<Shape>& notes, const Lane& lane) {
   const auto put = [&](TokenVector& vector, const auto& entry) {
-    vector.put_pair(2 * lane.index, entry(gates.sums[0], gates.betas[0]),
-                    entry(gates.sums[1], gates.betas[1]));
+    vector.put_pair(2 * lane.index, entry(gates.sums.x, gates.betas.x),
+                    entry(gates.sums.y, gates.betas.y));
   };
   put(notes.scales.key_scale, [](float sum, float) { return ptx::exp2(sum); });
   put(notes.scales.query_scale, [&](float sum, float) { return ptx::exp2(sum) * scale; });
@@ -142,7 +124,8 @@ __device__ __forceinline__ void publish_gates(const ScalarGateSums& gates, float
   put(notes.decay.column_exponent, [](float sum, float beta) { return ptx::log2(beta) - sum; });
   put(notes.decay.end.weight,
       [&](float sum, float beta) { return ptx::exp2(gates.end - sum) * (beta * kTruncationGain); });
-  const float whole = __all_sync(kFullWarp, gates.chunked) != 0 ? ptx::exp2(gates.end) : -1.0F;
+  const bool chunked = gates.betas.x >= 0 && gates.betas.y >= 0 && !isnan(gates.end) && count > 0;
+  const float whole = __all_sync(kFullWarp, chunked) != 0 ? ptx::exp2(gates.end) : -1.0F;
   if (lane.index == 0) {
     notes.decay.end.whole = whole;
   }

@@ -2,7 +2,7 @@
 // stage.
 #pragma once
 
-#include "cuda/prefill/fused_sm90/layer/normalise_outputs.cuh"
+#include "cuda/prefill/fused_sm90/layer/gated_outputs.cuh"
 #include "cuda/prefill/fused_sm90/producer/gates.cuh"
 #include "cuda/prefill/fused_sm90/producer/tma.cuh"
 
@@ -56,10 +56,11 @@ struct HeadConstants {
     head = chunk.head;
     if constexpr (Shape::kLayer) {
       weights = ValueWeights(arguments, chunk, lane);
+    } else {
+      const RawScalar a_log(parameter_of(arguments.problem.a_log, chunk));
+      const RawScalar dt_bias(parameter_of(arguments.problem.dt_bias, chunk));
+      rates = {a_log.value(), dt_bias.value()};
     }
-    const RawScalar a_log(parameter_of(arguments.problem.a_log, chunk));
-    const RawScalar dt_bias(parameter_of(arguments.problem.dt_bias, chunk));
-    rates = {a_log.value(), dt_bias.value()};
   }
 };
 
@@ -76,13 +77,11 @@ __device__ __forceinline__ ScalarGateSums read_ahead(const Arguments& arguments,
   if (!own) {
     return {};
   }
-  const Problem& problem = arguments.problem;
-  const RawGate g(problem.g, chunk.decay_head, chunk, lane.afresh());
-  const RawGate beta(problem.beta, chunk.erase_head, chunk, lane.afresh());
-  const float2 decays = activate_decays(g.values(), constants.rates, problem);
-  const Lane own_lane = lane.afresh();
-  return sum_gates(decays, activate_betas(beta.values(), problem, chunk, own_lane), chunk,
-                   own_lane);
+  const Lane here = lane.afresh();
+  const TokenGates gates = Shape::kLayer
+                               ? read_layer_gates(arguments, chunk, here)
+                               : read_gates(arguments.problem, constants.rates, chunk, here);
+  return sum_gates(gates, chunk.count, here);
 }
 
 template <typename Shape>
@@ -101,13 +100,13 @@ __device__ __forceinline__ void fill_stage(const Arguments& arguments, Pipeline<
   __syncwarp();
   copy_chunk(stage.notes.chunk, stage.notes.scheduler.chunk, lane);
   if (own) {
-    publish_gates(gates, arguments.scale, stage.notes, lane);
+    publish_gates(gates, chunk.count, arguments.scale, stage.notes, lane);
   }
   stage.notes.loaded.arrive();
   if constexpr (!Shape::kLayer) {
     load_values(arguments, stage, chunk);
   }
-  prefetch_state<Shape>(arguments.problem, chunk, lane);
+  prefetch_state<Shape>(arguments, chunk);
 }
 
 template <typename Shape>

@@ -36,8 +36,14 @@ class alignas(16) StagedPair {
 };
 
 struct StagedGates {
-  StagedPair decays[32], betas[32];  // of each lane
-  StagedPair rates;                  // a_log and dt_bias
+  // Of each lane. What it makes of them takes their place.
+  union Pair {
+    StagedPair raw;
+    float2 ready;
+  };
+
+  Pair decays[32], betas[32];
+  StagedPair rates;  // a_log and dt_bias
 };
 
 }  // namespace deltarule::detail::gpu::prefill::fused_sm90

@@ -4,7 +4,8 @@
 //     while Q K^T runs           load the keys of n + 1, store the output of n - 2, and fetch the
 //                                gates of n + 3
 //     once P is stored           load the values of n + 1, and find n + 4
-//     while others complete T    sum the gates of n + 2
+//     while K K^T runs           activate the gates of n + 2
+//     while others complete T    sum them
 //
 // So n starts below zero, and a step is left out if its chunk is.
 #pragma once
@@ -44,12 +45,16 @@ class Steps {
       const Stage<Shape> stage = pipeline_.stage(number_ + 1);
       const Chunk chunk = stage.notes.chunk;
       load_values(arguments_, stage, chunk);
-      prefetch_state<Shape>(arguments_.problem, chunk, lane);
+      prefetch_state<Shape>(arguments_, chunk);
     }
   }
 
   // A barrier of the warpgroup must come between these two.
-  __device__ __forceinline__ static void during_update() { ptx::wait_copies<0>(); }
+  __device__ __forceinline__ void during_update(const Lane& lane) const {
+    if (lane.warp != kKeysWarp && lane.warp != kValuesWarp && number_ + 2 >= 0) {
+      activate_gates(number_ + 2, lane);
+    }
+  }
 
   __device__ __forceinline__ void after_update(const Lane& lane) const {
     if (lane.warp == kLightestWarp && number_ + 2 >= 0) {
@@ -70,7 +75,7 @@ class Steps {
 
  private:
   // The first warp has the least of both triangles.
-  enum Warp { kLightestWarp, kKeysWarp, kValuesWarp };
+  enum Warp { kLightestWarp, kValuesWarp, kKeysWarp };
 
   __device__ __forceinline__ StagedGates& gates_of(uint32_t number) const {
     return pipeline_.staged_gates[number % Shape::kStagedChunks];
@@ -97,31 +102,41 @@ class Steps {
     const bool decays = lane.warp == kLightestWarp;
     const TokenView& view = decays ? problem.g : problem.beta;
     const GateRows rows(view, decays ? chunk.decay_head : chunk.erase_head, chunk, lane);
-    StagedPair& pair = (decays ? gates.decays : gates.betas)[lane.index];
+    StagedPair& pair = (decays ? gates.decays : gates.betas)[lane.index].raw;
 #pragma unroll
     for (int token = 0; token < 2; ++token) {
       pair.fetch(token, {rows.tokens[token], view.dtype}, 2 * lane.index + token < chunk.count);
     }
-    if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && lane.index == 0) {
-      gates.rates.fetch(decays ? 0 : 1,
-                        parameter_of(decays ? problem.a_log : problem.dt_bias, chunk),
-                        chunk.count > 0);
+    if (problem.gate_activation != DELTARULE_GATE_LOG_DECAY && decays && lane.index == 0) {
+      gates.rates.fetch(0, parameter_of(problem.a_log, chunk), chunk.count > 0);
+      gates.rates.fetch(1, parameter_of(problem.dt_bias, chunk), chunk.count > 0);
     }
     ptx::commit_copies();
   }
 
-  __device__ __forceinline__ void finish_gates(int32_t number, const Lane& lane) const {
+  // By the warps that fetched them.
+  __device__ __forceinline__ void activate_gates(int32_t number, const Lane& lane) const {
     const Problem& problem = arguments_.problem;
+    StagedGates& gates = gates_of(number);
+    ptx::wait_copies<0>();
+    if (lane.warp == kLightestWarp) {
+      __syncwarp();
+      StagedGates::Pair& pair = gates.decays[lane.index];
+      const float2 rates = {gates.rates.value(0, problem.a_log.dtype),
+                            gates.rates.value(1, problem.dt_bias.dtype)};
+      pair.ready = activate_decays(pair.raw.values(problem.g.dtype), rates, problem);
+    } else {
+      StagedGates::Pair& pair = gates.betas[lane.index];
+      pair.ready = activate_betas(pair.raw.values(problem.beta.dtype), problem);
+    }
+  }
+
+  __device__ __forceinline__ void finish_gates(int32_t number, const Lane& lane) const {
     Notes<Shape>& notes = pipeline_.stage(number).notes;
-    const StagedGates& gates = gates_of(number);
-    const StagedPair g = gates.decays[lane.index];
-    const StagedPair beta = gates.betas[lane.index];
-    const Chunk chunk = notes.chunk;
-    const float2 rates = {gates.rates.value(0, problem.a_log.dtype),
-                          gates.rates.value(1, problem.dt_bias.dtype)};
-    const float2 decays = activate_decays(g.values(problem.g.dtype), rates, problem);
-    const float2 betas = activate_betas(beta.values(problem.beta.dtype), problem, chunk, lane);
-    publish_gates(sum_gates(decays, betas, chunk, lane), arguments_.scale, notes, lane);
+    const StagedGates& staged = gates_of(number);
+    const TokenGates gates{staged.decays[lane.index].ready, staged.betas[lane.index].ready};
+    const int count = notes.chunk.count;
+    publish_gates(sum_gates(gates, count, lane), count, arguments_.scale, notes, lane);
     notes.loaded.arrive();
   }
 

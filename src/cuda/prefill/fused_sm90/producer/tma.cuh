@@ -2,8 +2,9 @@
 #pragma once
 
 #include "cuda/prefill/fused_sm90/pipeline.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/prefetch.cuh"
 #include "cuda/ptx/tma.cuh"
+#include "cuda/tile/row.cuh"
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
@@ -102,29 +103,18 @@ __device__ __forceinline__ void prefetch_tiles(const TensorMaps& maps, const Chu
   }
 }
 
-// Starts the state on its way while the chunks before it still run.
+// Starts the state on its way while the chunks before it still run. Each of a head's blocks takes
+// an equal run of its bytes, whichever columns those hold.
 template <typename Shape>
-__device__ __forceinline__ void prefetch_state(const Problem& problem, const Chunk& chunk,
-                                               const Lane& lane) {
+__device__ __forceinline__ void prefetch_state(const Arguments& arguments, const Chunk& chunk) {
+  const uint32_t bytes = arguments.state_run_bytes;
   if (__builtin_expect(!chunk.has(Chunk::kFirst), 1) || chunk.has(Chunk::kFromBoundary) ||
-      chunk.start_slot < 0) {
+      chunk.start_slot < 0 || bytes == 0 || !ptx::elect_one()) {
     return;
   }
-  const int columns = min(Shape::kValueGroups * kGroupColumns, problem.value_dim - chunk.column);
-  const StateView& view = problem.initial_state;
-  const bool by_key = view.value_stride == 1;
-  const int bytes = element_bytes(view.dtype);
-  const auto* first =
-      static_cast<const char*>(view.data) +
-      (view.offset(chunk.start_slot, chunk.head) + chunk.column * view.value_stride) * bytes;
-  const int64_t row_bytes = (by_key ? view.key_stride : view.value_stride) * bytes;
-#pragma unroll 1
-  for (int row = lane.index; row < (by_key ? problem.key_dim : columns); row += 32) {
-#pragma unroll 1
-    for (int at = 0; at < (by_key ? columns : problem.key_dim) * bytes; at += 128) {
-      ptx::prefetch_l2(first + row * row_bytes + at);
-    }
-  }
+  const StateView& view = arguments.problem.initial_state;
+  const Row state = row_at(view.data, view.dtype, view.offset(chunk.start_slot, chunk.head));
+  ptx::prefetch_range(state.data + chunk.column / (Shape::kHalves * kGroupColumns) * bytes, bytes);
 }
 
 __device__ __forceinline__ void copy_chunk(Chunk& copy, const Chunk& chunk, const Lane& lane) {

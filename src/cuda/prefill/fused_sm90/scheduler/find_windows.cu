@@ -29,7 +29,7 @@ __device__ __forceinline__ float sum_scalar_gates(const Problem& problem, int64_
 // A lane takes four channels.
 template <int kDtype>
 __device__ __forceinline__ Four sum_channel_gates(const Problem& problem, int64_t first, int head) {
-  const FoldedGate gate(problem, head);
+  const FoldedGate gate = FoldedGate::of_head(problem, head);
   const int channel = 4 * lane_index();
   const Four bias = four_of([&](int e) { return gate.folded_bias(problem, head, channel + e); });
   Four sums = {};

@@ -67,11 +67,9 @@ __device__ __forceinline__ Block solve(Block residual, const CornerOperands& inv
 }
 
 __device__ __forceinline__ LeftFragment<Bf16> lost_by_rounding(Block block) {
-  const LeftFragment<Bf16> rounded = round_to<Bf16>(block);
 #pragma unroll
-  for (int e = 0; e < 8; ++e) {
-    const float2 pair = unpack<Bf16>(rounded[e / 2]);
-    block[e] -= e % 2 == 0 ? pair.x : pair.y;
+  for (int pair = 0; pair < 4; ++pair) {
+    take_plane(block[2 * pair], block[2 * pair + 1]);
   }
   return round_to<Bf16>(block);
 }
@@ -142,7 +140,7 @@ __device__ __forceinline__ void run_blocks(State& state, const Chunk& chunk,
     if (!is_transition<Shape>()) {
       values = transposed(load_right<Bf16>(place));
     }
-    const Block beta = in_every_row(scales.beta, block, lane);
+    const Block beta = in_every_row(stage.notes.decay.value_scale, block, lane);
     const Block key_scale = in_every_row(scales.key_scale, block, lane);
     const KeyDecays decays(tiles, lane);
     const CornerOperands inverse(tiles.solution.solved.update, lane);

@@ -12,7 +12,7 @@ constexpr int kRows = 16;
 constexpr int kThreads = 128;
 
 // `copies` has the layout of the initial states, so a row is whichever axis is contiguous.
-__host__ __device__ int2 rows_and_width(const Problem& problem) {
+DELTARULE_SHARED int2 rows_and_width(const Problem& problem) {
   return problem.initial_state.value_stride == 1 ? make_int2(problem.key_dim, problem.value_dim)
                                                  : make_int2(problem.value_dim, problem.key_dim);
 }

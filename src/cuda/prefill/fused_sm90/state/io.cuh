@@ -28,9 +28,12 @@ __device__ __forceinline__ void move_state_as(State& state, const StateView& vie
   const auto widen = [&](float bits) { return unpack_state(__float_as_uint(bits), view.dtype); };
   // Two entries, to or from `first` and `second`.
   const auto move_apart = [&](float& low, float& high, Stored& first, Stored& second) {
-    if constexpr (kIsFloat<Stored>) {
-      kStore ? first = low : low = first;
-      kStore ? second = high : high = second;
+    if constexpr (kIsFloat<Stored> && kStore) {  // first to leave L2, ahead of the states to come
+      __stcs(&first, low);
+      __stcs(&second, high);
+    } else if constexpr (kIsFloat<Stored>) {
+      low = first;
+      high = second;
     } else if constexpr (kStore) {
       const uint32_t pair = format.packed(low, high);
       first = static_cast<Stored>(pair);
