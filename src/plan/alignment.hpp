@@ -37,7 +37,7 @@ inline uint32_t state_run_bytes(const Problem& problem, const StateView& pool, i
   const bool dense = problem.state_layout == DELTARULE_STATE_KV
                          ? pool.key_stride == problem.value_dim
                          : pool.value_stride == problem.key_dim;
-  if (!pool.present() || !dense || reinterpret_cast<uintptr_t>(pool.data) % kGranule != 0 ||
+  if (!pool.present() || !dense || !is_aligned(pool.data, kGranule) ||
       (strides & (kGranule / size - 1)) != 0) {
     return 0;
   }

@@ -177,6 +177,7 @@ bool is_worth_aligning(const Problem& problem, float us) {
 
 Plan shared_plan(const Problem& problem, const Chip& chip, float us) {
   Plan plan;
+  // These blocks measure up to a quarter slower if they start beside a layer's convolution.
   plan.overlaps_prior = !problem.serving.has_layer() && !is_worth_aligning(problem, us);
   plan.model = cost_model(problem, chip);
   plan.model.boundary_capacity = 0;

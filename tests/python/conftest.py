@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "padding")
 
 import gpu_trace  # noqa: E402
 from deltarule import _native  # noqa: E402

@@ -62,8 +62,8 @@ __device__ __forceinline__ float softplus2(float x) {
   return fmaxf(x, 0.0F) + (small < 0x1p-10F ? small * kLog2E : ptx::log2(1.0F + small));
 }
 
-// log_decay's two activations in fewer instructions, for a kernel that takes thousands of gates a
-// chunk: the constants are folded into one multiply-add, and there is no cap.
+// log_decay's two activations in fewer instructions, for kernels whose time follows their count:
+// the constants are folded into one multiply-add, and there is no cap.
 class FoldedGate {
  public:
   __device__ __forceinline__ static FoldedGate of(const Problem& problem, float a_log) {

@@ -10,17 +10,15 @@ from harness import (
     BOUND,
     F32,
     Backend,
-    assert_close,
     check,
     make_call,
     on,
-    poison,
-    reference,
     relative_error,
     to_device,
     unit,
     with_checkpoints,
 )
+from padding import check_inside_padding
 
 pytestmark = [
     on([Backend("cuda", "sm90", "chunked")]),
@@ -119,18 +117,7 @@ def test_other_counts_of_columns(columns, variant, backend):
 @pytest.mark.parametrize("columns", [16, 64, 96, 272])
 def test_columns_past_a_head_are_neither_read_nor_written(columns, variant, backend):
     call = make_call(variant, tokens=150, dims=(128, columns))
-    call["g"][:, 70] = 0.01  # sends the second chunk to the token loop
-    expected = reference(call)
-    call |= {"out": poison(*call["v"].shape, dtype=BF16), "final_state": call["initial_state"] * 0}
-    call, buffers = to_device(call, "cuda"), {}
-    for name in {"v", "w", "out", "initial_state", "final_state"} & call.keys():
-        buffers[name] = torch.nn.functional.pad(call[name], (0, 128), value=torch.nan)
-        call[name] = buffers[name][..., :columns]
-    assert deltarule.plan(**call, **backend.options).kernel == "sm90_chunked"
-    deltarule.gated_delta_rule(**call, **backend.options)
-    assert_close({name: call[name] for name in expected}, expected, BOUND[BF16])
-    for name in expected:
-        assert buffers[name].isfinite().sum() == call[name].numel()
+    check_inside_padding(backend, call, {"v", "w"} & call.keys(), (0, 128))
 
 
 def test_tokens_too_far_apart_go_to_the_other_prefill(variant, backend):

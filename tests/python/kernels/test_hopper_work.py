@@ -16,7 +16,6 @@ from harness import (
     check,
     make_call,
     on,
-    poison,
     reference,
     run,
     same_bits,
@@ -24,6 +23,7 @@ from harness import (
     to_device,
     with_checkpoints,
 )
+from padding import check_inside_padding
 
 pytestmark = on([Backend("cuda", "sm90")])
 padded = pytest.mark.parametrize("dims", [(16, 16), (48, 80), (64, 64), (96, 192), (112, 272)])
@@ -272,19 +272,4 @@ def test_a_negative_beta_at_each_place_in_a_chunk(dims, backend):
 @pytest.mark.parametrize("layout", ["kv", "vk"])
 def test_padding_is_neither_read_nor_written(dims, layout, backend):
     call = make_call(tokens=150, dims=dims, state_layout=layout)
-    call["g"][:, 70] = 0.01  # sends the second chunk to the token loop
-    expected = reference(call)
-    call |= {"out": poison(*call["v"].shape, dtype=BF16), "final_state": call["initial_state"] * 0}
-    buffers = {}
-    for name in ("q", "k", "v", "out", "initial_state", "final_state"):
-        rows, width = call[name].shape[2:]
-        buffers[name] = torch.nn.functional.pad(
-            call[name], (0, 128, 0, 128), value=torch.nan
-        ).cuda()
-        call[name] = buffers[name][..., :rows, :width]
-    call |= {name: call[name].cuda() for name in ("g", "beta")}
-    assert deltarule.plan(**call, **backend.options).kernel == "sm90_chunked"
-    deltarule.gated_delta_rule(**call, **backend.options)
-    assert_close({name: call[name] for name in expected}, expected, BOUND[BF16])
-    for name in expected:
-        assert buffers[name].isfinite().sum() == call[name].numel()
+    check_inside_padding(backend, call, "qkv", (0, 128, 0, 128))

@@ -57,10 +57,17 @@ __device__ __forceinline__ void run_block(const Arguments& arguments) {
   } else if constexpr (Shape::kChannelDecay) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
     prepare_channels(arguments, pipeline, lane);
-  } else if (Shape::kValueGroups == 2 || lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
+  } else if constexpr (Shape::kValueGroups == 2) {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
-    prepare_scalar(arguments, pipeline, lane);
-  } else if constexpr (Shape::kValueGroups == 1) {
+    prepare_and_produce(arguments, pipeline, lane.held());
+  } else if (lane.group < Shape::kStateGroups + Shape::kPrepareGroups) {
+    ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.prepare>();
+    if constexpr (Shape::kLayer && !Shape::kSummarises) {
+      prepare_and_normalise(arguments, pipeline, lane.held());
+    } else {
+      prepare_in_turn(arguments, pipeline, lane.held());
+    }
+  } else {
     ptx::set_register_limit<Shape::kLaunchRegisters, Shape::kRegisters.producer>();
     if constexpr (Shape::kLayer) {
       produce_with_layer(arguments, pipeline, lane);

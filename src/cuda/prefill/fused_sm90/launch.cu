@@ -171,7 +171,6 @@ Status launch_prefill(const Problem& problem, const Plan& plan, const FusedLayer
   arguments.pass = Pass::kReruns;
   arguments.condition = Condition::kDoubts;
   arguments.halves = 1;
-  arguments.state_run_bytes = 0;
   return launch_pass(arguments, blocks_for(1, model.summaries, model), queue);
 }
 

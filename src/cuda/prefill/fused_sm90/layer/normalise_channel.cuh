@@ -103,8 +103,8 @@ class RowShare {
   uint4 outputs_[kRounds] = {};
 };
 
-// The outputs of a stage's consumed chunk, in the warpgroup that owns the
-// stage. It takes its own block's columns, and the blocks exchange a sum of squares for each row.
+// The outputs of a stage's consumed chunk. The warpgroup takes its own block's columns, and the
+// blocks exchange a sum of squares for each row.
 template <bool kNormalises>
 class LeavingOutputs {
  public:

@@ -9,9 +9,6 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
-// The first two threads of a quad have a token of their own.
-__device__ __forceinline__ bool owns_token(const Lane& lane) { return (lane.index & 2) == 0; }
-
 template <typename Shape>
 __device__ __forceinline__ Slab* own_slabs(const Stage<Shape>& stage, const Lane& lane) {
   return stage.tiles.blocks[lane.warp].slabs + kOwnSlabs * ptx::cluster_rank();

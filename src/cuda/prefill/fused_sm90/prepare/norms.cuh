@@ -6,6 +6,9 @@
 
 namespace deltarule::detail::gpu::prefill::fused_sm90 {
 
+// The first two threads of a quad have a token of their own.
+__device__ __forceinline__ bool owns_token(const Lane& lane) { return (lane.index & 2) == 0; }
+
 // The token whose scales this thread works out: a quad's first two threads take its two rows.
 __device__ __forceinline__ int own_token(const Lane& lane) {
   return lane.warp * kBlock + lane.row() + lane.index % 2 * 8;

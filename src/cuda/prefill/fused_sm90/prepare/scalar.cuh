@@ -52,7 +52,7 @@ __device__ __forceinline__ void normalise(RowPair& exponents, TokenSums& gram, R
                                           const Stage<Shape>& stage, const Lane& lane) {
   Notes<Shape>& notes = stage.notes;
   const bool solves = result == Result::kUpdate;
-  const bool owns = lane.index % 4 < 2;
+  const bool owns = owns_token(lane);
   const int token = own_token(lane);
   float& scale = (solves ? notes.scales.key_scale : notes.scales.query_scale)[token];
   const float old_scale = owns ? scale : 0.0F;
@@ -284,18 +284,6 @@ __device__ __forceinline__ void prepare_and_produce(const Arguments& arguments,
     if (__builtin_expect(number < -1, 0)) {
       sync_preparers<Shape>();  // later chunks have a stage's barrier for this
     }
-  }
-}
-
-template <typename Shape>
-__device__ __forceinline__ void prepare_scalar(const Arguments& arguments,
-                                               Pipeline<Shape>& pipeline, const Lane& lane) {
-  if constexpr (Shape::kValueGroups == 2) {
-    prepare_and_produce(arguments, pipeline, lane.held());
-  } else if constexpr (Shape::kLayer && !Shape::kSummarises) {
-    prepare_and_normalise(arguments, pipeline, lane.held());
-  } else {
-    prepare_in_turn(arguments, pipeline, lane.held());
   }
 }
 
