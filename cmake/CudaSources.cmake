@@ -58,6 +58,7 @@ set(sm90_sources
     prefill/fused_sm90/instances/kda_bf16_layer.cu
     prefill/fused_sm90/instances/kda_bf16_unit_keys.cu
     prefill/fused_sm90/launch.cu
+    prefill/fused_sm90/layer/input_pass.cu
     prefill/fused_sm90/scheduler/find_windows.cu
     prefill/fused_sm90/scheduler/schedule_batch.cu
     prefill/fused_sm90/state/chain_segments.cu

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "plan/alignment.hpp"
 #include "plan/decode.hpp"
 #include "plan/decode_heads.hpp"
 #include "plan/workspace.hpp"
@@ -58,7 +59,8 @@ bool plan_fused_layer(const Problem& problem, const Chip& chip, ForwardPlan& pla
   }
   const Convolved convolved = for_prefill(problem, Convolved::Values::kUntouched);
   const Problem prompts = longer_than(with_convolved_inputs(problem, convolved), stepped);
-  if (!fused::accepts_layer(prompts, chip)) {
+  if (!fused::accepts_layer(prompts, chip) || !loads_as_tiles(problem.q) ||
+      !loads_as_tiles(problem.k)) {
     return false;
   }
   plan.convolved = convolved;
@@ -100,9 +102,10 @@ void lay_out_workspace(const Problem& problem, ForwardPlan& plan) {
     plan.value_filters_at = parts.reserve(sizeof(float) * fused::kFilterRows * channels);
     plan.value_histories_at =
         parts.reserve(sizeof(float) * fused::kHistoryRows * channels * problem.sequences);
-    const int64_t gates = problem.batch * problem.tokens * problem.value_heads;
-    plan.gates_at =
-        parts.reserve(problem.variant == Variant::kScalar ? 2 * sizeof(float) * gates : 0);
+    if (problem.variant == Variant::kScalar) {
+      plan.gates_at =
+          parts.reserve(2 * sizeof(float) * problem.batch * problem.tokens * problem.value_heads);
+    }
   }
   plan.recurrence_at = parts.used();
   plan.workspace_bytes = parts.used() + plan.recurrence.workspace_bytes;

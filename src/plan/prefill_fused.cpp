@@ -169,16 +169,16 @@ float shared_us(const Problem& problem, const Chip& chip, const Lengths& lengths
   return chunks * pass.chunk_us + pass.item_us + kCopyUs;
 }
 
-// An overlap saves about 2 us a launch.
-bool is_worth_aligning(const Problem& problem, float us) {
+// An overlap saves about 2 us a launch. Blocks that start beside a layer's input pass measure up to
+// a quarter slower, and a mixed batch a sixth.
+bool may_scatter(const Problem& problem, float us) {
   constexpr float kShortestUs = 40;
-  return problem.variant != Variant::kScalar && us > kShortestUs;
+  return !problem.serving.has_layer() && (problem.variant == Variant::kScalar || us <= kShortestUs);
 }
 
 Plan shared_plan(const Problem& problem, const Chip& chip, float us) {
   Plan plan;
-  // These blocks measure up to a quarter slower if they start beside a layer's convolution.
-  plan.overlaps_prior = !problem.serving.has_layer() && !is_worth_aligning(problem, us);
+  plan.overlaps_prior = may_scatter(problem, us);
   plan.model = cost_model(problem, chip);
   plan.model.boundary_capacity = 0;
   plan.model.outputs[1] = {};
@@ -289,7 +289,7 @@ Plan make_plan(const Problem& problem, const Chip& chip) {
       can_order && stream_k_us(pass, cut_into(even, 1), plan.model.blocks) + kSchedulerUs <
                        waves_us(pass, even.count, even.longest, plan.model.blocks);
   plan.scheduled = split || both_shapes || stream_k || (uneven && crowded);
-  plan.overlaps_prior = split || !is_worth_aligning(problem, expected.us);
+  plan.overlaps_prior = split || may_scatter(problem, expected.us);
   if (plan.scheduled) {
     lay_out_workspace(problem, plan);
   }

@@ -66,7 +66,7 @@ struct FusedLayer {
 
   float* filters = nullptr;    // half of each tap, oldest first; half the bias; the norm's weight
   float* histories = nullptr;  // of each sequence, oldest first
-  float* gates = nullptr;      // if they are scalar: [B, T, HV] pairs of the log decay and beta
+  float* gates = nullptr;      // if they are scalar: [B, HV, T] pairs of the log decay and beta
 };
 inline constexpr int kFilterRows = FusedLayer::kNormRow + 1;
 inline constexpr int kHistoryRows = DELTARULE_MAX_CONV_WIDTH - 1;

@@ -130,7 +130,7 @@ Status launch_stages(const Problem& problem, const LayerStages& stages, bool rec
     DELTARULE_TRY(launch_activate_gates(problem, stages, queue));
   }
   const Saves saves = stages.fine_key_bytes > 0 ? saves_of(stages) : Saves{};
-  DELTARULE_TRY(launch_convolution(problem, recurrence, saves, true, {}, queue));
+  DELTARULE_TRY(launch_convolution(problem, recurrence, saves, true, queue));
   queue.chip.overlaps_launches = false;  // a prefill that starts beside it is slower throughout
   return recurs ? launch_forward(recurrence, stages.forward, queue) : Status{};
 }

@@ -12,6 +12,12 @@ namespace {
 
 using prefill::fused_sm90::FusedLayer;
 
+FusedLayer fused_layer_in(std::byte* workspace, const ForwardPlan& plan) {
+  const auto table = [&](size_t at) { return reinterpret_cast<float*>(workspace + at); };
+  return {table(plan.value_filters_at), table(plan.value_histories_at),
+          plan.gates_at > 0 ? table(plan.gates_at) : nullptr};
+}
+
 Status launch_prefill(const Problem& prompts, const ForwardPlan& whole, const FusedLayer& layer,
                       SequenceEntry* table, const Queue& queue) {
   const CudaPlan& plan = whole.recurrence;
@@ -73,18 +79,16 @@ Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue) {
   Convolved convolved = plan.convolved;
   convolved.buffer = workspace + plan.convolved_at;
   const bool fuses = convolved.values == Convolved::Values::kUntouched;
-  const FusedLayer layer =
-      fuses ? FusedLayer{reinterpret_cast<float*>(workspace + plan.value_filters_at),
-                         reinterpret_cast<float*>(workspace + plan.value_histories_at),
-                         reinterpret_cast<float*>(workspace + plan.gates_at)}
-            : FusedLayer{};
-  if (plan.convolves) {
-    DELTARULE_TRY(launch_convolution(longer_than(problem, fuses ? stepped : -1),
-                                     with_convolved_inputs(problem, convolved), plan.saves,
-                                     is_chunked(plan), layer, queue));
+  const FusedLayer layer = fuses ? fused_layer_in(workspace, plan) : FusedLayer{};
+  const Problem after = with_convolved_inputs(problem, convolved);
+  if (kHasSm90 && fuses) {
+    DELTARULE_TRY(prefill::fused_sm90::launch_input_pass(longer_than(problem, stepped), after,
+                                                         plan.saves, layer, queue));
+  } else if (plan.convolves) {
+    DELTARULE_TRY(
+        launch_convolution(longer_than(problem, -1), after, plan.saves, is_chunked(plan), queue));
   }
-  const Problem recurrence =
-      fuses ? with_convolved_inputs(problem, convolved) : without_layer(problem, convolved);
+  const Problem recurrence = fuses ? after : without_layer(problem, convolved);
   if (is_chunked(plan)) {
     DELTARULE_TRY(launch_prefill(longer_than(recurrence, stepped), plan, layer, table, queue));
   }

@@ -5,6 +5,7 @@
 
 #include "core/stages.hpp"
 #include "cuda/layer/taps.cuh"
+#include "cuda/layer/tiles.cuh"
 #include "cuda/ops/l2_norm.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/opaque.cuh"
@@ -12,7 +13,6 @@
 
 namespace deltarule::detail::gpu {
 
-inline constexpr int kTileRows = 32;
 inline constexpr int kRowsInFlight = 8;
 
 struct ConvolvedViews {
@@ -272,9 +272,13 @@ class Channels {
     }
   };
 
+  [[nodiscard]] __device__ __forceinline__ int64_t token_stride() const { return token_stride_; }
+  [[nodiscard]] __device__ __forceinline__ Row row(int64_t token) const {
+    return inputs_.from(token * token_stride_);
+  }
   [[nodiscard]] __device__ __forceinline__ RawFour<kVectorised> load(int64_t token,
                                                                      bool exists) const {
-    return {inputs_.from(token * token_stride_), exists ? kWidth : 0};
+    return {row(token), exists ? kWidth : 0};
   }
   __device__ __forceinline__ static void push(Window& window, const Four& inputs) {
     for_each([&](int channel) { window[channel].push(inputs.at[channel]); });

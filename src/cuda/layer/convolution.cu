@@ -15,153 +15,37 @@
 namespace deltarule::detail::gpu {
 namespace {
 
-using prefill::fused_sm90::FusedLayer;
-using prefill::fused_sm90::kHistoryRows;
-
 constexpr int kThreads = 128;
-constexpr int kBlockGates = 8 * kThreads;
 
 struct Pass {
   ConvolvedViews targets;
   ChannelView starting_histories, draft_histories;  // every sequence's lie in the same view
-  FusedLayer fused;
-  int32_t channels;  // that are convolved: with `fused`, those of q and k
   int32_t tile_blocks;
   int32_t tiles;
-  int32_t value_blocks;  // of each sequence, for `fused`
-  int32_t gate_blocks;
   Indices indices;
   bool in_tiles;  // otherwise a sequence is one tile
 };
 
-// In a packed batch, sequence n's tiles are numbered from first_row / kTileRows + n on.
-__device__ __forceinline__ int first_tile(const Problem& problem, int sequence) {
-  return problem.screened[sequence].first_row / kTileRows + sequence;
-}
-
-struct Tile {
-  int sequence;
-  int number;  // within it; there may be no such tile
-};
-
-// By a whole warp, which narrows the search 32 times in each round.
-__device__ __forceinline__ Tile find_tile(const Problem& problem, const Pass& pass, int tile) {
-  auto count = static_cast<int>(problem.sequences);
-  if (!pass.in_tiles || !problem.cu_seqlens.present()) {
-    const int each = pass.tiles / count;
-    return {tile / each, tile % each};
-  }
-  int first = 0;
-  while (count > 1) {
-    const int step = ceil_div(count, 32);
-    const int probe = lane_index() * step;
-    const bool passed = probe > 0 && probe < count && first_tile(problem, first + probe) <= tile;
-    const int skipped = __popc(__ballot_sync(kFullWarp, passed)) * step;
-    first += skipped;
-    count = min(step, count - skipped);
-  }
-  return {first, tile - first_tile(problem, first)};
-}
-
-// What Hopper's prefill needs of v's channels: see FusedLayer.
-template <typename Own>
-__device__ __forceinline__ void hand_over_values(const Problem& problem, const Pass& pass,
-                                                 int index, int first) {
-  const Convolution& convolution = problem.serving.convolution;
-  const int64_t row_floats = convolution.channels - pass.channels;
-  if (first >= row_floats) {
-    return;
-  }
-  const ChannelView& norm = problem.serving.norm.weight;
-#pragma unroll 1
-  for (int channel = first; index == 0 && channel < first + Own::kWidth; ++channel) {
-    const Filter filter = RawFilter(convolution, pass.channels + channel).values();
-    float* column = pass.fused.filters + channel;
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      column[tap * row_floats] = 0.5F * filter.weights.at[tap];
-    }
-    column[FusedLayer::kBiasRow * row_floats] = 0.5F * filter.bias;
-    column[FusedLayer::kNormRow * row_floats] =
-        norm.present() ? load_element(norm.data, norm.dtype, channel % problem.value_dim) : 1.0F;
-  }
-  const Sequence sequence = resolve_sequence(problem, index);
-  if (sequence.skipped) {
-    return;
-  }
-  const Own channels(problem, sequence, index, pass.channels + first);
-  typename Own::Window history;
-  channels.load_history(history);
-  float* rows = pass.fused.histories + index * kHistoryRows * row_floats + first;
-#pragma unroll
-  for (int row = 0; row < kHistoryRows; ++row) {
-    // Its zero weight would not hide a NaN that lies outside the width.
-    const bool counts = row >= kTaps - convolution.weight.columns;
-    Own::for_each([&](int channel) {
-      rows[row * row_floats + channel] = counts ? history[channel].at[row + 1] : 0.0F;
-    });
-  }
-  channels.store_histories(history);
-}
-
-// And of the scalar gates, whose activations would not fit its instruction cache. Rows outside
-// every sequence do no harm.
-__device__ __forceinline__ void hand_over_gates(const Problem& problem, const Pass& pass,
-                                                unsigned block) {
-  const auto heads = static_cast<unsigned>(problem.value_heads);
-  const auto tokens = static_cast<unsigned>(problem.tokens);
-  const unsigned end =
-      min((block + 1) * kBlockGates, static_cast<unsigned>(problem.batch) * tokens * heads);
-#pragma unroll 1
-  for (unsigned index = block * kBlockGates + threadIdx.x; index < end; index += kThreads) {
-    const auto head = static_cast<int>(index % heads);
-    const unsigned row = index / heads;
-    const auto load = [&](const TokenView& view) {
-      return RawScalar(
-          row_at(view.data, view.dtype, view.offset(row / tokens, row % tokens, head)));
-    };
-    const RawScalar g = load(problem.g);
-    const RawScalar beta = load(problem.beta);
-    reinterpret_cast<float2*>(pass.fused.gates)[index] = {
-        channel_log_decay(problem, g.value(), problem.g.head_of(head), 0),
-        problem.beta.present() ? erase_gate(problem, beta.value()) : 1.0F};
-  }
-}
-
 template <typename Own>
 __global__ void __launch_bounds__(kThreads, 4)
     convolution_kernel(const __grid_constant__ Problem problem, const __grid_constant__ Pass pass) {
-  const auto first_channel = [](unsigned block) {
-    return static_cast<int>(block * kThreads + threadIdx.x) * Own::kWidth;
-  };
   ptx::wait_for_prior_grid();
   ptx::allow_next_grid();
+  const Convolution& convolution = problem.serving.convolution;
+  const int first =
+      static_cast<int>(blockIdx.x % pass.tile_blocks * kThreads + threadIdx.x) * Own::kWidth;
   // Early rows come last, so that the recurrence finds them in L2. But the very first tile may have
   // many histories to store, and must not be the straggler.
-  const unsigned block = blockIdx.x < static_cast<unsigned>(pass.tile_blocks)
-                             ? blockIdx.x
-                             : gridDim.x - 1 + pass.tile_blocks - blockIdx.x;
-  if (const unsigned others = gridDim.x - pass.gate_blocks; block >= others) {
-    hand_over_gates(problem, pass, block - others);
-    return;
-  }
-  if (const unsigned tile_blocks = pass.tiles * pass.tile_blocks; block >= tile_blocks) {
-    hand_over_values<Own>(problem, pass,
-                          static_cast<int>((block - tile_blocks) / pass.value_blocks),
-                          first_channel((block - tile_blocks) % pass.value_blocks));
-    return;
-  }
-  const int first = first_channel(block % pass.tile_blocks);
-  const Convolution& convolution = problem.serving.convolution;
-  const Tile tile = find_tile(problem, pass, static_cast<int>(block / pass.tile_blocks));
+  const auto turn = static_cast<int>(blockIdx.x / pass.tile_blocks);
+  const int number = turn == 0 ? 0 : pass.tiles - turn;
+  const RowTile tile = pass.in_tiles ? find_tile(problem, number, pass.tiles) : RowTile{number, 0};
   const Sequence sequence = pass.in_tiles ? resolve_sequence(problem, tile.sequence)
                                           : screen_in_block(problem, tile.sequence);
-  const int64_t begin = int64_t{tile.number} * kTileRows;
-  if (sequence.skipped || first >= pass.channels || begin < 0 ||
-      (begin > 0 && begin >= sequence.length) ||
+  if (!tile.exists_in(sequence) || first >= convolution.channels ||
       (problem.screened == nullptr && log_faults(problem, sequence, tile.sequence) != 0)) {
     return;
   }
+  const int64_t begin = tile.begin();
   const Own channels(problem, sequence, tile.sequence, first);
   const int64_t end = pass.in_tiles ? min(begin + kTileRows, sequence.length) : sequence.length;
   if constexpr (Own::kVectorised) {
@@ -199,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, 8)
   const int index = static_cast<int>(blockIdx.x / pass.tile_blocks);
   const int first =
       static_cast<int>(blockIdx.x % pass.tile_blocks * kThreads + threadIdx.x) * Own::kWidth;
-  const bool has_channels = first < pass.channels;
+  const bool has_channels = first < convolution.channels;
   if (has_channels) {
     ptx::prefetch_l2(taps_of(convolution.weight, 0, first).data);
   }
@@ -245,21 +129,9 @@ using UnalignedQuad = Channels<0, 4>;
 template <typename Own>
 Status launch_for(const Problem& problem, Pass pass, const Queue& queue) {
   constexpr int32_t kBlockChannels = kThreads * Own::kWidth;
-  int64_t tiles = problem.sequences;
-  if (pass.in_tiles) {
-    tiles = problem.cu_seqlens.present()
-                ? problem.tokens / kTileRows + problem.sequences
-                : ceil_div<int64_t>(problem.tokens, kTileRows) * problem.sequences;
-  }
-  pass.tile_blocks = ceil_div(pass.channels, kBlockChannels);
-  pass.value_blocks =
-      ceil_div(problem.serving.convolution.channels - pass.channels, kBlockChannels);
-  if (pass.fused.filters != nullptr && problem.variant == Variant::kScalar) {
-    pass.gate_blocks = static_cast<int32_t>(
-        ceil_div<int64_t>(problem.batch * problem.tokens * problem.value_heads, kBlockGates));
-  }
-  const int64_t blocks =
-      tiles * pass.tile_blocks + problem.sequences * pass.value_blocks + pass.gate_blocks;
+  const int64_t tiles = pass.in_tiles ? count_tiles(problem) : problem.sequences;
+  pass.tile_blocks = ceil_div(problem.serving.convolution.channels, kBlockChannels);
+  const int64_t blocks = tiles * pass.tile_blocks;
   if (blocks > INT32_MAX) {
     return {DELTARULE_UNSUPPORTED, "conv_weight: too many tokens and channels for one call"};
   }
@@ -283,13 +155,11 @@ Status launch_for(const Problem& problem, Pass pass, const Queue& queue) {
 }  // namespace
 
 Status launch_convolution(const Problem& problem, const Problem& after, const Saves& saves,
-                          bool in_tiles, const FusedLayer& fused, const Queue& queue) {
+                          bool in_tiles, const Queue& queue) {
   const Convolution& convolution = problem.serving.convolution;
   if (!convolution.present() || problem.sequences == 0) {
     return {};
   }
-  const int32_t channels =
-      fused.filters != nullptr ? 2 * problem.qk_heads * problem.key_dim : convolution.channels;
   const bool normalises = problem.l2_norm && !after.l2_norm;
   const Pass pass{.targets = {{after.q, after.k, after.v}, normalises, saves},
                   .starting_histories = problem.serving.resumes_token_state
@@ -297,12 +167,8 @@ Status launch_convolution(const Problem& problem, const Problem& after, const Sa
                                             : convolution.state,
                   .draft_histories = problem.serving.log.takes_tokens() ? convolution.state
                                                                         : convolution.token_states,
-                  .fused = fused,
-                  .channels = channels,
                   .tile_blocks = 0,
                   .tiles = 0,
-                  .value_blocks = 0,
-                  .gate_blocks = 0,
                   .indices = classify_indices(problem),
                   .in_tiles = in_tiles};
   if (!is_vectorised(problem) || !is_vectorised(after)) {

@@ -91,6 +91,19 @@ def test_a_prefill_convolves_v_and_normalises_by_itself(width, history, variant,
     assert not check_traced(backend, call).launched("gated_norm_kernel")
 
 
+@pytest.mark.parametrize("heads", [(1, 1), (3, 6), (1, 9)])
+def test_the_input_pass_takes_every_length_of_two_tiles(heads, backend):
+    call = make_layer(lengths=list(range(75)), heads=heads, invariant=True)
+    assert check_traced(backend, call).launched("layer_input_kernel") == 1
+
+
+@pytest.mark.parametrize("name", ["q", "k"])
+def test_keys_that_are_not_aligned_to_16_bytes(name, backend):
+    call = make_layer(tokens=200)
+    call[name] = torch.nn.functional.pad(call[name], (4, 0))[..., 4:]
+    assert not check_traced(backend, call).launched("layer_input_kernel")
+
+
 @each_variant
 @pytest.mark.parametrize(
     "share, tokens, split",

@@ -77,9 +77,11 @@ __device__ __forceinline__ TokenGates read_layer_gates(const Arguments& argument
                                                        const Chunk& chunk, const Lane& lane) {
   const Problem& problem = arguments.problem;
   const auto load = [&](int token) {
-    const unsigned row = chunk.batch * static_cast<unsigned>(problem.tokens) + chunk.row + token;
+    const unsigned head = chunk.batch * problem.value_heads + chunk.head;
     const auto* pairs = reinterpret_cast<const float2*>(arguments.layer.gates);
-    return token < chunk.count ? pairs[row * problem.value_heads + chunk.head] : float2{};
+    return token < chunk.count
+               ? pairs[head * static_cast<unsigned>(problem.tokens) + chunk.row + token]
+               : float2{};
   };
   const float2 first = load(2 * lane.index);
   const float2 second = load(2 * lane.index + 1);

@@ -17,10 +17,7 @@ DELTARULE_SHARED int2 rows_and_width(const Problem& problem) {
                                                  : make_int2(problem.value_dim, problem.key_dim);
 }
 
-__global__ void __launch_bounds__(kThreads)
-    copy_initial_states(const __grid_constant__ Problem problem, const StateView copies) {
-  ptx::wait_for_prior_grid();
-  ptx::allow_next_grid();
+__device__ __forceinline__ void copy_rows(const Problem& problem, const StateView& copies) {
   const Sequence sequence = resolve_sequence(problem, blockIdx.z);
   if (sequence.skipped || sequence.read_slot < 0) {
     return;
@@ -43,6 +40,18 @@ __global__ void __launch_bounds__(kThreads)
     for (int row = 0; row < kRows; ++row) {
       copy[row * width + column] = values[row];
     }
+  }
+}
+
+// A layer's input pass lets this start only once all earlier work is complete.
+__global__ void __launch_bounds__(kThreads)
+    copy_initial_states(const __grid_constant__ Problem problem, const StateView copies) {
+  if (!problem.serving.has_layer()) {
+    ptx::wait_for_prior_grid();
+  }
+  copy_rows(problem, copies);
+  if (blockIdx.x + blockIdx.y + blockIdx.z == 0) {
+    ptx::wait_for_prior_grid();  // so that this kernel's end implies that one's
   }
 }
 
