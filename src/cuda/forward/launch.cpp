@@ -85,8 +85,7 @@ Status launch_forward(Problem problem, const ForwardPlan& plan, Queue queue) {
     DELTARULE_TRY(prefill::fused_sm90::launch_input_pass(longer_than(problem, stepped), after,
                                                          plan.saves, layer, queue));
   } else if (plan.convolves) {
-    DELTARULE_TRY(
-        launch_convolution(longer_than(problem, -1), after, plan.saves, is_chunked(plan), queue));
+    DELTARULE_TRY(launch_convolution(problem, after, plan.saves, is_chunked(plan), queue));
   }
   const Problem recurrence = fuses ? after : without_layer(problem, convolved);
   if (is_chunked(plan)) {

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/problem.hpp"
+#include "core/sequence.hpp"
 #include "cuda/tile/lanes.cuh"
 
 namespace deltarule::detail::gpu {
